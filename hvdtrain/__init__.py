@@ -1,0 +1,29 @@
+"""Distributed training of interatomic potentials, with the same result on any number of ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Calculator", "HorovodMixin", "InputError", "Trainer", "train"]
+
+if TYPE_CHECKING:
+    from hvdtrain.deploy.calculator import Calculator
+    from hvdtrain.distributed.mixin import HorovodMixin
+    from hvdtrain.errors import InputError
+    from hvdtrain.jobs import train
+    from hvdtrain.training.trainer import Trainer
+
+# Imported on first use, so that commands which need no torch start at once.
+_HOMES = {
+    "Calculator": "deploy.calculator",
+    "HorovodMixin": "distributed.mixin",
+    "InputError": "errors",
+    "Trainer": "training.trainer",
+    "train": "jobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
+    return getattr(import_module(f"hvdtrain.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Everything that touches Horovod. Nothing here knows about atoms."""

@@ -1,0 +1,106 @@
+"""File operations that stay correct when a process is killed or several of them race."""
+
+import errno
+import fcntl
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hvdtrain.errors import ExplainedError
+
+log = logging.getLogger(__name__)
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def cache_folder(purpose: str) -> Path:
+    """Where things that can be rebuilt are kept. The folder may not exist yet."""
+    if chosen := os.environ.get("HVDTRAIN_CACHE"):
+        return Path(chosen).expanduser().absolute() / purpose
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain" / purpose
+
+
+@contextmanager
+def explained_write(path: Path) -> Iterator[None]:
+    """Turn a failed write, such as on a full disk, into a message."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "Free some space there" if full else "Make that place writable"
+        raise ExplainedError(
+            f"Could not write {path}: {error.strerror or error}. Files written earlier are whole. "
+            f"{cure} and run the same command again."
+        ) from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash or a power cut, `path` holds either all of the old content or all of the new."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    with explained_write(path):
+        try:
+            partial.write_bytes(content)
+            flush_to_disk(partial)
+            partial.replace(path)
+            flush_to_disk(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class FileLock:
+    """An exclusive lock that the kernel drops when its holder dies, so it is never stale."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, wait: float = float("inf")) -> bool:
+        """Take the lock, or return False once another process has kept it for `wait` seconds."""
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + wait
+        while not self._try_to_lock(descriptor):
+            if time.monotonic() >= deadline:
+                os.close(descriptor)
+                return False
+            time.sleep(0.05)
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _try_to_lock(self, descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:  # Lustre without its flock option, NFS without a lock daemon
+            log.warning(
+                "%s cannot be locked (%s). Do not run two jobs on it at once.",
+                self.path.parent,
+                error.strerror,
+            )
+        return True

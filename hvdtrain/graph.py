@@ -1,0 +1,61 @@
+"""What a model sees: a batch of frames as one graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Pairs(NamedTuple):
+    """One frame's pairs of atoms within the cutoff, each listed once."""
+
+    atoms: np.ndarray  # (pairs, 2); an atom can pair with its own periodic image
+    vectors: np.ndarray  # (pairs, 3), from the first atom to the second
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Every pair of neighbours gives two edges, one in each direction.
+
+    `species`, `batch`, `edge_index` and `edge_vectors` are promised to users' models. Forces and stress
+    are derivatives with respect to `pair_vectors`, from which the edges follow on demand.
+    """
+
+    species: Tensor  # (atoms,), indices into the model's elements
+    batch: Tensor  # (atoms,), the frame of each atom, ascending
+    pair_index: Tensor  # (2, pairs), frame by frame
+    pair_vectors: Tensor  # (pairs, 3), from the atom in row 0 to the atom in row 1
+    frames: int
+
+    @classmethod
+    def join(cls, species: Sequence[np.ndarray], pairs: Sequence[Pairs], dtype: torch.dtype) -> "Graph":
+        """One graph from the species and pairs of several frames."""
+        sizes = [len(frame) for frame in species]
+        starts = np.cumsum([0, *sizes[:-1]])
+        index = np.concatenate([p.atoms + start for p, start in zip(pairs, starts, strict=True)])
+        return cls(
+            species=torch.from_numpy(np.concatenate(species).astype(np.int64)),
+            batch=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
+            pair_index=torch.from_numpy(np.ascontiguousarray(index.T)),
+            pair_vectors=torch.from_numpy(np.concatenate([p.vectors for p in pairs])).to(dtype),
+            frames=len(sizes),
+        )
+
+    @cached_property
+    def edge_index(self) -> Tensor:
+        """(2, edges). Row 0 sends to row 1."""
+        return torch.cat([self.pair_index, self.pair_index.flip(0)], dim=1)
+
+    @cached_property
+    def edge_vectors(self) -> Tensor:
+        """(edges, 3), from the sender to the receiver."""
+        return torch.cat([self.pair_vectors, -self.pair_vectors])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
+        """The same graph with `change` applied to each tensor, such as a move to another device."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{k: change(v) if isinstance(v, Tensor) else v for k, v in values.items()})

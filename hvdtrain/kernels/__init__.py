@@ -1,0 +1,1 @@
+"""The fused convolution and its plain-torch twin."""

@@ -1,0 +1,1 @@
+"""A complete trainer for one process."""

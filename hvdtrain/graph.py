@@ -30,6 +30,9 @@ class Graph:
     pair_index: Tensor  # (2, pairs), frame by frame
     pair_vectors: Tensor  # (pairs, 3), from the atom in row 0 to the atom in row 1
     frames: int
+    # Finding these on a GPU would make the host wait for it.
+    present_species: Tensor  # the distinct values of `species`, ascending
+    present_index: Tensor  # (atoms,), where each atom's species is in `present_species`
 
     @classmethod
     def join(cls, species: Sequence[np.ndarray], pairs: Sequence[Pairs], dtype: torch.dtype) -> "Graph":
@@ -37,12 +40,16 @@ class Graph:
         sizes = [len(frame) for frame in species]
         starts = np.cumsum([0, *sizes[:-1]])
         index = np.concatenate([p.atoms + start for p, start in zip(pairs, starts, strict=True)])
+        all_species = np.concatenate(species).astype(np.int64)
+        present_species, present_index = np.unique(all_species, return_inverse=True)
         return cls(
-            species=torch.from_numpy(np.concatenate(species).astype(np.int64)),
+            species=torch.from_numpy(all_species),
             batch=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
             pair_index=torch.from_numpy(np.ascontiguousarray(index.T)),
             pair_vectors=torch.from_numpy(np.concatenate([p.vectors for p in pairs])).to(dtype),
             frames=len(sizes),
+            present_species=torch.from_numpy(present_species),
+            present_index=torch.from_numpy(present_index),
         )
 
     @cached_property

@@ -1,0 +1,76 @@
+"""The network: an embedding, layers of message passing and a linear readout."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.graph import Graph
+from hvdtrain.kernels.harmonics import clebsch_gordan
+from hvdtrain.kernels.layout import Degrees, Layout
+from hvdtrain.kernels.twin import Twin
+from hvdtrain.models.nequip.layer import Layer, Surroundings, uniform_parameter
+
+
+class Coefficients(nn.Module):
+    """Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
+
+    def __init__(self, degrees: Sequence[Degrees]) -> None:
+        super().__init__()
+        self._names = {triple: "_".join(map(str, triple)) for triple in degrees}
+        for triple, name in self._names.items():
+            self.register_buffer(name, torch.tensor(clebsch_gordan(triple), dtype=torch.float64))
+
+    def by_degrees(self) -> dict[Degrees, Tensor]:
+        return {triple: getattr(self, name) for triple, name in self._names.items()}
+
+
+class NequIP(nn.Module):
+    """Gives one number per atom, which is zero for an atom without neighbours."""
+
+    def __init__(
+        self,
+        elements: list[str],
+        cutoff: float,
+        *,
+        layers: int,
+        l_max: int,
+        features: int,
+        parity: bool,
+        radial_hidden: list[int],
+        radial_basis: int = 8,
+        average_neighbours: float,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.cutoff = cutoff
+        self.layout = Layout.plan(layers, l_max, parity, features, radial_basis)
+        self.coefficients = Coefficients(self.layout.degrees)
+        self.embedding = nn.Parameter(torch.randn(len(elements), features, dtype=dtype))
+        radial_sizes = [radial_basis, *radial_hidden]
+        # Without a self-connection in the first layer, a lone atom has exactly its reference energy.
+        self.layers = nn.ModuleList(
+            Layer(layout, features, radial_sizes, average_neighbours, self_connection=n > 0, dtype=dtype)
+            for n, layout in enumerate(self.layout.layers)
+        )
+        self.readout = uniform_parameter(features, 1, dtype=dtype)
+        self._kernels = Twin(self.layout)
+
+    def forward(self, graph: Graph) -> Tensor:
+        channels = self.layout.channels
+        basis, harmonics = self._kernels.expand(graph.pair_vectors / self.cutoff)
+        around = Surroundings(
+            graph,
+            basis * (2 / self.cutoff**2),
+            harmonics,
+            self.embedding.index_select(0, graph.present_species) / channels,
+            self.coefficients.by_degrees(),
+        )
+        features = [self.embedding.index_select(0, graph.species)]
+        for layer in self.layers:
+            features = layer(features, around, self._kernels)
+        return (features[0] @ (self.readout * channels**-0.5)).squeeze(1)
+
+    def use_kernels(self, mode: Literal["auto", "fused", "torch"]) -> str:
+        return "plain torch"

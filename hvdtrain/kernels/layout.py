@@ -59,6 +59,11 @@ class LayerLayout:
     def gated(self) -> list[Irrep]:
         return [target for target in self.targets if target.degree > 0]
 
+    @cached_property
+    def connected(self) -> list[Irrep]:
+        """The irreps that a self-connection carries from input to output."""
+        return [target for target in self.targets if target in self.sources]
+
     def paths_to(self, target: Irrep) -> list[Path]:
         return [path for path in self.paths if path.target == target]
 
@@ -96,6 +101,10 @@ class Layout:
             planned.insert(0, LayerLayout(paths))
             needed = planned[0].sources
         return cls(tuple(planned), channels, l_max, radial_basis)
+
+    def number(self, layer: LayerLayout) -> int:
+        """Layers with equal paths have the same number, and share their kernels."""
+        return self.layers.index(layer)
 
     @property
     def degrees(self) -> list[Degrees]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from hvdtrain.kernels.harmonics import spherical_harmonics
-from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
+from hvdtrain.kernels.layout import Degrees, Irrep, LayerLayout, Layout
 
 # These keep unit variance through the gate. They are part of the model format, and have the digits of
 # e3nn's sampled estimates so that weights carry over from models built on it.
@@ -26,6 +26,10 @@ def envelope(x: Any) -> Any:
 class Twin:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+
+    @property
+    def description(self) -> str:
+        return "plain torch"
 
     def expand(self, vectors: Tensor) -> Sequence[Tensor]:
         """The Bessel basis and the harmonics of vectors that are given in units of the cutoff."""
@@ -60,7 +64,7 @@ class Twin:
         }
         by_degree = harmonics.split([2 * n + 1 for n in range(self.layout.l_max + 1)], dim=1)
         directed = [torch.cat([block, -block if n % 2 else block]) for n, block in enumerate(by_degree)]
-        sums: dict[object, list[Tensor]] = {target: [] for target in layer.targets}
+        sums: dict[Irrep, list[Tensor]] = {target: [] for target in layer.targets}
         for path, weight in zip(layer.paths, weights.split(channels, dim=1), strict=True):
             coupling = coefficients[path.degrees].to(weights.dtype)
             matrices = torch.einsum("ijk,ej->eki", coupling, directed[path.harmonic])
@@ -71,9 +75,9 @@ class Twin:
         return [torch.cat(blocks, dim=1) for blocks in sums.values()]
 
     def mix_by_species(
-        self, index: Tensor, features: Sequence[Tensor], tables: Sequence[Tensor]
+        self, layer: LayerLayout, index: Tensor, features: Sequence[Tensor], tables: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        """Multiply the features of each atom by matrix number `index[atom]` of the matching table."""
+        """For each connected irrep, an atom's features times matrix number `index[atom]` of its table."""
         return [
             (block.unflatten(0, (len(index), -1)) @ table.index_select(0, index)).flatten(0, 1)
             for block, table in zip(features, tables, strict=True)

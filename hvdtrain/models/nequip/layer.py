@@ -60,7 +60,7 @@ class Layer(nn.Module):
             inputs = len(layout.paths_to(target)) * channels
             outputs = layout.blocks_before_gate(target) * channels
             self.mix_out[str(target)] = torch.randn(inputs, outputs, dtype=dtype)
-            if self_connection and target in layout.sources:
+            if self_connection and target in layout.connected:
                 self.self_connection[str(target)] = torch.randn(channels, channels, outputs, dtype=dtype)
 
     def forward(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> Sequence[Tensor]:
@@ -90,5 +90,5 @@ class Layer(nn.Module):
             for tensor in self.self_connection.values()
         ]
         blocks = [by_name[name] for name in self.self_connection]
-        mixed = kernels.mix_by_species(around.graph.present_index, blocks, tables)
+        mixed = kernels.mix_by_species(self.layout, around.graph.present_index, blocks, tables)
         return dict(zip(self.self_connection, mixed, strict=True))

@@ -1,14 +1,15 @@
 """The network: an embedding, layers of message passing and a linear readout."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
+from hvdtrain.kernels.fused import Fused
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
+from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.kernels.twin import Twin
 from hvdtrain.models.nequip.layer import Layer, Surroundings, uniform_parameter
 
@@ -56,6 +57,8 @@ class NequIP(nn.Module):
         )
         self.readout = uniform_parameter(features, 1, dtype=dtype)
         self._kernels = Twin(self.layout)
+        self._mode: Mode = "torch"
+        self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
 
     def forward(self, graph: Graph) -> Tensor:
         channels = self.layout.channels
@@ -72,5 +75,13 @@ class NequIP(nn.Module):
             features = layer(features, around, self._kernels)
         return (features[0] @ (self.readout * channels**-0.5)).squeeze(1)
 
-    def use_kernels(self, mode: Literal["auto", "fused", "torch"]) -> str:
-        return "plain torch"
+    def use_kernels(self, mode: Mode) -> str:
+        """Choose kernels for the present device, dtype and coefficients, and describe them."""
+        self._kernels = select_kernels(mode, self.layout, self.coefficients.by_degrees(), self.embedding)
+        self._mode = mode if isinstance(self._kernels, Fused) else "torch"
+        return self._kernels.description
+
+
+def _follow_loaded_coefficients(network: NequIP, _: object) -> None:
+    """Fused kernels have the coefficients compiled in."""
+    network.use_kernels(network._mode)

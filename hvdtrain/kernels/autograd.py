@@ -1,0 +1,49 @@
+"""Makes the three phases of a kernel one function that torch can differentiate twice."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+Shapes = Sequence[Sequence[int]]
+# Runs a phase, given by its name, on some tensors, and returns new tensors of these shapes.
+Launch = Callable[[str, Sequence[Tensor], Shapes], tuple[Tensor, ...]]
+
+
+def differentiable(launch: Launch, inputs: Sequence[Tensor], output_shapes: Shapes) -> tuple[Tensor, ...]:
+    return _Forward.apply(launch, output_shapes, *inputs)
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launch: Launch, output_shapes: Shapes, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.launch = launch
+        ctx.save_for_backward(*inputs)
+        return launch("forward", inputs, output_shapes)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        run = _Backward.apply if torch.is_grad_enabled() else _launch_backward
+        return None, None, *run(ctx.launch, len(inputs), *inputs, *gradients)
+
+
+def _launch_backward(launch: Launch, inputs: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return launch("backward", tensors, [tensor.shape for tensor in tensors[:inputs]])
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launch: Launch, inputs: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.launch = launch
+        ctx.save_for_backward(*tensors)
+        return _launch_backward(launch, inputs, *tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        shapes = [tensor.shape for tensor in tensors]
+        return None, None, *ctx.launch("double_backward", (*tensors, *gradients), shapes)

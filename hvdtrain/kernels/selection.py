@@ -1,0 +1,116 @@
+"""Chooses between the fused kernels and their twin, and trusts the kernels only after comparing the two."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from hvdtrain.errors import InputError
+from hvdtrain.kernels.build import KernelsUnavailable
+from hvdtrain.kernels.fused import Fused
+from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
+from hvdtrain.kernels.twin import Twin
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["auto", "fused", "torch"]
+
+_TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest value in a result
+
+
+def select_kernels(mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Tensor], like: Tensor) -> Twin:
+    """Kernels for the dtype and device of `like`."""
+    if mode not in get_args(Mode):
+        raise InputError(f"kernels must be auto, fused or torch, not {mode!r}.")
+    if mode == "torch":
+        return Twin(layout)
+    try:
+        if not like.is_cpu or like.dtype not in _TOLERANCES:
+            raise KernelsUnavailable(
+                f"They run in float32 or float64 on a CPU, and the model is {like.dtype} on {like.device}. "
+                "Set `kernels: torch` for this model."
+            )
+        fused = Fused(layout, coefficients, like.dtype)
+        check_against_twin(fused, coefficients)
+    except KernelsUnavailable as reason:
+        if mode == "fused":
+            raise InputError(
+                f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}"
+            ) from None
+        log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
+        return Twin(layout)
+    return fused
+
+
+class Example(NamedTuple):
+    name: str
+    run: Callable[[Twin, Sequence[Tensor]], Sequence[Tensor]]
+    inputs: list[Tensor]
+
+
+def examples(layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> Iterator[Example]:
+    """A small random case for every operation of a network."""
+    generator = torch.Generator().manual_seed(0)
+    channels = layout.channels
+    species = torch.tensor([1, 0, 1, 1])
+    pairs = torch.tensor([[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]])  # an atom's own image, a repeat, a lone atom
+    atoms, count = len(species), pairs.shape[1]
+
+    def random(*shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, generator=generator, dtype=dtype)).requires_grad_()
+
+    def of_layer(layer: LayerLayout) -> Iterator[Example]:
+        widths = {target: layer.blocks_before_gate(target) * channels for target in layer.targets}
+        connected = len(layer.connected)
+        yield Example(
+            "convolution",
+            lambda kernels, x: kernels.convolve(layer, coefficients, pairs, x[0], x[1], x[2:]),
+            [random(count, (layout.l_max + 1) ** 2), random(count, len(layer.paths) * channels)]
+            + [random(atoms * source.components, channels) for source in layer.sources],
+        )
+        yield Example(
+            "self-connection",
+            lambda kernels, x: kernels.mix_by_species(layer, species, x[:connected], x[connected:]),
+            [random(atoms * irrep.components, channels) for irrep in layer.connected]
+            + [random(2, channels, widths[irrep]) for irrep in layer.connected],
+        )
+        yield Example(
+            "gate",
+            lambda kernels, x: kernels.gate(layer, x),
+            [random(atoms * target.components, width) for target, width in widths.items()],
+        )
+
+    yield Example("expansion", lambda kernels, x: kernels.expand(x[0]), [random(19, 3, scale=0.4)])
+    yield Example("SiLU", lambda kernels, x: [kernels.silu(x[0])], [random(5, 7, scale=4)])
+    for layer in dict.fromkeys(layout.layers):
+        yield from of_layer(layer)
+
+
+def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
+    """The outputs, their gradients and the gradients of those, each time for a fixed random weighting."""
+    generator = torch.Generator().manual_seed(1)
+    leaves, results = list(example.inputs), list(example.run(kernels, example.inputs))
+    collected = list(results)
+    for last in (False, True):
+        weights = [torch.randn(r.shape, generator=generator, dtype=r.dtype).requires_grad_() for r in results]
+        total = torch.stack([(r * weight).sum() for r, weight in zip(results, weights, strict=True)]).sum()
+        results = list(torch.autograd.grad(total, leaves, create_graph=not last, materialize_grads=True))
+        collected += results
+        leaves += weights
+    return collected
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def check_against_twin(fused: Fused, coefficients: Mapping[Degrees, Tensor]) -> None:
+    twin = Twin(fused.layout)
+    for example in examples(fused.layout, coefficients, fused.dtype):
+        for actual, expected in zip(three_phases(fused, example), three_phases(twin, example), strict=True):
+            error = (actual - expected).abs().max().item()
+            if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):
+                raise KernelsUnavailable(
+                    f"Their {example.name} differs from plain torch by {error:.1e}. Set CC to another "
+                    "C compiler, or set `kernels: torch`."
+                )

@@ -1,0 +1,145 @@
+/* The fixed part of every kernel library. REAL_BYTES, CHANNELS and L_MAX are defined before it. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define REGISTER_LANES (64 / REAL_BYTES)
+#elif defined(__AVX__)
+#define REGISTER_LANES (32 / REAL_BYTES)
+#else
+#define REGISTER_LANES (16 / REAL_BYTES)
+#endif
+
+/* The widest vector that divides the channels, so that no loop has a remainder. */
+#if CHANNELS % REGISTER_LANES == 0
+#define LANES REGISTER_LANES
+#else
+#define LANES (CHANNELS & -CHANNELS)
+#endif
+
+#if REAL_BYTES == 4
+typedef float real;
+#define MATH(name) name##f
+#else
+typedef double real;
+#define MATH(name) name
+#endif
+
+typedef real vector __attribute__((vector_size(LANES * REAL_BYTES), aligned(REAL_BYTES), may_alias));
+#define VECTOR_AT(address) (*(vector *)(address))
+#define INLINE static inline __attribute__((always_inline))
+
+/* Every entry point has these parameters. `index` holds the pairs' atoms, or the atoms' species. */
+#define KERNEL(name) void name(int64_t rows, int64_t others, int threads, const int64_t *index, real **arrays)
+
+/* Runs the next statement once for each thread, with its share [begin, end) of `count` items. */
+#define FOR_SHARES(count) \
+    _Pragma("omp parallel for num_threads(threads) if(threads > 1)") \
+    for (int share = 0; share < threads; share++) \
+        for (int64_t begin = (count) * share / threads, end = (count) * (share + 1) / threads, once = 1; \
+             once; once = 0)
+
+int uses_threads(void) {
+#ifdef _OPENMP
+    return 1;
+#else
+    return 0;
+#endif
+}
+
+INLINE real lane_sum(vector lanes) {
+    real sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+    return sum;
+}
+
+#if REAL_BYTES == 4
+/* A call to expf would stop the compiler from vectorising the loop around it. */
+INLINE float exponential(float x) {
+    x = x < -80 ? -80 : x > 80 ? 80 : x;
+    /* Adding 1.5 * 2^23 rounds x / ln 2 to an integer, and leaves that in the lowest bits. */
+    union { float value; uint32_t bits; } power = {x * 1.44269504f + 12582912.0f};
+    float n = power.value - 12582912.0f;
+    float r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, of which the first is exact */
+    power.bits = (power.bits + 127) << 23;
+    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    return power.value * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
+}
+#else
+#define exponential exp
+#endif
+
+/* Convolution. Each thread owns a range of atoms and visits every pair that touches it. What belongs to
+ * another thread is written to a spare buffer, so there are no locks, and the order of every sum is the
+ * same for any number of threads. Pairs go through the paths a tile at a time, to stay in the cache. */
+#define TILE 16
+typedef struct { int64_t pair, first, second; int owns_first, owns_second; } Visit;
+
+static int next_tile(Visit *tile, int64_t *next, int64_t pairs, const int64_t *index, int64_t begin, int64_t end) {
+    int count = 0;
+    for (; *next < pairs && count < TILE; ++*next) {
+        int64_t first = index[*next], second = index[pairs + *next];
+        tile[count] = (Visit){*next, first, second, begin <= first && first < end, begin <= second && second < end};
+        count += tile[count].owns_first || tile[count].owns_second;
+    }
+    return count;
+}
+
+INLINE void clear_rows(real *array, int64_t width, int64_t begin, int64_t end) {
+    if (begin < end) memset(array + begin * width, 0, (end - begin) * width * sizeof(real));
+}
+
+/* Self-connection. An atom has `components` rows of CHANNELS inputs and of `width` outputs, and each species
+ * has a table of (CHANNELS, width). These three add to one of them the product of the other two. */
+#define MIX(name) \
+    INLINE void name(real *inputs, real *tables, real *outputs, int components, int width, int64_t atoms, \
+                     const int64_t *species, int64_t begin, int64_t end)
+#define MAX_COMPONENTS (2 * L_MAX + 1)
+#define EACH_COMPONENT _Pragma("GCC unroll 8") for (int m = 0; m < components; m++)
+
+MIX(add_to_outputs) {
+    for (int64_t atom = begin; atom < end; atom++) {
+        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
+        real *table = tables + species[atom] * CHANNELS * width;
+        for (int column = 0; column < width; column += LANES) {
+            vector sums[MAX_COMPONENTS];
+            EACH_COMPONENT sums[m] = VECTOR_AT(output + m * width + column);
+            for (int c = 0; c < CHANNELS; c++)
+                EACH_COMPONENT sums[m] += input[m * CHANNELS + c] * VECTOR_AT(table + c * width + column);
+            EACH_COMPONENT VECTOR_AT(output + m * width + column) = sums[m];
+        }
+    }
+}
+
+MIX(add_to_inputs) {
+    for (int64_t atom = begin; atom < end; atom++) {
+        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
+        real *table = tables + species[atom] * CHANNELS * width;
+        for (int c = 0; c < CHANNELS; c++) EACH_COMPONENT {
+            vector sum = {0};
+            for (int column = 0; column < width; column += LANES)
+                sum += VECTOR_AT(output + m * width + column) * VECTOR_AT(table + c * width + column);
+            input[m * CHANNELS + c] += lane_sum(sum);
+        }
+    }
+}
+
+/* Here the range is of species, not of atoms. */
+MIX(add_to_tables) {
+    for (int64_t atom = 0; atom < atoms; atom++) {
+        if (species[atom] < begin || species[atom] >= end) continue;
+        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
+        real *table = tables + species[atom] * CHANNELS * width;
+        for (int column = 0; column < width; column += LANES) {
+            vector rows[MAX_COMPONENTS];
+            EACH_COMPONENT rows[m] = VECTOR_AT(output + m * width + column);
+            for (int c = 0; c < CHANNELS; c++) {
+                vector sum = VECTOR_AT(table + c * width + column);
+                EACH_COMPONENT sum += input[m * CHANNELS + c] * rows[m];
+                VECTOR_AT(table + c * width + column) = sum;
+            }
+        }
+    }
+}

@@ -27,7 +27,7 @@ from hvdtrain.models.potential import Potential
 CUTOFF = 5.0
 COMMON = {"layers": 4, "features": 32, "radial_hidden": [64, 64], "dtype": torch.float32}
 MODELS = {"S": {"l_max": 1, "parity": True}, "M": {"l_max": 2, "parity": False}}
-DATA = {"3bpa": ("3bpa/train_300K.xyz", 5), "mptrj": ("materials/mptrj-random-1k.xyz", 4)}  # file, frames
+DATA = {"3bpa": ("3bpa/train_300K.xyz", 5), "mptrj": ("materials/mptrj-random-1k.xyz", 8)}  # file, frames
 
 Step = Callable[[], float]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,4 +65,5 @@ class Graph:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
         """The same graph with `change` applied to each tensor, such as a move to another device."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: change(v) if isinstance(v, Tensor) else v for k, v in values.items()})
+        changed: dict[str, Any] = {k: change(v) for k, v in values.items() if isinstance(v, Tensor)}
+        return replace(self, **changed)

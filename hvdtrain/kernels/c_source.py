@@ -125,6 +125,10 @@ def _path(degrees: Degrees, phase: str, program: Program) -> Iterator[str]:
         elif owned:
             yield f"real *a{array} = {owned} ? arrays[{array}] + {offset} : spare;"
     yield "for (int c = 0; c < CHANNELS; c += LANES) {"
+    # A path strides through the weights, which the processor does not foresee.
+    for array, role in enumerate(program.shaped_like):
+        if role == WEIGHTS:
+            yield f"__builtin_prefetch(a{array} + TILE * weight_width + c, {int(array >= program.reads)}, 2);"
     yield from _statements(program, place, lambda n: "=" if program.shaped_like[n] == WEIGHTS else "+=")
     yield "}}}"
 

@@ -106,6 +106,8 @@ def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
 @torch.enable_grad()
 def check_against_twin(fused: Fused, coefficients: Mapping[Degrees, Tensor]) -> None:
     twin = Twin(fused.layout)
+    # Tensors that were made in inference mode cannot take part in a gradient, but their copies can.
+    coefficients = {degrees: tensor.clone() for degrees, tensor in coefficients.items()}
     for example in examples(fused.layout, coefficients, fused.dtype):
         for actual, expected in zip(three_phases(fused, example), three_phases(twin, example), strict=True):
             error = (actual - expected).abs().max().item()

@@ -48,11 +48,22 @@ int uses_threads(void) {
 #endif
 }
 
-INLINE real lane_sum(vector lanes) {
-    real sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
-    return sum;
+/* Halves are added to each other, because adding lane after lane is one long chain of waiting. */
+#define HALVE(name, lanes, next) \
+    typedef real name##_half __attribute__((vector_size(lanes / 2 * REAL_BYTES), aligned(REAL_BYTES), may_alias)); \
+    INLINE real name(const void *values) { \
+        name##_half sum = ((const name##_half *)values)[0] + ((const name##_half *)values)[1]; \
+        return next(&sum); \
+    }
+INLINE real sum_of_1(const void *values) { return *(const real *)values; }
+HALVE(sum_of_2, 2, sum_of_1)
+HALVE(sum_of_4, 4, sum_of_2)
+HALVE(sum_of_8, 8, sum_of_4)
+HALVE(sum_of_16, 16, sum_of_8)
+
+INLINE real lane_sum(vector v) {
+    return LANES == 16 ? sum_of_16(&v) : LANES == 8 ? sum_of_8(&v) : LANES == 4 ? sum_of_4(&v)
+         : LANES == 2 ? sum_of_2(&v) : v[0];
 }
 
 #if REAL_BYTES == 4

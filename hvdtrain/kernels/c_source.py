@@ -169,7 +169,7 @@ def _convolution(name: str, phase: str, layer: LayerLayout, channels: int) -> It
         )
     if phase != "forward":
         yield "for (int n = 0; n < count; n++) for (int j = 0; tile[n].owns_first && j < HARMONICS; j++)"
-        yield f"arrays[{starts[read]}][tile[n].pair * HARMONICS + j] = lane_sum(harmonic_sums[n][j]);"
+        yield f"arrays[{starts[read]}][tile[n].pair * HARMONICS + j] = lane_sum(&harmonic_sums[n][j]);"
     yield "}}}"
 
 

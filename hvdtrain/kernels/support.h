@@ -61,9 +61,10 @@ HALVE(sum_of_4, 4, sum_of_2)
 HALVE(sum_of_8, 8, sum_of_4)
 HALVE(sum_of_16, 16, sum_of_8)
 
-INLINE real lane_sum(vector v) {
-    return LANES == 16 ? sum_of_16(&v) : LANES == 8 ? sum_of_8(&v) : LANES == 4 ? sum_of_4(&v)
-         : LANES == 2 ? sum_of_2(&v) : v[0];
+/* It takes a pointer because GCC for Arm can crash on an under-aligned vector that is passed by value. */
+INLINE real lane_sum(const vector *v) {
+    return LANES == 16 ? sum_of_16(v) : LANES == 8 ? sum_of_8(v) : LANES == 4 ? sum_of_4(v)
+         : LANES == 2 ? sum_of_2(v) : sum_of_1(v);
 }
 
 #if REAL_BYTES == 4
@@ -132,7 +133,7 @@ MIX(add_to_inputs) {
             vector sum = {0};
             for (int column = 0; column < width; column += LANES)
                 sum += VECTOR_AT(output + m * width + column) * VECTOR_AT(table + c * width + column);
-            input[m * CHANNELS + c] += lane_sum(sum);
+            input[m * CHANNELS + c] += lane_sum(&sum);
         }
     }
 }

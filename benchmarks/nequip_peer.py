@@ -77,9 +77,7 @@ def _layer_weights(layer: Any, layout: LayerLayout, channels: int) -> dict[str, 
     block, product = layer.conv, layer.conv.tp_scatter.tp
     sources, targets = _irreps(product.irreps_in1), _irreps(product.irreps_out)
     paths = [Path(sources[step.i_in1], step.i_in2, targets[step.i_out]) for step in product.instructions]
-    message_order = [
-        path for _, path in sorted(zip((s.i_out for s in product.instructions), paths, strict=True))
-    ]
+    message_order = [path for _, path in sorted(zip((s.i_out for s in product.instructions), paths, strict=True))]
     gated = _irreps(layer.equivariant_nonlin.irreps_gated)
 
     def pick(weight: Tensor, axis: int, theirs: Sequence[object], ours: Sequence[object]) -> Tensor:

@@ -1,13 +1,24 @@
 """Failures that are shown as one message, without a traceback."""
 
+import sys
+
 
 class ExplainedError(Exception):
     """A failure whose message holds the cause and the cure."""
 
     exit_status = 1
+    known_to_all_ranks = False
 
 
 class InputError(ExplainedError):
     """A wrong config, data file, model file or launch."""
 
     exit_status = 2
+
+
+class Interruption(Exception):
+    """Work was abandoned because the run was asked to stop. The message is the reason."""
+
+
+def show(message: str) -> None:
+    print(f"hvdtrain: error: {message}", file=sys.stderr, flush=True)

@@ -48,9 +48,7 @@ def library_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real
     return "\n".join(lines) + "\n"
 
 
-def _statements(
-    program: Program, place: Callable[[int, int], str], assign: Callable[[int], str]
-) -> Iterator[str]:
+def _statements(program: Program, place: Callable[[int, int], str], assign: Callable[[int], str]) -> Iterator[str]:
     """Each result is stored as soon as it is known, which frees its register."""
     names: dict[Expression, str] = {}
     seen: set[Expression] = set()

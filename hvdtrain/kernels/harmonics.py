@@ -63,8 +63,7 @@ def _turn(degree: int, axes: tuple[int, int]) -> np.ndarray:
     points = np.random.default_rng(0).normal(size=(3, 8 * degree + 8))
     points /= np.linalg.norm(points, axis=0)
     before, after = (
-        np.stack(spherical_harmonics(x, y, z, degree)[degree**2 :], axis=1)
-        for x, y, z in (points, rotation @ points)
+        np.stack(spherical_harmonics(x, y, z, degree)[degree**2 :], axis=1) for x, y, z in (points, rotation @ points)
     )
     return np.linalg.lstsq(before, after, rcond=None)[0]
 

@@ -36,9 +36,7 @@ def select_kernels(mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Te
         check_against_twin(fused, coefficients)
     except KernelsUnavailable as reason:
         if mode == "fused":
-            raise InputError(
-                f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}"
-            ) from None
+            raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
         log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
         return Twin(layout)
     return fused

@@ -62,9 +62,7 @@ class Potential(nn.Module):
     def _slopes(self, energies: Tensor, vectors: Tensor) -> Tensor:
         if not energies.requires_grad:  # a network that ignores the geometry, with nothing left to train
             return torch.zeros_like(vectors)
-        return torch.autograd.grad(
-            energies.sum(), vectors, create_graph=self.training, materialize_grads=True
-        )[0]
+        return torch.autograd.grad(energies.sum(), vectors, create_graph=self.training, materialize_grads=True)[0]
 
     def _checked(self, output: object, graph: Graph) -> Tensor:
         if isinstance(output, Tensor) and output.shape == graph.species.shape:

@@ -78,9 +78,7 @@ class Layer(nn.Module):
             updated.append(torch.addmm(kept[name], block, scaled) if name in kept else block @ scaled)
         return kernels.gate(self.layout, updated)
 
-    def _connect_to_self(
-        self, features: Sequence[Tensor], around: Surroundings, kernels: Twin
-    ) -> dict[str, Tensor]:
+    def _connect_to_self(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> dict[str, Tensor]:
         if not self.self_connection:
             return {}
         by_name = dict(zip(self.mix_in, features, strict=True))

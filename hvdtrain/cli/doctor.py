@@ -1,0 +1,22 @@
+"""List versions and devices, and try a collective."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--interface", help="network interface between nodes, as cluster.interface")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from hvdtrain.distributed import diagnosis
+    from hvdtrain.distributed.launchers import is_first_rank, is_one_of_several
+
+    if is_first_rank():
+        print(diagnosis.describe_machine(), flush=True)
+    if not is_one_of_several():
+        print(diagnosis.prove_two_ranks())
+        return 0
+    rows = diagnosis.try_collective(arguments.interface)
+    if is_first_rank():
+        print(rows)
+    return 0

@@ -1,0 +1,133 @@
+"""From a file or a dict, and KEY=VALUE overrides, to a validated Config."""
+
+import difflib
+import os
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from hvdtrain.config.schema import Config, ReadingConfig, Section
+from hvdtrain.config.yaml_reader import KeyPath, YamlDocument
+from hvdtrain.errors import InputError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_MOST_PROBLEMS_SHOWN = 10
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    places: dict[KeyPath, str] = {}
+    if isinstance(source, Config):
+        source = as_dict(source)
+    if isinstance(source, Mapping):
+        origin, content = "config", _plain(source)
+    else:
+        origin, document = str(source), YamlDocument.read(Path(source).expanduser())
+        content = {} if document.value is None else document.value
+        places = {key: f"{origin}, line {line}" for key, line in document.lines.items()}
+        if not isinstance(content, dict):
+            raise InputError(
+                f"{origin} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
+            )
+    for override in overrides:
+        key = _apply(override, content)
+        places = {other: place for other, place in places.items() if other[: len(key)] != key}
+        for depth in range(1, len(key) + 1):
+            places.setdefault(key[:depth], f"argument {override}")
+    try:
+        return Config.model_validate({"data": {}} | content)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and the spelling is the cause.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        lines = [_explain(problem, origin, places) for problem in problems[:_MOST_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(lines)) from None
+
+
+def as_dict(config: Section) -> dict[str, Any]:
+    return config.model_dump(warnings=False)
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.dump(as_dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def all_keys(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tuple[KeyPath, FieldInfo]]:
+    """Every key of the schema, each section before its members."""
+    for name, field in section.model_fields.items():
+        yield (*path, name), field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from all_keys(field.annotation, (*path, name))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e3, which PyYAML takes for text and our reader for a number."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text[:1].isalpha() else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which paths, tuples and NumPy values are what YAML would have given."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _apply(override: str, content: dict[str, Any]) -> KeyPath:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise InputError(f"The argument {override!r} must have the form KEY=VALUE, as in training.epochs=50.")
+    *sections, name = dotted.split(".")
+    for section in sections:
+        if content.get(section) is None:
+            content[section] = {}
+        content = content[section]
+        if not isinstance(content, dict):
+            raise InputError(f"argument {override}: {section} is a value and has no keys. Set it whole.")
+    content[name] = YamlDocument(text, f"argument {override}").value
+    return (*sections, name)
+
+
+def _explain(problem: ErrorDetails, origin: str, places: dict[KeyPath, str]) -> str:
+    key = tuple(map(str, problem["loc"]))
+    place = next((places[key[:depth]] for depth in range(len(key), 0, -1) if key[:depth] in places), origin)
+    name = ".".join(key)
+    if problem["type"] == "extra_forbidden":
+        return f"{place}: unknown key {_visible(name)}. {_suggestion(key)}"
+    if problem["type"] == "missing":
+        return f"{place}: {name} is required. Add it to the config, or pass {name}=... as an argument."
+    if problem["type"] == "model_type":
+        rule = "must be a section of indented `key: value` lines"
+    else:
+        rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{place}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}."
+
+
+def _visible(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _suggestion(key: KeyPath) -> str:
+    known = [path for path, _ in all_keys()]
+    if key[:2] == ("data", "per_file"):
+        known = [path for path, _ in all_keys(ReadingConfig, key[:3])]
+    siblings = [path[-1] for path in known if path[:-1] == key[:-1]]
+    name = key[-1].lower()
+    if elsewhere := [".".join(path) for path in known if name in (path[-1], ".".join(path))]:
+        return f"Did you mean {' or '.join(elsewhere)}? Keys are nested by indentation."
+    nearest = difflib.get_close_matches(name, siblings, n=1, cutoff=0)[0]
+    return f"The nearest valid name is {'.'.join((*key[:-1], nearest))}. Valid here: {', '.join(siblings)}."

@@ -1,0 +1,216 @@
+"""Every config key with its default. The descriptions are also the text of docs/config.md."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from hvdtrain.config import values
+from hvdtrain.config.values import Count, CountOrZero, Duration, Paths, Switch
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class KeysConfig(Section):
+    energy: str | None = None
+    """Name of the total energy in the files. Null takes `energy`, `REF_energy` or `dft_energy`."""
+    forces: str | None = None
+    """Name of the forces. Null takes `forces` or `force`, also after `REF_` or `dft_`."""
+    stress: str | None = None
+    """Name of the stress. Null takes `stress`, also after `REF_` or `dft_`."""
+    virial: str | None = None
+    """Name of the virial. Null takes `virial` or `virials`, also after `REF_` or `dft_`."""
+    weight: str | None = None
+    """Name of a frame's weight in the loss. Null takes `weight` or `config_weight`."""
+
+
+class UnitsConfig(Section):
+    energy: values.EnergyUnit | None = None
+    """Unit of energies and virials: eV (if null), meV, kcal/mol, kJ/mol, Hartree or Rydberg."""
+    length: values.LengthUnit | None = None
+    """Unit of positions and cells: Angstrom (if null), Bohr, nm or pm. Forces are energy over length."""
+    stress: values.StressUnit | None = None
+    """GPa, MPa, Pa, kbar, bar or a form like eV/A^3; null is energy over length cubed. A leading minus,
+    as in `-kbar`, reads files in which compression is positive."""
+
+
+class ReadingConfig(Section):
+    """How files are read."""
+
+    keys: KeysConfig = KeysConfig()
+    units: UnitsConfig = UnitsConfig()
+    type_map: list[values.Element] | None = None
+    """Elements of DeePMD's types 0, 1, ..., where `type_map.raw` is missing or names no elements."""
+
+
+class DataConfig(ReadingConfig):
+    train: Annotated[Paths, Field(min_length=1)]
+    """Training data: a path, glob or folder, or a list of them."""
+    validation: float | list[str] = 0.1
+    """A fraction of `train`, or files; 0 for none."""
+    test: Paths = []
+    """Files that are each evaluated once, at the end, with the saved model."""
+    per_file: dict[str, ReadingConfig] = {}
+    """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
+    `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts."""
+    reference_energies: dict[str, float] | str | None = None
+    """Energy of each element in eV, a file of one-atom frames, or `fit`. Null takes training frames tagged
+    as isolated atoms. Elements without a value are fitted by least squares."""
+    cache: str | None = None
+    """Folder for prepared data, visible to all nodes. Null is `data` in hvdtrain's cache folder."""
+
+    @field_validator("validation", mode="plain")
+    @classmethod
+    def _fraction_or_files(cls, value: Any) -> float | list[str]:
+        if isinstance(value, str | list) or value is None:
+            return values.paths(value) or 0.0
+        if not _is_number(value) or not 0 <= value < 1:
+            raise ValueError("must be a fraction from 0 to below 1, or files")
+        return float(value)
+
+    @field_validator("reference_energies", mode="plain")
+    @classmethod
+    def _energies_or_file(cls, value: Any) -> dict[str, float] | str | None:
+        if value is None or isinstance(value, str):
+            return value
+        if not isinstance(value, dict) or not all(map(_is_number, value.values())):
+            raise ValueError("must be energies by element, as in {H: -13.6, O: -2043.9}, a file, or fit")
+        return {values.element(symbol): float(energy) for symbol, energy in value.items()}
+
+
+class ModelConfig(Section):
+    name: Literal["nequip"] = "nequip"
+    """The architecture."""
+    cutoff: float = Field(5.0, gt=0, le=50)
+    """Atoms closer than this, in Å, are neighbours."""
+    layers: Count = Field(4, le=32)
+    """Interaction layers."""
+    l_max: CountOrZero = Field(2, le=3)
+    """Highest rotation order of the features, from 0 to 3."""
+    features: Count = Field(32, le=4096)
+    """Channels of each rotation order and parity."""
+    parity: Switch = False
+    """Whether features of both parities are kept for each rotation order."""
+    radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
+    """Widths of the radial network's hidden layers."""
+    radial_basis: Count = Field(8, le=256)
+    """Bessel functions of the distance."""
+    kernels: Literal["auto", "fused", "torch"] = "auto"
+    """`auto` takes the fused kernels and says so if it must fall back to plain torch; `fused` insists."""
+
+
+class LossConfig(Section):
+    energy: float = Field(1.0, ge=0)
+    """Weight of the error of the energy per atom."""
+    forces: float = Field(1.0, ge=0)
+    """Weight of the error of a force component."""
+    stress: float = Field(0.0, ge=0)
+    """Weight of the error of a stress component."""
+    kind: Literal["mse", "mae", "huber"] = "mse"
+    """How an error is penalised."""
+    huber_delta: float = Field(0.01, gt=0)
+    """Where the Huber loss turns from quadratic to linear."""
+
+    @model_validator(mode="after")
+    def _something_to_learn(self) -> "LossConfig":
+        if not (self.energy or self.forces or self.stress):
+            raise ValueError("must give energy, forces or stress a weight above zero")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adam", "adamw"] = "adam"
+    """The update rule."""
+    lr: float = Field(0.01, gt=0)
+    """The highest learning rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """An L2 penalty for `adam`; decoupled decay otherwise."""
+
+
+class ScheduleConfig(Section):
+    name: Literal["cosine", "plateau", "constant"] = "cosine"
+    """`cosine` falls over `training.epochs`; `plateau` falls when the validation loss stalls."""
+    warmup_steps: CountOrZero = 20
+    """Steps over which the learning rate rises from zero."""
+    floor: float = Field(0.001, ge=0, le=1)
+    """The lowest learning rate, as a fraction of `optimizer.lr`."""
+    factor: float = Field(0.5, gt=0, lt=1)
+    """What `plateau` multiplies the learning rate by."""
+    patience: Count = 10
+    """Epochs without a better loss after which `plateau` acts."""
+
+
+class TrainingConfig(Section):
+    batch_size: Count = 10
+    """Frames per optimizer step, over all ranks."""
+    max_edges: Count | None = None
+    """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
+    change the result."""
+    epochs: Count = 100
+    """Passes over the training frames."""
+    patience: Count | None = None
+    """Ends the run after this many epochs without a better validation loss."""
+    ema_decay: float | None = Field(0.99, ge=0, lt=1)
+    """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Largest norm of a step's whole gradient."""
+    checkpoint_every: int | str = "10m"
+    """A duration, or a number of steps."""
+    keep_checkpoints: Count = Field(3, ge=2)
+    """How many of the newest checkpoints are kept."""
+    max_time: Duration | None = None
+    """Saves and stops this long after the command started. The same command resumes."""
+
+    @field_validator("checkpoint_every", mode="plain")
+    @classmethod
+    def _steps_or_duration(cls, value: Any) -> int | str:
+        steps = values.whole_number(value)
+        return steps if type(steps) is int and steps >= 1 else values.duration(value)
+
+
+class ClusterConfig(Section):
+    timeout: Duration = "10m"
+    """How long ranks wait for one that is late at start-up, frozen or cut off, before the job ends."""
+    interface: str | None = None
+    """Network interface for traffic between nodes, such as `ib0`, under `srun`, `mpirun` or `torchrun`."""
+    time_margin: Duration = "2m"
+    """The run saves and stops this long before the SLURM job's time limit."""
+
+
+class Config(Section):
+    output: str = Field(min_length=1)
+    """The run folder."""
+    seed: Annotated[int, BeforeValidator(values.whole_number)] = Field(0, ge=0, lt=2**32)
+    """Decides the first weights, the validation split and the order of frames."""
+    dtype: Literal["float32", "float64"] = "float32"
+    """Precision of the network. Reference energies and metrics are always float64."""
+    device: str | list[int] = "auto"
+    """`auto`, `cpu`, `cuda`, or a list of GPU ids for a node's ranks."""
+    data: DataConfig
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    training: TrainingConfig = TrainingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @field_validator("device", mode="plain")
+    @classmethod
+    def _device(cls, value: Any) -> str | list[int]:
+        ids = isinstance(value, list) and value and all(type(gpu) is int and gpu >= 0 for gpu in value)
+        if value in ("auto", "cpu", "cuda") or (ids and len(set(value)) == len(value)):
+            return value
+        raise ValueError("must be auto, cpu, cuda, or a list of different GPU ids such as [0, 1]")

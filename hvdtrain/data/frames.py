@@ -1,0 +1,47 @@
+"""A frame as a reader finds it, and as it is once understood."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+QUANTITIES = ("energy", "forces", "stress")
+
+MAX_ATOMS = 1_000_000
+
+
+class FrameError(Exception):
+    """What is wrong with the frame being read, and the cure. The caller adds the file and the frame."""
+
+
+@dataclass(slots=True)
+class RawFrame:
+    """What every reader yields: the file's own keys and units, with nothing checked."""
+
+    numbers: np.ndarray
+    positions: np.ndarray
+    cell: np.ndarray  # (3, 3), zeros if there is none
+    pbc: np.ndarray  # (3,)
+    values: dict[str, Any] = field(default_factory=dict)  # per frame; numbers may still be text
+    arrays: dict[str, Any] = field(default_factory=dict)  # per atom
+    standard: bool = False  # the format fixes keys and units, so the config's do not apply
+
+
+@dataclass(slots=True)
+class Frame:
+    """In eV and Å, with stress as xx yy zz yz xz xy and ASE's sign. A missing label is None."""
+
+    numbers: np.ndarray
+    positions: np.ndarray
+    cell: np.ndarray
+    pbc: np.ndarray
+    volume: float  # zero without a periodic cell
+    energy: float | None
+    forces: np.ndarray | None
+    stress: np.ndarray | None
+    weights: tuple[float, ...]  # one for each of QUANTITIES
+    config_type: str
+
+    @property
+    def is_isolated_atom(self) -> bool:
+        return len(self.numbers) == 1 and self.config_type.replace("_", "").lower() == "isolatedatom"

@@ -1,0 +1,37 @@
+"""Which frames make up each step. The index alone decides, so every rank works it out by itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hvdtrain.data.store import FrameSet
+from hvdtrain.distributed.sampler import epoch_order
+
+# The per-atom layers of a model cost about as much as this many edges.
+_EDGES_PER_ATOM = 8
+
+
+def steps_per_epoch(frames: FrameSet, batch_size: int) -> int:
+    return -(-len(frames) // batch_size)
+
+
+def global_batches(frames: FrameSet, batch_size: int, seed: int, epoch: int, skip: int = 0) -> Iterator[FrameSet]:
+    """An epoch's batches, after the first `skip`. The last may be short; no frame is dropped or repeated."""
+    order = epoch_order(len(frames), seed, epoch)
+    for start in range(skip * batch_size, len(frames), batch_size):
+        yield frames[order[start : start + batch_size]]
+
+
+def costs(frames: FrameSet) -> np.ndarray:
+    return frames.column("edges") + _EDGES_PER_ATOM * frames.column("atoms")
+
+
+def micro_batches(frames: FrameSet, max_edges: int | None) -> Iterator[FrameSet]:
+    """Runs of frames with at most `max_edges` edges. A larger frame goes alone."""
+    ends = np.cumsum(np.maximum(frames.column("edges"), 1))
+    start = 0
+    while start < len(frames):
+        limit = np.inf if max_edges is None else max_edges + (ends[start - 1] if start else 0)
+        stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
+        yield frames[start:stop]
+        start = stop

@@ -1,0 +1,64 @@
+"""Each element's reference energy: given, from isolated atoms, or fitted. All in float64."""
+
+from collections import defaultdict
+
+import numpy as np
+from ase.data import atomic_numbers, chemical_symbols
+
+from hvdtrain.data.store import FrameSet
+from hvdtrain.errors import InputError
+
+_AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
+
+
+def from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
+    store = frames.store
+    found: dict[str, list[int]] = defaultdict(list)
+    for row, entry in zip(frames.rows.tolist(), store.index[frames.rows], strict=True):
+        if entry["atoms"] != 1 or not entry["labelled"][0]:
+            raise InputError(
+                f"{store.locate(row)}: a reference energy needs a frame of one atom with an energy. Correct "
+                "the frame, or give data.reference_energies as numbers."
+            )
+        rows = found[symbol := chemical_symbols[store.numbers[entry["first_atom"]]]]
+        rows.append(row)
+        if abs(entry["energy"] - (first := store.index["energy"][rows[0]])) > _AGREEMENT:
+            raise InputError(
+                f"{store.locate(row)} gives an isolated {symbol} atom {entry['energy']} eV, but "
+                f"{store.locate(rows[0])} gives it {first} eV. Remove one, or set data.reference_energies."
+            )
+    return {symbol: float(store.index["energy"][rows[0]]) for symbol, rows in found.items()}
+
+
+def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float]) -> np.ndarray:
+    """All elements' energies: `known` as given, the others by least squares on the energy per atom."""
+    energies = np.array([known.get(symbol, 0.0) for symbol in elements])
+    free = np.array([symbol not in known for symbol in elements])
+    if not free.any():
+        return energies
+    numbers = [atomic_numbers[symbol] for symbol in elements]
+    # A running QR factor streams like normal equations, without squaring the condition number.
+    factor = np.zeros((0, free.sum() + 1))
+    for chunk, counts in _with_energy(frames).compositions():
+        atoms = chunk.column("atoms")
+        fractions = counts[:, numbers] / atoms[:, None]
+        rest = chunk.column("energy") / atoms - fractions @ energies
+        factor = np.linalg.qr(np.vstack([factor, np.column_stack([fractions[:, free], rest])]), mode="r")
+    # With one composition in every frame the system is singular, and this takes the shortest solution.
+    energies[free] = np.linalg.lstsq(factor[:, :-1], factor[:, -1], rcond=1e-9)[0]
+    return energies
+
+
+def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:
+    """The frames that have an energy, and what is left of it per atom after the reference energies."""
+    frames = _with_energy(frames)
+    numbers = [atomic_numbers[symbol] for symbol in elements]
+    parts = [
+        (chunk.column("energy") - counts[:, numbers] @ energies) / chunk.column("atoms")
+        for chunk, counts in frames.compositions()
+    ]
+    return frames, np.concatenate([np.zeros(0), *parts])
+
+
+def _with_energy(frames: FrameSet) -> FrameSet:
+    return frames[frames.column("labelled")[:, 0]]

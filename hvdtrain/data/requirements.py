@@ -1,0 +1,67 @@
+"""What data must satisfy as a whole before anything is trained on it."""
+
+from collections.abc import Iterable, Sequence
+
+from ase.data import chemical_symbols
+
+from hvdtrain.config.schema import DataConfig, LossConfig
+from hvdtrain.data.frames import QUANTITIES
+from hvdtrain.data.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.sources import settings_for
+from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.errors import InputError
+
+
+def require_named_keys(stores: Sequence[Store], data: DataConfig) -> None:
+    """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
+    files = [(path, notes) for store in stores for path, notes in zip(store.paths, store.notes, strict=True)]
+    for label, conventional in CONVENTIONAL_KEYS.items():
+        named = [(path, notes, getattr(settings_for(path, data).keys, label)) for path, notes in files]
+        found = {key for _, notes, key in named if notes[label]}
+        for path, notes, key in named:
+            if key is None or notes[label]:
+                continue
+            if key not in found or any(present.lower() in conventional for present in notes["present"]):
+                raise InputError(
+                    f"data.keys.{label} is {key}, but no frame of {path} has such a {label}. "
+                    f"{_keys_present([notes])} Correct the key, or give this file its own in data.per_file."
+                )
+
+
+def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig) -> None:
+    for quantity, count in zip(QUANTITIES, train.label_counts(), strict=True):
+        if getattr(loss, quantity) and not count:
+            raise InputError(
+                f"loss.{quantity} is {getattr(loss, quantity)}, but no training frame in "
+                f"{_names(train.store)} has {quantity}. {_keys_present(train.store.notes)} Name the right one "
+                f"in data.keys.{quantity}, or set loss.{quantity}: 0."
+            )
+    scored = [getattr(loss, quantity) > 0 for quantity in QUANTITIES]
+    if len(validation) and not validation.label_counts()[scored].any():
+        raise InputError(
+            f"No validation frame in {_names(validation.store)} has a label that the loss uses. "
+            f"{_keys_present(validation.store.notes)} Check data.keys and data.validation."
+        )
+
+
+def require_known_elements(frames: FrameSet, elements: Sequence[str]) -> None:
+    for number, row in frames.first_frames_by_element().items():
+        if chemical_symbols[number] not in elements:
+            raise InputError(f"{frames.store.locate(row)}: {unknown_element(number, elements)}")
+
+
+def unknown_element(number: int, elements: Sequence[str]) -> str:
+    symbol = chemical_symbols[number]
+    return (
+        f"the element {symbol} is not in the training data, which has {', '.join(elements)}. Train on frames "
+        f"with {symbol} too, or leave this one out."
+    )
+
+
+def _keys_present(notes: Iterable[dict]) -> str:
+    keys = dict.fromkeys(key for file in notes for key in file["present"])
+    return f"The keys present are: {', '.join(list(keys)[:60]) or 'none'}."
+
+
+def _names(store: Store) -> str:
+    return str(store.paths[0]) + (f" and {len(store.paths) - 1} more files" if len(store.paths) > 1 else "")

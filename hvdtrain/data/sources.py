@@ -1,0 +1,108 @@
+"""From the paths, globs and folders in a config to an ordered list of things to read."""
+
+import fnmatch
+import glob
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.config.schema import DataConfig, ReadingConfig
+from hvdtrain.data import readers
+from hvdtrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_HASH_BLOCK = 64_000_000  # bytes. Checkpoints record digests, so this must never change.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or a folder that is one data set."""
+
+    path: Path
+    size: int
+
+
+def find_sources(patterns: Sequence[str]) -> list[Source]:
+    found: dict[Path, Source] = {}
+    for pattern in patterns:
+        for path in _expand(pattern):
+            if path.resolve() in found:
+                log.warning("%s is listed more than once. It is read once.", path)
+                continue
+            try:
+                size = sum(member.stat().st_size for member in readers.members(path))
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+            found[path.resolve()] = Source(path, size)
+    return list(found.values())
+
+
+def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
+    """The general settings, overridden by the first entry of data.per_file that matches `path`."""
+    general = {name: getattr(data, name) for name in ReadingConfig.model_fields}
+    for pattern, special in data.per_file.items():
+        if matches(path, pattern):
+            return ReadingConfig(**general | {name: value for name, value in special if value != _unset(name)})
+    return ReadingConfig(**general)
+
+
+def matches(path: Path, pattern: str) -> bool:
+    wanted = Path(pattern).expanduser()
+    return path == wanted or any(fnmatch.fnmatchcase(name, str(wanted)) for name in (str(path), path.name))
+
+
+def hash_blocks(source: Source) -> list[tuple[Path, int]]:
+    """The files and offsets whose digests, in order, stand for the source's content."""
+    return [
+        (member, offset)
+        for member in readers.members(source.path)
+        for offset in range(0, max(1, member.stat().st_size), _HASH_BLOCK)
+    ]
+
+
+def hash_block(path: Path, offset: int) -> str:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            for _ in range(_HASH_BLOCK // 1_000_000):
+                digest.update(file.read(1_000_000))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    return digest.hexdigest()
+
+
+def _unset(name: str) -> object:
+    return ReadingConfig.model_fields[name].default
+
+
+def _expand(pattern: str) -> Iterator[Path]:
+    literal = Path(pattern).expanduser()
+    if os.path.lexists(literal):  # a name may itself hold [ or *
+        paths = [literal]
+    else:
+        paths = sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207
+    if not paths:
+        what = "No file matches" if glob.has_magic(pattern) else "There is no file"
+        raise InputError(f"{what} {pattern}. Relative paths start at the working directory, {Path.cwd()}.")
+    for path in paths:
+        if path.is_dir():
+            yield from _data_in(path)
+        elif path.exists() and not path.is_file():
+            raise InputError(f"{path} is a pipe or a device. Write the data to a file and name that.")
+        else:
+            yield path
+
+
+def _data_in(folder: Path) -> list[Path]:
+    taken, skipped = readers.search_folder(folder)
+    if not taken:
+        raise InputError(f"The folder {folder} holds no data in a known format. Name the files themselves.")
+    if skipped:
+        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
+        log.info("%s: skipped %d files that are not data or repeat other files: %s", folder, len(skipped), names)
+    return taken

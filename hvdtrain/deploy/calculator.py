@@ -1,0 +1,79 @@
+"""A saved model as an ASE calculator."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators import calculator as ase_calculator
+
+from hvdtrain.data.batches import species_table
+from hvdtrain.data.frames import FrameError
+from hvdtrain.data.neighbours import cell_volume, find_pairs
+from hvdtrain.data.requirements import unknown_element
+from hvdtrain.errors import InputError
+from hvdtrain.graph import Graph
+from hvdtrain.models.building import select_kernels
+from hvdtrain.models.saving import SavedModel
+
+
+class Calculator(ase_calculator.Calculator):
+    """Energy, per-atom energies, forces and, in a periodic cell, stress. Needs no Horovod.
+
+    `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
+    in the config.
+    """
+
+    implemented_properties: ClassVar[list[str]] = ["energy", "free_energy", "energies", "forces", "stress"]  # type: ignore[misc]
+
+    def __init__(
+        self, model: str | os.PathLike[str], device: str | torch.device = "auto", kernels: str = "auto"
+    ) -> None:
+        super().__init__()
+        saved = SavedModel.read(model)
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._device, self._dtype = torch.device(device), saved.recipe.torch_dtype
+        self._potential = saved.build().to(self._device).requires_grad_(False)
+        select_kernels(self._potential, kernels)
+        self._species = species_table(saved.recipe.elements)
+
+    def _get_name(self) -> str:
+        return "hvdtrain"
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Any = ase_calculator.all_changes,
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        atoms = self.atoms
+        assert atoms is not None
+        volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
+        volumes = torch.tensor([volume], dtype=torch.float64, device=self._device) if volume else None
+        prediction = self._potential(self._graph(atoms), volumes)
+        energy = prediction.energy.item()
+        self.results = {
+            "energy": energy,
+            "free_energy": energy,
+            "energies": prediction.atom_energies.cpu().numpy(),
+            "forces": prediction.forces.double().cpu().numpy(),
+        }
+        if prediction.stress is not None:
+            self.results["stress"] = prediction.stress[0].double().cpu().numpy()
+
+    def _graph(self, atoms: Atoms) -> Graph:
+        species = self._species[atoms.numbers]
+        try:
+            if (species < 0).any():
+                atom = int(np.argmin(species))
+                raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self._potential.elements)}")
+            if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
+                raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
+            pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, self._potential.cutoff)
+        except FrameError as error:
+            raise InputError(f"Cannot calculate {atoms.get_chemical_formula()}: {error}") from None
+        return Graph.join([species], [pairs], self._dtype).map(lambda tensor: tensor.to(self._device))

@@ -1,0 +1,75 @@
+"""Which device and how many CPU threads a rank gets."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from hvdtrain.errors import InputError
+
+DeviceChoice = str | Sequence[int]
+
+
+def choose_gpu(choice: DeviceChoice, local_rank: int, local_size: int, visible: int) -> int | None:
+    """The index of this rank's GPU among the `visible` ones, or None for the CPU."""
+    if choice == "cpu" or (choice == "auto" and not visible):
+        return None
+    if not visible:
+        raise InputError(
+            f"device is {choice}, but torch {torch.__version__} sees no GPU. Ask the scheduler for one and "
+            "check that torch is a CUDA build, or set device: cpu."
+        )
+    if isinstance(choice, str):
+        if visible == 1:  # each task may be bound to its own GPU; refuse_shared_gpus finds out if not
+            return 0
+        choice = range(visible)
+    if max(choice) >= visible:
+        raise InputError(f"device lists GPU {max(choice)}, but the visible ones are 0 to {visible - 1}.")
+    if local_size > len(choice):
+        raise InputError(
+            f"{local_size} ranks on this node would share {len(choice)} GPUs. Start at most {len(choice)} "
+            "ranks per node, or set device: cpu."
+        )
+    return choice[local_rank]
+
+
+def claim_device(choice: DeviceChoice, local_rank: int, local_size: int) -> torch.device:
+    """Choose the device and make it current, so that no CUDA context appears on another rank's GPU."""
+    # device_count asks the driver's management library and creates no context.
+    gpu = choose_gpu(choice, local_rank, local_size, 0 if choice == "cpu" else torch.cuda.device_count())
+    if gpu is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def gpu_identity(device: torch.device) -> str | None:
+    """A name for the physical GPU, which is the same in every process that sees it."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def refuse_shared_gpus(identities: Sequence[str | None]) -> None:
+    """Raise unless the ranks, whose `gpu_identity` is given, all have their own GPU or all have none."""
+    if None in identities and any(identities):
+        raise InputError(
+            f"Rank {identities.index(None)} sees no GPU while other ranks do. Give every task a GPU, or set "
+            "device: cpu."
+        )
+    for rank, identity in enumerate(identities):
+        if identity and identities.index(identity) != rank:
+            raise InputError(
+                f"Ranks {identities.index(identity)} and {rank} would share one GPU: there are more ranks "
+                "than GPUs. Start one rank per GPU, or set device: cpu."
+            )
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def thread_share(own_cores: Sequence[int], local_cores: Sequence[Sequence[int]]) -> int:
+    """Threads for a rank, given the cores that each rank on its node may use, itself included."""
+    sharers = sum(not set(own_cores).isdisjoint(cores) for cores in local_cores)
+    return max(1, len(own_cores) // sharers)

@@ -1,0 +1,155 @@
+"""Starting Horovod, and the collectives that everything else is built from."""
+
+import json
+import os
+import time
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.distributed.launchers import Launch
+from hvdtrain.errors import ExplainedError, InputError
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class RankLostError(ExplainedError):
+    """This rank is well, but cannot go on because of another."""
+
+
+def horovod_problem() -> str | None:
+    """Why Horovod cannot be used with this torch, or None if it can."""
+    try:
+        record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
+        built_for = json.loads(record.read_text()).get("pytorch")
+    except metadata.PackageNotFoundError:
+        return "Horovod is not installed"
+    except (OSError, ValueError):
+        built_for = None
+    if built_for is None:
+        return "Horovod was built without torch support"
+    if built_for != torch.__version__:
+        return f"Horovod was built for torch {built_for}, but torch {torch.__version__} is installed"
+    return None
+
+
+def import_horovod() -> ModuleType:
+    problem = horovod_problem()
+    if problem is None:
+        try:
+            import horovod.torch as hvd
+
+            if hasattr(hvd, "init"):  # Horovod only prints a warning when its library is missing
+                return hvd
+            problem = "Horovod's compiled library is missing"
+        except (ImportError, OSError) as error:
+            problem = f"Horovod cannot be imported ({error})"
+    raise InputError(f"{problem}, and several ranks need it. Run `hvdtrain install-horovod`.")
+
+
+class Engine:
+    """The ranks of this job, once they have met. There is one per process; see `start`."""
+
+    def __init__(self, hvd: ModuleType, timeout: float) -> None:
+        self.hvd = hvd
+        self.timeout = timeout
+        self.rank: int = hvd.rank()
+        self.size: int = hvd.size()
+        self.local_rank: int = hvd.local_rank()
+        self.local_size: int = hvd.local_size()
+
+    def wait(self, handle: int, timeout: float | None = None) -> Tensor:
+        """The result of a collective. Horovod's own wait spins on a core and never gives up."""
+        started = time.monotonic()
+        while not self.hvd.poll(handle):
+            waited = time.monotonic() - started
+            if timeout is not None and waited > timeout:
+                raise RankLostError(
+                    f"Rank {self.rank} waited {timeout:.0f} s for the other ranks, so one of them is frozen. "
+                    "Run the same command to resume. If a step can take that long, raise cluster.timeout."
+                )
+            time.sleep(min(0.01, 2e-5 + waited / 50))
+        return self.hvd.synchronize(handle)
+
+    def sum(self, tensor: Tensor, name: str) -> Tensor:
+        """The sum over the ranks of a CPU tensor."""
+        return self.wait(self.hvd.allreduce_async(tensor, name=name, op=self.hvd.Sum), self.timeout)
+
+    def gather_bytes(self, content: bytes, failed: bool = False, timeout: float | None = None) -> list[bytes]:
+        """Every rank's bytes. If some rank sends a failure instead, all ranks raise the first one.
+
+        All gathers share one name, so a failing rank's message meets whichever gather the others are in.
+        """
+        packet = bytearray(len(content).to_bytes(8, "little") + bytes([failed]) + content)
+        handle = self.hvd.allgather_async(torch.frombuffer(packet, dtype=torch.uint8), name="hvdtrain.gather")
+        rest, parts = self.wait(handle, timeout).numpy().data, []
+        while rest:
+            end = 9 + int.from_bytes(rest[:8], "little")
+            if rest[8]:
+                raise _shared_error(*json.loads(bytes(rest[9:end])))
+            parts.append(bytes(rest[9:end]))
+            rest = rest[end:]
+        return parts
+
+    def gather(self, value: Any, timeout: float | None = None) -> list[Any]:
+        return [json.loads(part) for part in self.gather_bytes(json.dumps(value).encode(), timeout=timeout)]
+
+    def share_failure(self, error: ExplainedError, timeout: float) -> ExplainedError:
+        """The job's first failure if all ranks hear of it within `timeout`, or else `error` itself."""
+        try:
+            self.gather_bytes(json.dumps([str(error), error.exit_status]).encode(), True, timeout)
+        except Exception as heard:
+            if isinstance(heard, ExplainedError) and heard.known_to_all_ranks:
+                return heard
+        return error
+
+
+def _shared_error(message: str, exit_status: int) -> ExplainedError:
+    error = InputError(message) if exit_status == InputError.exit_status else ExplainedError(message)
+    error.known_to_all_ranks = True
+    return error
+
+
+_running: list[Engine] = []
+
+
+def running() -> Engine | None:
+    return _running[0] if _running else None
+
+
+def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | None = None) -> Engine:
+    """Meet the other ranks, unless this process already has."""
+    if engine := running():
+        engine.timeout = timeout
+        return engine
+    hvd = import_horovod()
+    # Gloo's 30 s would end a job whose rank 0 loads slowly from a network file system.
+    os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(max(1, round(timeout)))
+    # Horovod names the missing ranks when a collective has waited this long.
+    os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(max(1, round(timeout / 2)))
+    if not hvd.is_initialized():
+        from hvdtrain.distributed.rendezvous import meeting
+
+        with meeting(hvd, launch, timeout, interface):
+            hvd.init()
+    if hvd.size() != launch.size:
+        raise InputError(
+            f"{launch.launcher} started {launch.size} tasks, but Horovod reports a size of {hvd.size()}, so "
+            "each task would train alone and overwrite the others' files. Clear stale HOROVOD_* variables, "
+            "or rebuild Horovod with `hvdtrain install-horovod`."
+        )
+    _running.append(Engine(hvd, timeout))
+    return _running[0]
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """Whether `error` is only the echo of another rank's end."""
+    if running() is None:
+        return False
+    from horovod.common.exceptions import HorovodInternalError
+
+    return isinstance(error, RankLostError | HorovodInternalError)

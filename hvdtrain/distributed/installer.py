@@ -1,0 +1,170 @@
+"""Building Horovod's unchanged source package for the installed torch.
+
+Horovod 0.28.1 compiles as C++14 and torch's headers need a newer standard. Raising it for the torch target
+alone fails at link time, because the bundled Gloo must match. So a compiler wrapper raises it for all.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import zipfile
+from importlib import metadata, util
+from pathlib import Path
+
+import torch
+
+from hvdtrain.distributed.devices import usable_cores
+from hvdtrain.errors import ExplainedError, InputError
+from hvdtrain.files import FileLock, cache_folder, explained_write, write_atomically
+from hvdtrain.reporting.progress import Progress
+
+log = logging.getLogger(__name__)
+
+HOROVOD = "horovod==0.28.1"
+
+_NEEDS = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml", "setuptools", "wheel")
+_COMPILER_FLAGS = "-std=c++20 -g0 -w -include cstdint"
+_SWITCHES = {
+    "HOROVOD_WITH_PYTORCH": "1",
+    "HOROVOD_WITH_GLOO": "1",
+    "HOROVOD_WITHOUT_TENSORFLOW": "1",
+    "HOROVOD_WITHOUT_MXNET": "1",
+    "HOROVOD_WITHOUT_MPI": "1",
+    "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled libraries' older minimum
+}
+_MOST_JOBS = 8  # each compiler takes over 1 GB, and login nodes are shared
+
+
+def install_horovod(rebuild: bool = False) -> None:
+    folder = cache_folder("horovod") / _build_name(_SWITCHES)
+    with explained_write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        wheel = next(filter(zipfile.is_zipfile, folder.glob("*.whl")), None)
+        compiler = _compiler() if rebuild or wheel is None else None
+        if missing := [name for name in _NEEDS if not _is_installed(name)]:
+            _pip("install", *missing)
+        if compiler is not None:
+            wheel = _build(folder, compiler, _SWITCHES)
+        log.info("Installing %s", wheel)
+        _pip("install", "--no-deps", "--force-reinstall", str(wheel))
+
+
+def _build_name(switches: dict[str, str]) -> str:
+    """Differs whenever a wheel could not be reused."""
+    facts = [HOROVOD, _COMPILER_FLAGS, switches, torch.version.git_version, platform.libc_ver()]
+    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+    return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
+
+
+def _compiler() -> list[str]:
+    cure = (
+        "Install g++ 10 or later and make (`apt install g++ make`, `dnf install gcc-c++ make`, or "
+        "`module load gcc`), or point CXX at one."
+    )
+    command = shlex.split(os.environ.get("CXX") or shutil.which("g++") or "c++")
+    if (found := shutil.which(command[0])) is None:
+        raise InputError(f"Building Horovod needs a C++ compiler, and {command[0]} was not found. {cure}")
+    if shutil.which("make") is None:
+        raise InputError(f"Building Horovod needs make, which was not found. {cure}")
+    command[0] = found
+    trial = subprocess.run(
+        [*command, "-std=c++20", "-fsyntax-only", "-xc++", "-"],
+        input=b"#include <concepts>\n",
+        capture_output=True,
+    )
+    if trial.returncode:
+        raise InputError(f"Building Horovod needs C++20, which {found} cannot compile. {cure}")
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        raise InputError("Building Horovod needs Python's headers. Install python3-dev or python3-devel.")
+    return command
+
+
+def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
+    log_file = folder / "build.log"
+    log.info("Building %s for torch %s, which takes a few minutes. Log: %s", HOROVOD, torch.__version__, log_file)
+    with tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch_name:
+        scratch = Path(scratch_name)
+        # CXX, unlike a compiler launcher, is not replaced when Horovod finds ccache.
+        wrapper = _script(scratch / "c++", f'exec {shlex.join(compiler)} "$@" {_COMPILER_FLAGS}')
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
+        environment |= switches | {"CXX": str(wrapper), "HOROVOD_CMAKE": _cmake(scratch)}
+        environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
+        # pip's own cache would hand back a wheel built for another torch.
+        options = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-binary", "horovod"]
+        _run_build([*_pip_command(), "wheel", "-v", *options, "-w", str(scratch), HOROVOD], environment, log_file)
+        built = next(scratch.glob("horovod-*.whl"))
+        write_atomically(folder / built.name, built.read_bytes())
+    return folder / built.name
+
+
+def _run_build(command: list[str], environment: dict[str, str], log_file: Path) -> None:
+    started, percent = time.monotonic(), 0
+    with (
+        log_file.open("w", buffering=1) as record,
+        Progress("Compiling Horovod", 100, visible=True) as progress,
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as build,
+    ):
+        for line in build.stdout or ():
+            record.write(line)
+            if mark := re.match(r"\s*\[\s*(\d+)%\]", line):
+                progress.advance(max(0, int(mark[1]) - percent))
+                percent = max(percent, int(mark[1]))
+    if build.returncode:
+        lines = log_file.read_text().splitlines()
+        errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)]
+        raise ExplainedError(
+            "\n".join([f"Horovod did not build. The whole log is {log_file}.", *(errors[:8] or lines[-8:])])
+        )
+    log.info("Built in %.0f s.", time.monotonic() - started)
+
+
+def _cmake(scratch: Path) -> str:
+    if found := shutil.which("cmake"):
+        version = re.search(
+            r"(\d+)\.(\d+)", subprocess.run([found, "--version"], capture_output=True, text=True).stdout
+        )
+        if version and (int(version[1]), int(version[2])) >= (3, 18):
+            return found
+    log.info("CMake 3.18 or later was not found, so it is fetched from PyPI for this build.")
+    _pip("install", "--target", str(scratch / "cmake"), "cmake")
+    return str(scratch / "cmake" / "cmake" / "data" / "bin" / "cmake")
+
+
+def _script(path: Path, line: str) -> Path:
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+    return path
+
+
+def _is_installed(name: str) -> bool:
+    return next(iter(metadata.distributions(name=name)), None) is not None
+
+
+def _pip_command() -> list[str]:
+    if util.find_spec("pip") is None:  # uv makes environments without it
+        subprocess.run([sys.executable, "-m", "ensurepip"], capture_output=True)
+    return [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+
+
+def _pip(*arguments: str) -> None:
+    result = subprocess.run([*_pip_command(), *arguments], capture_output=True, text=True)
+    if result.returncode:
+        raise ExplainedError(f"`pip {shlex.join(arguments)}` failed:\n{result.stderr[-2000:]}")

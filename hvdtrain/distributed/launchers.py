@@ -1,0 +1,78 @@
+"""Which launcher started this process, read from the environment. Imports neither torch nor Horovod."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    rank: int
+    size: int
+    job: str = ""  # the same in all ranks of one launch, and in no other launch
+    one_node: bool = False
+
+
+# Innermost first: horovodrun, torchrun and mpirun may each run inside a SLURM step.
+_LAUNCHERS = (
+    ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", ()),
+    (
+        "torchrun",
+        "RANK",
+        "WORLD_SIZE",
+        ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    ),
+    (
+        "mpirun",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"),
+    ),
+    ("mpirun", "PMI_RANK", "PMI_SIZE", ("PMI_KVSNAME", "SLURM_STEP_ID")),
+    # A batch script also has SLURM_PROCID and SLURM_NTASKS, but only srun sets the step's task count.
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_STEP_ID",)),
+)
+_JOB_VARIABLES = ("HVDTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "LSB_JOBID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell have step numbers above this
+
+
+def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
+    """The launch that this process is a rank of, or None if it was started alone."""
+    for launcher, rank, size, identifiers in _LAUNCHERS:
+        if not (environment.get(rank, "").isdecimal() and environment.get(size, "").isdecimal()):
+            continue
+        if launcher == "srun" and _is_slurm_shell(environment):
+            continue
+        job = "|".join(environment.get(name, "") for name in (*identifiers, *_JOB_VARIABLES, size))
+        key = hashlib.sha256(job.encode()).hexdigest()[:16]
+        if launcher == "srun":
+            one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
+        else:
+            one_node = environment[size] in map(environment.get, _LOCAL_SIZES)
+        return Launch(launcher, int(environment[rank]), int(environment[size]), key, one_node)
+    return None
+
+
+def is_one_of_several() -> bool:
+    launch = detect_launch()
+    return launch is not None and launch.size > 1
+
+
+def is_first_rank() -> bool:
+    launch = detect_launch()
+    return launch is None or launch.rank == 0
+
+
+def _is_slurm_shell(environment: Mapping[str, str]) -> bool:
+    """In the shell of `salloc` or `srun --pty`, the step's other tasks will never join."""
+    step = environment.get("SLURM_STEP_ID", "0")
+    return "SLURM_PTY_PORT" in environment or not step.isdecimal() or int(step) >= _SPECIAL_SLURM_STEPS
+
+
+def without_launch() -> dict[str, str]:
+    """This process's environment, for a child that is not one of its launch's ranks."""
+    markers = {name for _, rank, size, _ in _LAUNCHERS for name in (rank, size)}
+    return {name: value for name, value in os.environ.items() if name not in markers}

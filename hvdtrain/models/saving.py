@@ -1,0 +1,56 @@
+"""model.safetensors: a recipe and weights, and nothing that could run as code."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hvdtrain import tensor_files
+from hvdtrain.errors import InputError
+from hvdtrain.files import write_atomically
+from hvdtrain.models.building import Recipe
+from hvdtrain.models.potential import Potential
+
+MODEL_FILE = "model.safetensors"
+
+_FORMAT = ("hvdtrain-model", 1)
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    recipe: Recipe
+    weights: Mapping[str, Tensor]
+    reading: dict[str, Any]  # the keys and units with which the training files were read
+
+    def write(self, path: Path) -> None:
+        state = {"recipe": asdict(self.recipe), "weights": self.weights, "reading": self.reading}
+        write_atomically(path, tensor_files.encode(state, *_FORMAT))
+
+    @classmethod
+    def read(cls, location: str | os.PathLike[str]) -> "SavedModel":
+        """From a model file, or from the run folder that holds one."""
+        path = Path(location).expanduser()
+        path = path / MODEL_FILE if path.is_dir() else path
+        try:
+            content = path.read_bytes()
+            state = tensor_files.decode(content, *_FORMAT)
+        except OSError as error:
+            raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from None
+        except tensor_files.NewerVersionError as error:
+            raise InputError(f"Cannot read the model {path}: {error}. Upgrade hvdtrain.") from None
+        except tensor_files.DamagedError as error:
+            pickled = content.startswith(_PICKLE_STARTS) and content[8:9] != b"{"
+            problem = "it looks like a pickle, which could run code and is never loaded" if pickled else error
+            raise InputError(
+                f"Cannot read the model {path}: {problem}. Use the {MODEL_FILE} of an hvdtrain run folder."
+            ) from None
+        return cls(Recipe(**state["recipe"]), state["weights"], state["reading"])
+
+    def build(self) -> Potential:
+        potential = self.recipe.build()
+        potential.load_state_dict(self.weights)
+        return potential.eval()

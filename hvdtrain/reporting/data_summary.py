@@ -1,0 +1,66 @@
+"""What was understood of the data, for the log and for `hvdtrain check`."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from typing import Any
+
+from ase.data import chemical_symbols
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.frames import QUANTITIES
+from hvdtrain.data.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.store import FrameSet
+from hvdtrain.reporting.console import table
+
+log = logging.getLogger(__name__)
+
+
+def split_summary(frames: FrameSet) -> dict[str, Any]:
+    labelled = frames.column("labelled")
+    with_energy, with_stress = frames[labelled[:, 0]], frames[labelled[:, 2]]
+    per_atom = with_energy.column("energy") / with_energy.column("atoms")
+    components = frames.label_counts()[1]
+    stress = sum(chunk.column("stress").sum(axis=0) for chunk in with_stress.chunks())
+    return {
+        "frames": len(frames),
+        "atoms": int(frames.column("atoms").sum()),
+        "edges": int(frames.column("edges").sum()),
+        "elements": [chemical_symbols[number] for number in frames.first_frames_by_element()],
+        "labelled": dict(zip(QUANTITIES, labelled.sum(axis=0).tolist(), strict=True)),
+        "energy_per_atom_mean": float(per_atom.mean()) if len(per_atom) else None,
+        "forces_rms": math.sqrt(frames.column("force_squares").sum() / components) if components else None,
+        "stress_mean": (stress / len(with_stress)).tolist() if len(with_stress) else None,
+    }
+
+
+def keys_taken(dataset: Dataset) -> dict[str, dict[str, int]]:
+    """For each label, the keys that it came from and in how many frames."""
+    taken: dict[str, Counter[str]] = {label: Counter() for label in CONVENTIONAL_KEYS}
+    for store in dataset.stores:
+        for notes in store.notes:
+            for label, counts in taken.items():
+                counts.update(notes[label])
+    return {label: dict(counts) for label, counts in taken.items() if counts}
+
+
+def log_dataset(dataset: Dataset, config: Config) -> None:
+    rows: list[list[Any]] = [["Split", "frames", "atoms", "edges", *(f"with {name}" for name in QUANTITIES)]]
+    for name, frames in dataset.splits.items():
+        if len(frames):
+            counts = [len(frames), frames.column("atoms").sum(), frames.column("edges").sum()]
+            rows.append([name, *(f"{count:,}" for count in (*counts, *frames.column("labelled").sum(axis=0)))])
+    log.info("%s", table(rows))
+    keys = (f"{label} from {' and '.join(taken)}" for label, taken in keys_taken(dataset).items())
+    log.info("Keys: %s.", ", ".join(keys))
+
+    statistics = dataset.statistics
+    by_origin = defaultdict(list)
+    for symbol, energy, origin in zip(
+        statistics.elements, statistics.reference_energies, statistics.reference_origins, strict=True
+    ):
+        by_origin[origin].append(f"{symbol} {energy:.4f}")
+    for origin, energies in by_origin.items():
+        log.info("Reference energies in eV, from %s: %s.", origin, ", ".join(energies))
+    log.info("Residual: mean %.4f, RMS %.4f eV/atom.", statistics.residual_mean, statistics.residual_rms)

@@ -1,0 +1,70 @@
+"""Whether a checkpoint belongs to the run that a config describes."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from hvdtrain.config.loading import all_keys, as_dict
+from hvdtrain.config.schema import Config, Section
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.errors import InputError
+
+# These decide where, how fast or how long a run goes. Data is compared by content, so its files may move.
+_MAY_CHANGE = (
+    "output",
+    "device",
+    "cluster",
+    "data.train",
+    "data.test",
+    "data.cache",
+    "model.kernels",
+    "training.epochs",
+    "training.patience",
+    "training.max_edges",
+    "training.max_time",
+    "training.checkpoint_every",
+    "training.keep_checkpoints",
+)
+
+
+def run_identity(config: Config, dataset: Dataset) -> dict[str, Any]:
+    data = {
+        name: {"digest": split.store.digest, "frames": len(split), "first_file": str(split.store.paths[0])}
+        for name, split in (("train", dataset.train), ("validation", dataset.validation))
+    }
+    return {"config": as_dict(config), "data": data}
+
+
+def require_same_config(saved: Mapping[str, Any], config: Config) -> None:
+    changes = []
+    now = as_dict(config)
+    for path, field in all_keys():
+        name = ".".join(path)
+        is_section = isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+        if is_section or name in _MAY_CHANGE or path[0] in _MAY_CHANGE:
+            continue
+        # A key that is newer than the checkpoint had its default.
+        old = reduce(lambda section, key: section.get(key, {}), path[:-1], saved["config"]).get(path[-1], field.default)
+        new: Any = reduce(lambda section, key: section[key], path, now)
+        both_files = name == "data.validation" and isinstance(old, list) and isinstance(new, list)
+        if old != new and not both_files:
+            changes.append(f"{name} is {new} now but was {old}")
+    if changes:
+        raise _refusal(config, "; ".join(changes))
+
+
+def require_same_data(saved: Mapping[str, Any], config: Config, dataset: Dataset) -> None:
+    for name, new in run_identity(config, dataset)["data"].items():
+        old = saved["data"][name]
+        if (old["digest"], old["frames"]) != (new["digest"], new["frames"]):
+            raise _refusal(
+                config,
+                f"the content of data.{name} has changed, from {old['frames']} frames ({old['first_file']}) to "
+                f"{new['frames']} ({new['first_file']})",
+            )
+
+
+def _refusal(config: Config, problem: str) -> InputError:
+    return InputError(
+        f"Cannot resume the run in {config.output}: {problem}. Undo that, or choose another output for a new run."
+    )

@@ -1,0 +1,113 @@
+"""One optimizer step on one global batch."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data import plan
+from hvdtrain.data.batches import Batch, BatchBuilder
+from hvdtrain.data.store import FrameSet
+from hvdtrain.errors import ExplainedError
+from hvdtrain.ranks import RankHooks
+from hvdtrain.training.loss import prediction_errors
+from hvdtrain.training.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+_MOST_SKIPPED_IN_A_ROW = 10
+_MOST_FRAMES_NAMED = 10
+
+
+class StepResult(NamedTuple):
+    flags: list[float]  # summed over the ranks
+    skipped: bool
+
+
+class Stepper:
+    def __init__(
+        self, config: Config, state: TrainingState, build: BatchBuilder, ranks: RankHooks, total_steps: int
+    ) -> None:
+        self._config, self._state, self._build, self._ranks = config, state, build, ranks
+        self._total_steps = total_steps
+
+    def prepare(self, frames: FrameSet) -> list[Batch]:
+        """This process's micro-batches of the global batch `frames`. There may be none."""
+        factors = self._state.loss.factors(frames.label_counts()).tolist()
+        share = frames[self._ranks.share(plan.costs(frames))]
+        return [self._build(part, factors) for part in plan.micro_batches(share, self._config.training.max_edges)]
+
+    def learning_rate(self, step: int) -> float:
+        return self._config.optimizer.lr * self._state.schedule.fraction(step, self._total_steps)
+
+    def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]]) -> StepResult:
+        """`flags` is read as late as possible, and travels with the gradients."""
+        state, flat = self._state, self._state.weights.flat
+        state.stopwatch.lap("data")
+        flat.grad, errors = self._gradient(batches)
+        own_norm = torch.linalg.vector_norm(flat.grad)  # shows later whether a NaN came from this rank
+        state.stopwatch.lap("compute")
+        sums = self._ranks.reduce_gradients(state.optimizer, flags())
+        state.stopwatch.lap("waiting")
+
+        norm = torch.linalg.vector_norm(flat.grad).item()
+        if skipped := not math.isfinite(norm):
+            self._skip(batches, errors, own_norm)
+        else:
+            self._update(norm)
+            for batch, error in zip(batches, errors, strict=True):
+                state.metrics.add(error, batch)
+        state.position.step += 1
+        state.position.batch += 1
+        state.stopwatch.lap("update")
+        return StepResult(sums, skipped)
+
+    def _gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, list[Tensor]]:
+        state = self._state
+        gradient, errors = None, []
+        for batch in batches:
+            batch = batch.to(state.weights.flat.device)
+            error = prediction_errors(state.model(batch.graph, batch.volumes), batch)
+            part = state.weights.gradient(state.loss(error, batch))
+            gradient = part if gradient is None else gradient.add_(part)
+            errors.append(error.detach())
+        return torch.zeros_like(state.weights.flat) if gradient is None else gradient, errors
+
+    def _update(self, norm: float) -> None:
+        state, limit = self._state, self._config.training.clip_norm
+        if limit is not None and norm > limit:
+            assert state.weights.flat.grad is not None
+            state.weights.flat.grad.mul_(limit / norm)
+        state.optimizer.param_groups[0]["lr"] = self.learning_rate(state.position.step)
+        state.optimizer.step()
+        state.ema.update()
+        state.position.skipped_in_a_row = 0
+
+    def _skip(self, batches: Sequence[Batch], errors: Sequence[Tensor], own_norm: Tensor) -> None:
+        position = self._state.position
+        own = [] if own_norm.isfinite() else [n for pair in zip(batches, errors, strict=True) for n in _suspects(*pair)]
+        names = [name for part in self._ranks.gather(own[:_MOST_FRAMES_NAMED]) for name in part]
+        where = "; ".join(names[:_MOST_FRAMES_NAMED]) or "the sum over the batch"
+        log.warning("Step %d is skipped: the gradient is NaN or infinite in %s.", position.step + 1, where)
+        position.skipped_in_a_row += 1
+        if position.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._total_steps):
+            raise ExplainedError(
+                f"The gradient was NaN or infinite in {position.skipped_in_a_row} steps in a row, last in "
+                f"{where}. The last good checkpoint is intact. Check those frames, or start a new run with a "
+                "lower optimizer.lr or with training.clip_norm."
+            )
+
+
+def _suspects(batch: Batch, errors: Tensor) -> list[str]:
+    """The frames whose prediction is not finite, or all of them if only the backward pass failed."""
+    frames = len(batch.frames)
+    finite = errors.isfinite().cpu().numpy()
+    bad = ~finite[:frames]
+    bad_atoms = ~finite[batch.quantities == 1].reshape(-1, 3).all(axis=1)
+    bad[np.repeat(np.arange(frames), batch.frames.column("atoms"))[bad_atoms]] = True
+    return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if bad.any() else ~bad]]

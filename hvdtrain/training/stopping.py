@@ -1,0 +1,101 @@
+"""The reasons for which a run saves and stops early. Imports no torch, so signals are caught from the start."""
+
+import logging
+import math
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hvdtrain.errors import Interruption
+
+log = logging.getLogger(__name__)
+
+# The values of `reason` in status.json. A user's own stop comes first, so that it wins over a requeue.
+REASONS = ("STOP file", "SIGINT", "max_time", "SIGTERM", "SIGUSR1", "time limit")
+
+_SECONDS_BETWEEN_LOOKS = 0.25  # for the STOP file, which may be on a network file system
+_received: set[str] = set()
+
+
+def _note_signal(number: int, _frame: object) -> None:
+    name = signal.Signals(number).name
+    if name == "SIGINT" and name in _received:  # a second Ctrl-C means now
+        raise KeyboardInterrupt
+    _received.add(name)
+
+
+@contextmanager
+def catching_signals() -> Iterator[None]:
+    """Inside this, SIGTERM, SIGUSR1 and Ctrl-C ask for a stop instead of ending the process."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _note_signal:
+        yield
+        return
+    previous = {
+        number: signal.signal(number, _note_signal) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        _received.clear()
+
+
+class StopRequests:
+    """What this process has seen. Ranks exchange `flags`, so that all stop at the same step."""
+
+    def __init__(self, stop_file: Path | None, max_time: float | None, job_time: float | None) -> None:
+        """`max_time` and `job_time` are the seconds from now after which to stop."""
+        self._stop_file, self._last_look, self._seen = stop_file, -math.inf, set[str]()
+        self._deadlines = {"max_time": max_time, "time limit": job_time}
+        self._started = time.monotonic()
+
+    def flags(self) -> list[bool]:
+        now = time.monotonic()
+        if self._stop_file is not None and now - self._last_look > _SECONDS_BETWEEN_LOOKS:
+            self._last_look = now
+            if self._stop_file.exists():
+                self._seen.add("STOP file")
+        for reason, seconds in self._deadlines.items():
+            if seconds is not None and now - self._started >= seconds:
+                self._seen.add(reason)
+        return [reason in self._seen or reason in _received for reason in REASONS]
+
+    def urgent_reason(self) -> str | None:
+        """A reason to drop unfinished work. max_time is none, or a short one would never get anything done."""
+        return first_reason([flag and name != "max_time" for name, flag in zip(REASONS, self.flags(), strict=True)])
+
+    def interrupt_if_urgent(self) -> None:
+        if reason := self.urgent_reason():
+            raise Interruption(reason)
+
+
+def first_reason(flags: Sequence[float]) -> str | None:
+    return next((reason for reason, flag in zip(REASONS, flags, strict=True) if flag), None)
+
+
+def slurm_time_left(environment: Mapping[str, str] = os.environ) -> float | None:
+    """Seconds until the SLURM job's time limit, or None outside a job or without a limit."""
+    if not (job := environment.get("SLURM_JOB_ID")):
+        return None
+    # squeue is asked first because the variable misses an extension, and is absent before SLURM 23.02.
+    try:
+        command = ["squeue", "--noheader", "--format=%L", f"--jobs={job}"]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        answer = ""
+    if left := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer):
+        days, hours, minutes, seconds = (int(part or 0) for part in left.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if answer in ("UNLIMITED", "NOT_SET"):
+        return None
+    if environment.get("SLURM_JOB_END_TIME", "").isdecimal():
+        return int(environment["SLURM_JOB_END_TIME"]) - time.time()
+    log.warning("squeue did not give this job's time limit. Set training.max_time, or sbatch --signal=USR1@120.")
+    return None

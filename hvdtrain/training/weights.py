@@ -1,0 +1,66 @@
+"""A model's trainable parameters as one tensor, and their moving average.
+
+With one tensor, a step's reduction, clipping, update and averaging are one operation each. A parameter that
+a step does not use has a gradient of zero, on any number of ranks.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.errors import InputError
+
+
+class FlatWeights:
+    def __init__(self, model: nn.Module) -> None:
+        """The model must be on its device already: its parameters become views of `flat`."""
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if not self._parameters:
+            raise InputError("The model has no trainable parameter. Check the model section of the config.")
+        self.flat = nn.Parameter(self.join(self._parameters).detach())
+        for name, view in self.split(self.flat.data).items():
+            self._parameters[name].data = view
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split([parameter.numel() for parameter in self._parameters.values()])
+        return {name: part.view(p.shape) for (name, p), part in zip(self._parameters.items(), parts, strict=True)}
+
+    def join(self, named: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([named[name].reshape(-1) for name in self._parameters])
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        parts = torch.autograd.grad(loss, list(self._parameters.values()), materialize_grads=True)
+        return torch.cat([part.reshape(-1) for part in parts])
+
+
+class MovingAverage:
+    def __init__(self, weights: FlatWeights, decay: float) -> None:
+        self._weights, self._decay = weights, decay
+        self._average = weights.flat.detach().clone()
+        self._updates = 0
+
+    def update(self) -> None:
+        self._updates += 1
+        # A short memory at first, so that the random starting weights fade quickly.
+        decay = min(self._decay, (1 + self._updates) / (10 + self._updates))
+        self._average.lerp_(self._weights.flat.detach(), 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside this, the model has the averaged weights."""
+        current = self._weights.flat.detach().clone()
+        self._weights.flat.detach().copy_(self._average)
+        try:
+            yield
+        finally:
+            self._weights.flat.detach().copy_(current)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self._weights.split(self._average), "updates": self._updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._average.copy_(self._weights.join(state["average"]))
+        self._updates = state["updates"]

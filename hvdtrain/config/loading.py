@@ -70,7 +70,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes text such as 1e3, which PyYAML takes for text and our reader for a number."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text[:1].isalpha() else "'")
+        plain = text[:1].isalpha() and text.lower() not in ("null", "true", "false")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else "'")
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -94,34 +94,34 @@ class DataConfig(ReadingConfig):
 class ModelConfig(Section):
     name: Literal["nequip"] = "nequip"
     """The architecture."""
-    cutoff: float = Field(5.0, gt=0, le=50)
+    cutoff: float = Field(default=5.0, gt=0, le=50)
     """Atoms closer than this, in Å, are neighbours."""
-    layers: Count = Field(4, le=32)
+    layers: Count = Field(default=4, le=32)
     """Interaction layers."""
-    l_max: CountOrZero = Field(2, le=3)
+    l_max: CountOrZero = Field(default=2, le=3)
     """Highest rotation order of the features, from 0 to 3."""
-    features: Count = Field(32, le=4096)
+    features: Count = Field(default=32, le=4096)
     """Channels of each rotation order and parity."""
     parity: Switch = False
     """Whether features of both parities are kept for each rotation order."""
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
     """Widths of the radial network's hidden layers."""
-    radial_basis: Count = Field(8, le=256)
+    radial_basis: Count = Field(default=8, le=256)
     """Bessel functions of the distance."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch; `fused` insists."""
 
 
 class LossConfig(Section):
-    energy: float = Field(1.0, ge=0)
+    energy: float = Field(default=1.0, ge=0)
     """Weight of the error of the energy per atom."""
-    forces: float = Field(1.0, ge=0)
+    forces: float = Field(default=1.0, ge=0)
     """Weight of the error of a force component."""
-    stress: float = Field(0.0, ge=0)
+    stress: float = Field(default=0.0, ge=0)
     """Weight of the error of a stress component."""
     kind: Literal["mse", "mae", "huber"] = "mse"
     """How an error is penalised."""
-    huber_delta: float = Field(0.01, gt=0)
+    huber_delta: float = Field(default=0.01, gt=0)
     """Where the Huber loss turns from quadratic to linear."""
 
     @model_validator(mode="after")
@@ -134,9 +134,9 @@ class LossConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adam", "adamw"] = "adam"
     """The update rule."""
-    lr: float = Field(0.01, gt=0)
+    lr: float = Field(default=0.01, gt=0)
     """The highest learning rate."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise."""
 
 
@@ -145,9 +145,9 @@ class ScheduleConfig(Section):
     """`cosine` falls over `training.epochs`; `plateau` falls when the validation loss stalls."""
     warmup_steps: CountOrZero = 20
     """Steps over which the learning rate rises from zero."""
-    floor: float = Field(0.001, ge=0, le=1)
+    floor: float = Field(default=0.001, ge=0, le=1)
     """The lowest learning rate, as a fraction of `optimizer.lr`."""
-    factor: float = Field(0.5, gt=0, lt=1)
+    factor: float = Field(default=0.5, gt=0, lt=1)
     """What `plateau` multiplies the learning rate by."""
     patience: Count = 10
     """Epochs without a better loss after which `plateau` acts."""
@@ -163,13 +163,13 @@ class TrainingConfig(Section):
     """Passes over the training frames."""
     patience: Count | None = None
     """Ends the run after this many epochs without a better validation loss."""
-    ema_decay: float | None = Field(0.99, ge=0, lt=1)
+    ema_decay: float | None = Field(default=0.99, ge=0, lt=1)
     """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none."""
-    clip_norm: float | None = Field(None, gt=0)
+    clip_norm: float | None = Field(default=None, gt=0)
     """Largest norm of a step's whole gradient."""
     checkpoint_every: int | str = "10m"
     """A duration, or a number of steps."""
-    keep_checkpoints: Count = Field(3, ge=2)
+    keep_checkpoints: Count = Field(default=3, ge=2)
     """How many of the newest checkpoints are kept."""
     max_time: Duration | None = None
     """Saves and stops this long after the command started. The same command resumes."""
@@ -193,7 +193,7 @@ class ClusterConfig(Section):
 class Config(Section):
     output: str = Field(min_length=1)
     """The run folder."""
-    seed: Annotated[int, BeforeValidator(values.whole_number)] = Field(0, ge=0, lt=2**32)
+    seed: Annotated[int, BeforeValidator(values.whole_number)] = Field(default=0, ge=0, lt=2**32)
     """Decides the first weights, the validation split and the order of frames."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the network. Reference energies and metrics are always float64."""

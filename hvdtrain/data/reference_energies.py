@@ -43,7 +43,8 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
         atoms = chunk.column("atoms")
         fractions = counts[:, numbers] / atoms[:, None]
         rest = chunk.column("energy") / atoms - fractions @ energies
-        factor = np.linalg.qr(np.vstack([factor, np.column_stack([fractions[:, free], rest])]), mode="r")
+        stacked = np.vstack([factor, np.column_stack([fractions[:, free], rest])])
+        factor = np.asarray(np.linalg.qr(stacked, mode="r"))
     # With one composition in every frame the system is singular, and this takes the shortest solution.
     energies[free] = np.linalg.lstsq(factor[:, :-1], factor[:, -1], rcond=1e-9)[0]
     return energies

@@ -82,9 +82,8 @@ def _unset(name: str) -> object:
 
 def _expand(pattern: str) -> Iterator[Path]:
     literal = Path(pattern).expanduser()
-    if os.path.lexists(literal):  # a name may itself hold [ or *
-        paths = [literal]
-    else:
+    paths = [literal]
+    if not os.path.lexists(literal):  # a name may itself hold [ or *
         paths = sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207
     if not paths:
         what = "No file matches" if glob.has_magic(pattern) else "There is no file"

@@ -60,7 +60,7 @@ class HorovodMixin:
         self.local_device = devices.claim_device(device, ranks.local_rank, ranks.local_size)
 
         host, cores = socket.gethostname(), devices.usable_cores()
-        seats = self.gather({"host": host, "cores": cores, "gpu": devices.gpu_identity(self.local_device)})
+        seats = ranks.gather({"host": host, "cores": cores, "gpu": devices.gpu_identity(self.local_device)})
         devices.refuse_shared_gpus([seat["gpu"] for seat in seats])
         if "OMP_NUM_THREADS" not in os.environ:
             share = devices.thread_share(cores, [seat["cores"] for seat in seats if seat["host"] == host])

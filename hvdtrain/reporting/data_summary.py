@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config
@@ -22,7 +23,7 @@ def split_summary(frames: FrameSet) -> dict[str, Any]:
     with_energy, with_stress = frames[labelled[:, 0]], frames[labelled[:, 2]]
     per_atom = with_energy.column("energy") / with_energy.column("atoms")
     components = frames.label_counts()[1]
-    stress = sum(chunk.column("stress").sum(axis=0) for chunk in with_stress.chunks())
+    stress = np.sum([chunk.column("stress").sum(axis=0) for chunk in with_stress.chunks()], axis=0)
     return {
         "frames": len(frames),
         "atoms": int(frames.column("atoms").sum()),

@@ -1,0 +1,3 @@
+output: runs/first
+data:
+  train: train.xyz

@@ -1,0 +1,42 @@
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import samples
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """A private cache, and this Python's commands first on the path."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        logging.getLogger("hvdtrain").setLevel(logging.INFO)
+        yield
+
+
+@pytest.fixture(scope="session")
+def sample_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    samples.write_all(folder)
+    return folder
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("HVDTRAIN_DATA"):
+        pytest.skip("HVDTRAIN_DATA does not name the folder of real data")
+    return Path(os.environ["HVDTRAIN_DATA"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs everything but a GPU, so any other skip there is a mistake."""
+    report = yield
+    if report.skipped and os.environ.get("HVDTRAIN_NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped although HVDTRAIN_NO_SKIPS is set: {report.longrepr}"
+    return report

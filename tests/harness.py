@@ -1,0 +1,108 @@
+"""Starting real ranks, and comparing what runs leave behind."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from hvdtrain.training.checkpoints import Checkpoints
+
+TOLERANCE = 1e-8
+
+
+class Job:
+    """A command on `ranks` ranks of horovodrun, or without a launcher if `ranks` is None."""
+
+    def __init__(self, ranks, *command, cwd=None, env=None):
+        self._marker = uuid.uuid4().hex
+        launcher = [] if ranks is None else ["horovodrun", "--gloo", "-np", str(ranks)]
+        self.process = subprocess.Popen(
+            [*launcher, *map(str, command)],
+            cwd=cwd,
+            env=os.environ | {"HVDTRAIN_TEST_JOB": self._marker} | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, status=0, timeout=400):
+        try:
+            self.raw_stdout, self.raw_stderr = self.process.communicate(timeout=timeout)
+        except BaseException:
+            self.kill()
+            raise
+        self.stdout, self.stderr = (re.sub(r"\[\d+\]<std...>:", "", t) for t in (self.raw_stdout, self.raw_stderr))
+        assert status is None or self.process.returncode == status, self.raw_stdout + self.raw_stderr
+        return self
+
+    def processes(self):
+        everyone = psutil.process_iter(["environ"])
+        return [p for p in everyone if (p.info["environ"] or {}).get("HVDTRAIN_TEST_JOB") == self._marker]
+
+    def kill(self):
+        for process in self.processes():
+            if process.is_running():
+                process.kill()
+
+
+def python_job(ranks, module, *arguments, **options):
+    return Job(ranks, sys.executable, "-m", module, *arguments, **options)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def status(run):
+    path = run / "status.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def records(run, split=None):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [record for record in lines if split in (None, record["split"])]
+
+
+def last_checkpoint(run):
+    return Checkpoints(run / "checkpoints").load_newest()
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE, where=""):
+    """Nested containers of numbers, arrays and text."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), where
+        for key in expected.keys() - {"seconds", "timing"}:
+            assert_close(actual[key], expected[key], tolerance, f"{where}.{key}")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), where
+        for place, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_close(*pair, tolerance, f"{where}.{place}")
+    elif expected is None or isinstance(expected, str):
+        assert actual == expected, where
+    elif np.shape(expected):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False, err_msg=where)
+    else:
+        assert float(actual) == pytest.approx(float(expected), rel=0, abs=tolerance), where
+
+
+def assert_same_run(run, reference):
+    """The same weights, EMA, optimizer, best model, metrics and status."""
+    assert_close(status(run), status(reference), where="status")
+    assert_close(records(run), records(reference), where="metrics")
+    assert_close(load_file(run / "model.safetensors"), load_file(reference / "model.safetensors"), where="model")
+    ours, theirs = last_checkpoint(run), last_checkpoint(reference)
+    for part in ("weights", "ema", "optimizer", "schedule", "position"):
+        assert_close(ours[part], theirs[part], where=part)

@@ -1,0 +1,76 @@
+"""Device choice and placement. Fake tensors have CUDA devices, and raise on a mismatch, without a GPU."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from hvdtrain import InputError
+from hvdtrain.distributed import devices, runstats
+
+
+def states_on(*names):
+    return [
+        (torch.ones(bins, 2, device=name), torch.ones(bins, 2, dtype=torch.int64, device=name))
+        for bins, name in enumerate(names, start=1)
+    ]
+
+
+@pytest.mark.parametrize("local", ["cuda:0", "cuda:1"])
+def test_states_from_other_gpus_are_merged_on_the_local_one(local):
+    with FakeTensorMode():
+        means, counts = runstats.merge_states(states_on("cuda:0", "cuda:1", "cpu"), torch.device(local))
+    assert (str(means.device), str(counts.device), means.shape) == (local, local, (3, 2))
+
+
+def test_without_the_explicit_move_that_merge_fails():
+    class Immovable:
+        def __init__(self, tensor):
+            self.to = lambda device: tensor
+
+    with FakeTensorMode(), pytest.raises(RuntimeError, match=r"cuda:0.*cuda:1|cuda:1.*cuda:0"):
+        states = [tuple(map(Immovable, state)) for state in states_on("cuda:0", "cuda:1")]
+        runstats.merge_states(states, torch.device("cuda:1"))
+
+
+@pytest.mark.parametrize(
+    ("choice", "local_rank", "local_size", "visible", "expected"),
+    [
+        ("auto", 3, 4, 1, 0),  # each task sees only its own GPU
+        ("auto", 3, 4, 4, 3),
+        ("cuda", 1, 2, 8, 1),
+        ([5, 2], 1, 2, 8, 2),
+        ("auto", 1, 2, 0, None),
+        ("cpu", 1, 2, 8, None),
+    ],
+)
+def test_gpu_choice(choice, local_rank, local_size, visible, expected):
+    assert devices.choose_gpu(choice, local_rank, local_size, visible) == expected
+
+
+@pytest.mark.parametrize(
+    ("choice", "visible", "message"),
+    [
+        ("auto", 2, "4 ranks on this node would share 2 GPUs"),
+        ([0, 1], 8, "4 ranks on this node would share 2 GPUs"),
+        ([0, 1, 2, 9], 8, "lists GPU 9"),
+        ("cuda", 0, "sees no GPU"),
+    ],
+)
+def test_impossible_gpu_choice(choice, visible, message):
+    with pytest.raises(InputError, match=message):
+        devices.choose_gpu(choice, 0, 4, visible)
+
+
+def test_ranks_that_each_see_the_same_single_gpu_are_refused():
+    devices.refuse_shared_gpus(["a", "b"])
+    devices.refuse_shared_gpus([None, None])
+    with pytest.raises(InputError, match=r"Ranks 0 and 2 .* more ranks than GPUs"):
+        devices.refuse_shared_gpus(["a", "b", "a"])
+    with pytest.raises(InputError, match="Rank 1 sees no GPU"):
+        devices.refuse_shared_gpus(["a", None])
+
+
+def test_threads_are_divided_only_between_ranks_that_share_cores():
+    assert devices.thread_share(range(16), [range(16)] * 4) == 4
+    assert devices.thread_share(range(4), [range(4), range(4, 8)]) == 4
+    assert devices.thread_share(range(2), [range(2)] * 4) == 1

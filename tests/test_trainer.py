@@ -1,0 +1,89 @@
+"""The trainer on one process, against a loop written out by hand."""
+
+import math
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+
+import hvdtrain
+from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
+from hvdtrain.graph import Graph
+from hvdtrain.models.saving import SavedModel
+from tests import harness, samples
+
+PENALTIES = {
+    "mse": lambda error: error**2,
+    "mae": torch.abs,
+    "huber": lambda error: torch.where(error.abs() < 0.5, error**2 / 2, 0.5 * (error.abs() - 0.25)),
+}
+
+
+def loss_by_hand(model, frames, penalty):
+    terms = {"energy": [], "forces": [], "stress": []}
+    for atoms in frames:
+        species = np.array([model.elements.index(symbol) for symbol in atoms.symbols])
+        graph = Graph.join([species], [find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 3.5)], torch.float64)
+        prediction = model(graph, torch.tensor([atoms.cell.volume or 1.0], dtype=torch.float64))
+        for name, label in atoms.calc.results.items():
+            error = (getattr(prediction, name) - torch.tensor(label, dtype=torch.float64)).flatten()
+            terms[name].append(atoms.info.get("weight", 1) * penalty(error / (len(atoms) if name == "energy" else 1)))
+    weights = {"energy": 2, "forces": 1, "stress": 3}
+    return sum(weights[name] * torch.cat(parts).mean() for name, parts in terms.items() if parts)
+
+
+@pytest.mark.parametrize(("kind", "optimizer_name"), [("mse", "Adam"), ("mae", "AdamW"), ("huber", "AdamW")])
+def test_training_equals_a_plain_torch_loop(sample_data, tmp_path, kind, optimizer_name):
+    config = samples.config(
+        sample_data,
+        tmp_path,
+        data={"validation": 0},
+        loss={"kind": kind, "huber_delta": 0.5},
+        optimizer={"name": optimizer_name.lower(), "weight_decay": 0.05},
+        schedule={"floor": 0.1},
+        training={"epochs": 2, "clip_norm": 0.05, "ema_decay": 0.4},
+    )
+    saved = SavedModel.read(hvdtrain.Trainer(config).train().model)
+
+    model = saved.recipe.build(seed=0)
+    model.load_state_dict({name: saved.weights[name] for name in ("scale", "reference_energies")}, strict=False)
+    optimizer = getattr(torch.optim, optimizer_name)(model.parameters(), weight_decay=0.05)
+    average = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    frames = ase.io.read(sample_data / "train.xyz", ":")
+    batches = [epoch_order(23, 0, epoch)[start : start + 4] for epoch in range(2) for start in range(0, 23, 4)]
+    for step, batch in enumerate(batches):
+        cosine = 0.1 + 0.9 * (1 + math.cos(math.pi * (step - 3) / 9)) / 2
+        optimizer.param_groups[0]["lr"] = 0.05 * ((step + 1) / 3 if step < 3 else cosine)
+        optimizer.zero_grad()
+        loss_by_hand(model, [frames[place] for place in batch], PENALTIES[kind]).backward()
+        norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm()
+        for parameter in model.parameters():
+            parameter.grad *= min(1, 0.05 / norm)
+        optimizer.step()
+        decay = min(0.4, (step + 2) / (step + 11))
+        average = {name: decay * average[name] + (1 - decay) * p.detach() for name, p in model.named_parameters()}
+    harness.assert_close({name: saved.weights[name] for name in average}, average)
+
+
+def test_balancing_beats_equal_counts_and_assigns_each_frame_once():
+    random = np.random.RandomState(0)
+    for ranks in (2, 3, 8):
+        costs = random.lognormal(6, 1, 8 * ranks)
+        loads = np.bincount(assign_by_cost(costs, ranks), costs, minlength=ranks)
+        assert loads.sum() == pytest.approx(costs.sum())
+        assert loads.max() < costs.reshape(ranks, -1).sum(axis=1).max()
+        assert loads.max() <= 4 / 3 * max(costs.max(), costs.sum() / ranks)
+
+
+def test_the_calculator_names_an_unknown_element_and_has_no_stress_for_a_molecule(sample_data, tmp_path):
+    outcome = hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 1}))
+    atoms = samples.dimer(2.4)
+    atoms.calc = hvdtrain.Calculator(outcome.model, device="cpu")
+    assert atoms.get_potential_energies().sum() == pytest.approx(atoms.get_potential_energy())
+    with pytest.raises(NotImplementedError):
+        atoms.get_stress()
+    atoms.symbols[1] = "Xe"
+    with pytest.raises(hvdtrain.InputError, match="atom 1: the element Xe is not in the training data"):
+        atoms.get_forces()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hvdtrain.kernels.layout import SCALAR, Irrep, LayerLayout, Path
 from hvdtrain.models.nequip import NequIP
+from hvdtrain.models.nequip.network import BASIS_SCALE
 
 
 def build_peer(elements: list[str], cutoff: float, **settings: Any) -> nn.Module:
@@ -70,6 +71,7 @@ def copy_weights(peer: nn.Module, network: NequIP) -> None:
     for n, layout in enumerate(network.layout.layers):
         layer = _layer_weights(modules.get_submodule(f"layer{n}_convnet"), layout, network.layout.channels)
         state |= {f"layers.{n}.{name}": weight for name, weight in layer.items()}
+        state[f"layers.{n}.radial.0"] = layer["radial.0"] * (2 / network.cutoff**2 / BASIS_SCALE)
     network.load_state_dict(state)
 
 

@@ -72,7 +72,7 @@ def config(folder, output, **sections):
         "loss": {"energy": 2.0, "forces": 1.0, "stress": 3.0},
         "optimizer": {"lr": 0.05},
         "schedule": {"warmup_steps": 3},
-        "training": {"batch_size": 4, "epochs": 6},
+        "training": {"batch_size": 4, "epochs": 6, "clip_norm": None},
     }
     for name, value in sections.items():
         result[name] = result.get(name, {}) | value if isinstance(value, dict) else value

@@ -134,7 +134,7 @@ class LossConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adam", "adamw"] = "adam"
     """The update rule."""
-    lr: float = Field(default=0.01, gt=0)
+    lr: float = Field(default=0.03, gt=0)
     """The highest learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise."""
@@ -165,8 +165,9 @@ class TrainingConfig(Section):
     """Ends the run after this many epochs without a better validation loss."""
     ema_decay: float | None = Field(default=0.99, ge=0, lt=1)
     """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none."""
-    clip_norm: float | None = Field(default=None, gt=0)
-    """Largest norm of a step's whole gradient."""
+    clip_norm: float | None = Field(default=0.05, gt=0)
+    """Largest norm of a step's whole gradient; null for no limit. The default is so low that it evens out
+    the early steps, which Adam would otherwise remember for long."""
     checkpoint_every: int | str = "10m"
     """A duration, or a number of steps."""
     keep_checkpoints: Count = Field(default=3, ge=2)

@@ -13,6 +13,10 @@ from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.kernels.twin import Twin
 from hvdtrain.models.nequip.layer import Layer, Surroundings, uniform_parameter
 
+# Puts the radial network's first activations in SiLU's curved range. With nequip's 2 / cutoff², the network
+# starts out almost linear and learns more slowly.
+BASIS_SCALE = 0.5
+
 
 class Coefficients(nn.Module):
     """Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
@@ -65,7 +69,7 @@ class NequIP(nn.Module):
         basis, harmonics = self._kernels.expand(graph.pair_vectors / self.cutoff)
         around = Surroundings(
             graph,
-            basis * (2 / self.cutoff**2),
+            basis * BASIS_SCALE,
             harmonics,
             self.embedding.index_select(0, graph.present_species) / channels,
             self.coefficients.by_degrees(),

@@ -40,9 +40,10 @@ class DataCache:
         """The frames of these files. Every rank must call this."""
         listing = on_writer(self._ranks, lambda: [(str(s.path), s.size) for s in find_sources(patterns)])
         sources = [Source(Path(path), size) for path, size in listing]
+        names = [[member.name for member, _ in hash_blocks(source)] for source in sources if source.path.is_dir()]
         settings = [settings_for(source.path, self._data) for source in sources]
         contents = self._digests(sources)
-        recipe = [STORE_VERSION, __version__, self._cutoff, contents, [s.model_dump() for s in settings]]
+        recipe = [STORE_VERSION, __version__, self._cutoff, contents, names, [s.model_dump() for s in settings]]
         folder = self._root / _digest(recipe)[:32]
 
         lock = FileLock(folder.with_suffix(".lock"))

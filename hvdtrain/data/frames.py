@@ -1,5 +1,7 @@
 """A frame as a reader finds it, and as it is once understood."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +27,9 @@ class RawFrame:
     values: dict[str, Any] = field(default_factory=dict)  # per frame; numbers may still be text
     arrays: dict[str, Any] = field(default_factory=dict)  # per atom
     standard: bool = False  # the format fixes keys and units, so the config's do not apply
+    conventions: Mapping[str, tuple[str, ...]] | None = None  # by label, more lower-case keys that the format uses
+    units_unknown: bool = False  # the format is as often in other units as in eV
+    remark: str | None = None  # completes "These frames ..."
 
 
 @dataclass(slots=True)
@@ -45,3 +50,10 @@ class Frame:
     @property
     def is_isolated_atom(self) -> bool:
         return len(self.numbers) == 1 and self.config_type.replace("_", "").lower() == "isolatedatom"
+
+
+def split_numbers(text: str) -> list[str]:
+    """The numbers in `1 2`, `[1, 2]`, `_JSON [[1], [2]]` or Fortran's `1.0D+00`, in a form that float() reads."""
+    if "_" in text.removeprefix("_JSON"):  # Python would read 1_0 as ten
+        raise ValueError(text)
+    return re.sub(r"^_JSON|[\[\]{},]", " ", text).replace("D", "e").replace("d", "e").replace("−", "-").split()

@@ -1,7 +1,6 @@
 """From a reader's raw frame to labels in eV and Å: keys, units, virials and validation, for all formats."""
 
 import math
-import re
 from collections import Counter
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.config.values import unit_factor
-from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame
+from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
 from hvdtrain.data.neighbours import cell_volume
 
 
@@ -34,11 +33,13 @@ _OTHER_KEYS = {
     "length_unit": ("length_unit",),
     "stress_unit": ("stress_unit",),
 }
-_SIZES = {"energy": (1,), "stress": (6, 9), "virial": (6, 9)}
 _VOIGT, _VOIGT_TRANSPOSED = [0, 4, 8, 5, 2, 1], [0, 4, 8, 7, 6, 3]
 _GPUMD_MISSING_VIRIAL = -1e6
 _LARGEST_COORDINATE = 1e8
 _LAST_ELEMENT = 118
+_UNKNOWN_UNITS = (
+    "state no unit and are read as eV, but MD17 and rMD17 are in kcal/mol; set data.units.energy to the right one"
+)
 
 
 class Labeller:
@@ -74,6 +75,10 @@ class Labeller:
         self._uses[signature] += 1
         factors = dict.fromkeys(self._factors, 1.0) if raw.standard else self._factors
         self._check_declared_units(raw, keys, factors)
+        if raw.remark:
+            self._remarks[raw.remark] += 1
+        if raw.units_unknown and not self._settings.units.energy:
+            self._remarks[_UNKNOWN_UNITS] += 1
 
         positions, cell = _geometry(raw, factors["length"])
         volume = cell_volume(cell) if raw.pbc.any() else 0.0
@@ -94,7 +99,7 @@ class Labeller:
             volume=volume,
             energy=energy * factors["energy"] if energy is not None and own[0] else None,
             forces=forces if own[1] else None,
-            stress=stress if own[2] else None,
+            stress=stress,
             weights=tuple(weight * factor for factor in own),
             config_type=str(raw.values[keys["config_type"][0]]) if "config_type" in keys else "",
         )
@@ -103,8 +108,12 @@ class Labeller:
         matches = {}
         for label, names in (CONVENTIONAL_KEYS | _OTHER_KEYS).items():
             present = raw.arrays if label == "forces" else raw.values
-            if not raw.standard and (chosen := getattr(self._settings.keys, label, None)):
-                names, present = (chosen.lower(),), {chosen: None} if chosen in present else present
+            names += (raw.conventions or {}).get(label, ())
+            chosen = getattr(self._settings.keys, label, None)
+            if chosen in present:  # an exact name also settles between two that differ only in case
+                names, present = (chosen.lower(),), {chosen: None}
+            elif chosen and not raw.standard:
+                names = (chosen.lower(),)
             if found := [key for key in present if key.lower() in names]:
                 matches[label] = found
         # Naming only one of stress and virial settles which of the two is meant.
@@ -133,8 +142,10 @@ class Labeller:
     def _stress(
         self, raw: RawFrame, keys: dict[str, list[str]], factors: dict[str, float], volume: float
     ) -> tuple[np.ndarray | None, str]:
-        stress = _label("stress", raw.values, keys, _SIZES["stress"])
-        virial = _label("virial", raw.values, keys, _SIZES["virial"])
+        stress, virial = (
+            _label(name, raw.values, keys, (6, 9)) if _weight(f"{name}_weight", raw, keys) else None
+            for name in ("stress", "virial")
+        )
         if virial is not None and (virial == _GPUMD_MISSING_VIRIAL).all():
             self._remarks["have a virial of -1e6, GPUMD's mark for none, so it is left out"] += 1
             virial = None
@@ -176,7 +187,7 @@ def _geometry(raw: RawFrame, length: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scalar(label: str, raw: RawFrame, keys: dict[str, list[str]], default: Any) -> Any:
-    value = _label(label, raw.values, keys, (1,))
+    value = _label(label, raw.values, keys, (1,)) if label in keys else None
     return default if value is None else value.item()
 
 
@@ -206,9 +217,9 @@ def _label(label: str, source: dict[str, Any], keys: dict[str, list[str]], sizes
 
 def _numbers(key: str, value: Any, sizes: tuple[int, ...]) -> np.ndarray:
     try:
-        numbers = np.array(_split_numbers(value) if isinstance(value, str) else value, dtype=float).ravel()
+        numbers = np.array(split_numbers(value) if isinstance(value, str) else value, dtype=float).ravel()
     except (TypeError, ValueError):
-        raise FrameError(f"{key} is {str(value)[:60]!r}, which is not numeric. Correct it.") from None
+        raise FrameError(f"{key} is not numeric: {_first_misfit(value)!r:.80}. Correct it.") from None
     if numbers.size not in sizes:
         expected = " or ".join(map(str, sizes))
         raise FrameError(f"{key} has {numbers.size} numbers ({_brief(numbers)}), not {expected}. Correct it.")
@@ -217,11 +228,14 @@ def _numbers(key: str, value: Any, sizes: tuple[int, ...]) -> np.ndarray:
     return numbers
 
 
-def _split_numbers(text: str) -> list[str]:
-    """The numbers in `1 2`, `[1, 2]`, `_JSON [[1], [2]]` or Fortran's `1.0D+00`."""
-    if "_" in text.removeprefix("_JSON"):  # Python would read 1_0 as ten
-        raise ValueError(text)
-    return re.sub(r"^_JSON|[\[\]{},]", " ", text).replace("D", "e").replace("d", "e").split()
+def _first_misfit(value: Any) -> Any:
+    """Of a table that cannot be read as numbers, the row to blame."""
+    for row in value if isinstance(value, list | tuple) else ():
+        try:
+            np.array(row, dtype=float)
+        except (TypeError, ValueError):
+            return row
+    return value
 
 
 def _voigt(tensor: np.ndarray) -> np.ndarray:

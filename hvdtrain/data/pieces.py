@@ -14,6 +14,7 @@ from hvdtrain.data import readers
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.labels import Labeller
 from hvdtrain.data.neighbours import pair_distances
+from hvdtrain.data.readers.extxyz import can_split
 from hvdtrain.data.sources import Source
 from hvdtrain.data.store import INDEX_ROW, table_rows
 
@@ -36,7 +37,7 @@ def cut_into_pieces(sources: list[Source], workers: int) -> list[Piece]:
     target = min(max(even, _SMALLEST_PIECE), _LARGEST_PIECE)
     pieces = []
     for number, source in enumerate(sources):
-        if source.size <= target or not readers.can_split(source.path):
+        if source.size <= target or not can_split(source.path):
             pieces.append(Piece(number, source.size))
             continue
         count = workers * math.ceil(source.size / target / workers)

@@ -1,14 +1,16 @@
 """Which frames make up each step. The index alone decides, so every rank works it out by itself."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from hvdtrain.data.store import FrameSet
-from hvdtrain.distributed.sampler import epoch_order
+from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
 
 # The per-atom layers of a model cost about as much as this many edges.
 _EDGES_PER_ATOM = 8
+_STEPS_SIMULATED = 200
 
 
 def steps_per_epoch(frames: FrameSet, batch_size: int) -> int:
@@ -35,3 +37,12 @@ def micro_batches(frames: FrameSet, max_edges: int | None) -> Iterator[FrameSet]
         stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
         yield frames[start:stop]
         start = stop
+
+
+def balance(frames: FrameSet, batch_size: int, seed: int, ranks: int) -> float:
+    """Mean over largest cost per rank, in the first steps of a run. At 1, no rank ever waits."""
+    total = slowest = 0.0
+    for batch in islice(global_batches(frames, batch_size, seed, epoch=0), _STEPS_SIMULATED):
+        loads = np.bincount(assign_by_cost(cost := costs(batch), ranks), cost)
+        total, slowest = total + loads.sum(), slowest + loads.max()
+    return total / ranks / slowest

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.config.schema import DataConfig, ReadingConfig
-from hvdtrain.data import readers
+from hvdtrain.data.readers import deepmd
+from hvdtrain.data.readers.folders import search_folder
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
                 log.warning("%s is listed more than once. It is read once.", path)
                 continue
             try:
-                size = sum(member.stat().st_size for member in readers.members(path))
+                size = sum(member.stat().st_size for member in _members(path))
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
             found[path.resolve()] = Source(path, size)
@@ -59,7 +60,7 @@ def hash_blocks(source: Source) -> list[tuple[Path, int]]:
     """The files and offsets whose digests, in order, stand for the source's content."""
     return [
         (member, offset)
-        for member in readers.members(source.path)
+        for member in _members(source.path)
         for offset in range(0, max(1, member.stat().st_size), _HASH_BLOCK)
     ]
 
@@ -74,6 +75,10 @@ def hash_block(path: Path, offset: int) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     return digest.hexdigest()
+
+
+def _members(path: Path) -> list[Path]:
+    return deepmd.members(path) if path.is_dir() else [path]
 
 
 def _unset(name: str) -> object:
@@ -98,7 +103,10 @@ def _expand(pattern: str) -> Iterator[Path]:
 
 
 def _data_in(folder: Path) -> list[Path]:
-    taken, skipped = readers.search_folder(folder)
+    try:
+        taken, skipped = search_folder(folder)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not taken:
         raise InputError(f"The folder {folder} holds no data in a known format. Name the files themselves.")
     if skipped:

@@ -2,14 +2,16 @@
 
 import logging
 import math
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
 
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, UnitsConfig
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.findings import warnings_about
 from hvdtrain.data.frames import QUANTITIES
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.store import FrameSet
@@ -55,6 +57,12 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
     log.info("%s", table(rows))
     keys = (f"{label} from {' and '.join(taken)}" for label, taken in keys_taken(dataset).items())
     log.info("Keys: %s.", ", ".join(keys))
+    if unused := _label_like_keys_not_taken(dataset):
+        log.info("Also present, and not used: %s. data.keys chooses.", ", ".join(unused))
+    log.info("Units: %s.", _describe_units(config.data.units))
+    for pattern, settings in config.data.per_file.items():
+        if settings.units != UnitsConfig():
+            log.info("Units of %s: %s.", pattern, _describe_units(settings.units))
 
     statistics = dataset.statistics
     by_origin = defaultdict(list)
@@ -65,3 +73,20 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
     for origin, energies in by_origin.items():
         log.info("Reference energies in eV, from %s: %s.", origin, ", ".join(energies))
     log.info("Residual: mean %.4f, RMS %.4f eV/atom.", statistics.residual_mean, statistics.residual_rms)
+    if not config.loss.stress and dataset.train.label_counts()[2]:
+        log.info("The frames have stress, which is measured but not learnt. Set loss.stress to learn it.")
+    for warning in warnings_about(dataset, config):
+        log.warning("%s", warning)
+
+
+def _describe_units(units: UnitsConfig) -> str:
+    energy, length = units.energy or "eV", units.length or "Å"
+    return f"energy in {energy}, length in {length}, stress in {units.stress or f'{energy}/{length}³'}"
+
+
+def _label_like_keys_not_taken(dataset: Dataset) -> list[str]:
+    taken = {key for keys in keys_taken(dataset).values() for key in keys}
+    present = {key for store in dataset.stores for notes in store.notes for key in notes["present"]}
+    return sorted(
+        key for key in present - taken if re.search("(energ|force|stress|virial)(?!.*(unit|weight))", key.lower())
+    )

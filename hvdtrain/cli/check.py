@@ -1,0 +1,39 @@
+"""Validate a config, read its data and say what was understood."""
+
+import argparse
+import json
+
+from hvdtrain.cli import train
+from hvdtrain.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with an entry for each split")
+    parser.add_argument(
+        "--ranks", type=int, action="append", metavar="N", help="show the balance on N ranks (default: 2, 4 and 8)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from hvdtrain.config.values import seconds
+    from hvdtrain.data.dataset import load_dataset
+    from hvdtrain.distributed.failures import failing_together
+    from hvdtrain.jobs import HorovodRanks, load_on_all_ranks
+    from hvdtrain.reporting import data_check
+
+    rank_counts = arguments.ranks or [2, 4, 8]
+    if not all(1 <= count <= 100_000 for count in rank_counts):
+        raise InputError("--ranks must be from 1 to 100,000.")
+    with failing_together():
+        config = load_on_all_ranks(arguments.config, arguments.overrides)
+        ranks = HorovodRanks()
+        ranks.join_ranks("cpu", seconds(config.cluster.timeout), config.cluster.interface)
+        dataset = load_dataset(config, ranks)
+    if ranks.is_writer:
+        report = data_check.check_report(dataset, config, rank_counts)
+        data_check.log_report(report, dataset, config)
+        if arguments.json:
+            print(json.dumps(report, indent=2), flush=True)
+    ranks.gather(None)
+    return 0

@@ -1,0 +1,94 @@
+"""What is legal in the data but probably not meant."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data import reference_energies
+from hvdtrain.data.dataset import Dataset, Statistics
+from hvdtrain.data.sources import matches
+from hvdtrain.data.store import FrameSet
+
+# Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
+_TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
+_TYPICAL_STRESS = 0.5  # eV/Å³
+_TYPICAL_CLOSEST_PAIR = (0.4, 4.0)  # Å
+_LARGEST_BINDING_ENERGY = 15.0  # eV/atom
+# Limits for single frames.
+_CLOSE_PAIR = 0.5  # Å
+_LARGE_FORCE = 100.0  # eV/Å
+_ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
+_MOST_FILES_NAMED = 5
+
+
+def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
+    statistics = dataset.statistics
+    by_file = [warning for store in dataset.stores for warning in _about_files(store.frames())]
+    yield from by_file[:_MOST_FILES_NAMED]
+    if len(by_file) > _MOST_FILES_NAMED:
+        yield f"There are {len(by_file) - _MOST_FILES_NAMED} more warnings of these kinds about other files."
+    for pattern in config.data.per_file:
+        if not any(matches(path, pattern) for store in dataset.stores for path in store.paths):
+            yield f"data.per_file has the pattern {pattern}, which matches no file."
+    if statistics.residual_rms > _LARGEST_BINDING_ENERGY:
+        yield (
+            f"The reference energies are far from the data: they leave {statistics.residual_rms:,.0f} eV/atom (RMS) "
+            "for the model to learn. Check that all files and references share a level of theory and data.units, "
+            "or set data.reference_energies: fit."
+        )
+    if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
+        yield "No frame can be spared for validation, since training must see every element."
+    for (first, second), count in shared_frames(dataset).items():
+        if count:
+            yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."
+    for name, frames in dataset.splits.items():
+        for problem, rows in suspicious_frames(frames, statistics).items():
+            yield f"{len(rows):,} {name} frames have {problem}. The first is {frames.store.locate(rows[0])}."
+
+
+def shared_frames(dataset: Dataset) -> dict[tuple[str, str], int]:
+    """For each two splits, how many frames of the later one have a geometry that the earlier one has too."""
+    return {
+        (first, second): int(np.isin(later.column("identity"), earlier.column("identity")).sum()) if len(later) else 0
+        for (first, earlier), (second, later) in combinations(dataset.splits.items(), 2)
+    }
+
+
+def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.ndarray]:
+    """The rows of the frames that have each problem, for the problems that some frame has."""
+    found = {
+        f"atoms closer than {_CLOSE_PAIR} Å": frames.rows[frames.column("closest_pair") < _CLOSE_PAIR],
+        f"a force over {_LARGE_FORCE:.0f} eV/Å": frames.rows[frames.column("largest_force") > _LARGE_FORCE],
+        "no two atoms within the cutoff": frames.rows[frames.column("edges") == 0],
+        "no label": frames.rows[~frames.column("labelled").any(axis=1)],
+    }
+    energies = np.array(statistics.reference_energies)
+    labelled, residuals = reference_energies.residuals(frames, statistics.elements, energies)
+    if len(labelled):
+        deviations = np.abs(residuals - np.median(residuals))
+        limit = max(_ENERGY_OUTLIER, 10 * float(np.median(deviations)))
+        found["an energy far from the others'"] = labelled.rows[deviations > limit]
+    return {problem: rows for problem, rows in found.items() if len(rows)}
+
+
+def _about_files(frames: FrameSet) -> Iterator[str]:
+    for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
+        for remark, count in notes["remarks"].items():
+            yield f"{path}: {count:,} frames {remark}."
+    for path, own in frames.by_file():
+        labelled, closest = own.column("labelled"), own.column("closest_pair")
+        forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[labelled[:, 1]]
+        if (typical := _median(forces)) > _TYPICAL_FORCE:
+            yield f"{path}: forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
+        stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own[labelled[:, 2]].chunks()]
+        if (typical := _median(np.concatenate([[], *stress]))) > _TYPICAL_STRESS:
+            yield f"{path}: stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
+        typical = _median(closest[np.isfinite(closest)])
+        if typical < _TYPICAL_CLOSEST_PAIR[0] or typical > _TYPICAL_CLOSEST_PAIR[1]:
+            yield f"{path}: the closest atoms are typically {typical:.3g} Å apart. Check data.units.length."
+
+
+def _median(values: np.ndarray) -> float:
+    return float(np.median(values)) if len(values) else np.nan

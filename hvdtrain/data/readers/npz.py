@@ -1,0 +1,74 @@
+"""The .npz archives of MD17 and rMD17."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
+
+_POSITIONS = ("R", "coords", "positions")
+_NUMBERS = ("z", "Z", "nuclear_charges", "atomic_numbers")
+_UNITS = {"e_unit": "energy_unit", "r_unit": "length_unit"}
+_CONVENTIONS = {"energy": ("e", "energies"), "forces": ("f",)}
+
+
+def read(path: Path) -> Iterator[RawFrame]:
+    with ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        if not all(name.endswith(".npy") for name in archive.namelist()):
+            raise FrameError("it is a zip archive but no .npz. Unpack it; a torch file is a pickle and is never read.")
+        try:
+            stored = {n[:-4]: StoredArray(n[:-4], stack.enter_context(archive.open(n))) for n in archive.namelist()}
+        except (RuntimeError, NotImplementedError) as error:  # encrypted, or an unknown compression
+            raise FrameError(f"the archive cannot be opened ({error}). Save it with numpy.savez.") from None
+        yield from _frames(stored)
+
+
+def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
+    positions, numbers = (next((key for key in keys if key in stored), "") for keys in (_POSITIONS, _NUMBERS))
+    shapes = ", ".join(f"{key} {array.shape}" for key, array in stored.items())
+    if not (positions and numbers and stored[positions].is_numeric and len(stored[positions].shape) == 3):
+        raise FrameError(
+            "an .npz needs positions (frames, atoms, 3) as R or coords, and atomic numbers as z or nuclear_charges. "
+            f"It has: {shapes}. Rename them, or write extended XYZ."
+        )
+    if odd := [key for key in stored if key.lower() in ("lattice", "cells", "box", "lattices")]:
+        raise FrameError(f"{odd[0]} may hold vectors as rows or as columns. Save them as rows, named cell.")
+    count, atoms, _ = stored[positions].shape
+    single = {numbers: 1, "cell": 2, "pbc": 1}  # the dimensions that these have if all frames share them
+    shared = {
+        key: stored.pop(key).whole() for key, rank in single.items() if key in stored and len(stored[key].shape) <= rank
+    }
+    units = {_UNITS[key]: _text(stored.pop(key).whole()) for key in _UNITS if key in stored}
+    for key, array in stored.items():
+        needed = key in single or key.lower() in ("energy", "forces", *_CONVENTIONS["energy"], *_CONVENTIONS["forces"])
+        if needed and not (array.shape[:1] == (count,) and array.is_numeric):
+            raise FrameError(f"{key} does not have a numeric row for each of the {count} frames: {shapes}. Correct it.")
+    streams = {key: array.rows() for key, array in stored.items() if array.shape[:1] == (count,) and array.is_numeric}
+
+    for _ in range(count):
+        row = shared | {key: next(stream) for key, stream in streams.items()}
+        cell = row.pop("cell", np.zeros((3, 3)))
+        pbc = row.pop("pbc", cell.any())
+        if cell.dtype.kind not in "iuf" or pbc.size not in (1, 3):
+            raise FrameError(f"cell must be 3×3 numbers and pbc three switches: {shapes}. Correct them.")
+        structure = whole_numbers(numbers, row.pop(numbers)), row.pop(positions), cell, np.resize(pbc, 3).astype(bool)
+        arrays = {key: row.pop(key) for key in list(row) if _is_per_atom(key, row[key].shape, atoms)}
+        yield RawFrame(
+            *structure, row | units, arrays, conventions=_CONVENTIONS, units_unknown="energy_unit" not in units
+        )
+
+
+def _is_per_atom(key: str, shape: tuple[int, ...], atoms: int) -> bool:
+    if "stress" in key.lower() or "virial" in key.lower():  # three atoms would give the same shape
+        return False
+    return shape == (atoms, 3) or key.lower() in ("f", "forces")
+
+
+def _text(value: np.ndarray) -> str:
+    item = value.ravel()[0] if value.size else ""
+    return item.decode(errors="replace") if isinstance(item, bytes) else str(item)

@@ -1,0 +1,86 @@
+"""The store is keyed on content, is the same from any number of ranks, and survives kills and races."""
+
+import json
+import os
+import sys
+
+import ase.io
+import numpy as np
+import pytest
+
+from hvdtrain import InputError
+from tests import harness, samples
+from tests.data_tools import load
+
+
+def stores(cache):
+    return [path for path in cache.iterdir() if path.is_dir()]
+
+
+def test_an_edit_that_keeps_size_and_time_rebuilds_the_cache(tmp_path):
+    path = tmp_path / "a.xyz"
+    text = "2\nProperties=species:S:1:pos:R:3:forces:R:3 energy=-1.5\nH 0 0 0 0 0 0\nH 0 0 1 0 0 0\n"
+    path.write_text(text)
+    before, first = path.stat(), load(path).train
+    built = (first.store.folder / "index.bin").stat()
+    assert (load(path).train.store.folder / "index.bin").stat().st_mtime_ns == built.st_mtime_ns
+    path.write_text(text.replace("-1.5", "-1.6"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load(path).train.column("energy").tolist() == [-1.6]
+    assert load(path, units={"energy": "meV"}).train.column("energy").tolist() == [-0.0016]
+    assert load(path, cutoff=0.9).train.column("edges").tolist() == [0]
+
+
+def test_a_damaged_store_is_rebuilt_and_nothing_is_written_beside_the_data(sample_data, tmp_path):
+    listing = sorted(sample_data.iterdir())
+    table = load(sample_data / "seven.xyz", cache=tmp_path).train.store.folder / "atoms.bin"
+    whole = table.read_bytes()
+    table.unlink()
+    table.write_bytes(whole[:-48])
+    load(sample_data / "seven.xyz", cache=tmp_path)
+    assert (table.read_bytes(), table.parents[1], sorted(sample_data.iterdir())) == (whole, tmp_path, listing)
+    with pytest.raises(InputError, match=r"Set data.cache to a writable folder"):
+        load(sample_data / "seven.xyz", cache=table / "below-a-file")
+
+
+def test_four_ranks_and_a_second_job_on_a_cold_cache_with_one_killed(tmp_path):
+    frames = samples.mixed_frames(300, seed=2)
+    for place, atoms in enumerate(frames):
+        atoms.info["config_type"] = f"kind{place // 70}"
+    (tmp_path / "a.xyz").write_text(samples.write(tmp_path / "a.xyz", frames).read_text() * 12)
+    ase.io.write(tmp_path / "b.traj", frames[:50])
+    files, cache = [str(tmp_path / "a.xyz"), str(tmp_path / "b.traj")], tmp_path / "cache"
+    data = {"train": files, "validation": 0, "cache": str(cache)}
+    (tmp_path / "c.yaml").write_text(json.dumps({"output": "unused", "data": data, "model": {"cutoff": 3.5}}))
+
+    def start(ranks, mode):
+        return harness.python_job(ranks, "tests.programs.counted_check", mode, tmp_path, cwd=tmp_path)
+
+    victim = start(None, "stall")
+    harness.wait_until((tmp_path / "stalled").exists)
+    survivor = start(4, "count")
+    assert "Another job is preparing" in survivor.process.stdout.readline()
+    victim.kill()
+    victim.finish(-9)
+    survivor.finish()
+
+    parsed = [int(path.read_text()) for path in tmp_path.glob("parsed.*")]
+    assert (len(parsed), sum(parsed)) == (4, 3650) and min(parsed) > 300
+    (shared,), alone = stores(cache), load(files, cache=tmp_path / "alone").train.store.folder
+    assert {p.name: p.read_bytes() for p in shared.iterdir()} == {p.name: p.read_bytes() for p in alone.iterdir()}
+
+
+def test_ase_does_not_broadcast_when_mpi4py_is_imported(tmp_path):
+    """ASE takes any module of that name for MPI. This one is rank 1 of 2, and has no working collective."""
+    (tmp_path / "mpi4py.py").write_text("class MPI:\n    class COMM_WORLD:\n        rank, size = 1, 2\n")
+    random = np.random.RandomState(0)
+    atoms = samples.labelled(samples.crystal(random), random)
+    atoms.calc = ase.calculators.singlepoint.SinglePointCalculator(atoms, energy=1.0, forces=atoms.arrays["forces"])
+    atoms.info = {}
+    for name in ("a.traj", "b.db"):
+        ase.io.write(tmp_path / name, [atoms] * 2)
+    code = (
+        "import mpi4py, ase.parallel; from tests.data_tools import load\n"
+        "print(ase.parallel.world.size, len(load(['a.traj', 'b.db'], cache='cache').train))"
+    )
+    assert harness.Job(None, sys.executable, "-c", code, cwd=tmp_path).finish().stdout == "2 4\n"

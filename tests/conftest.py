@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import hvdtrain
 from tests import samples
 
 
@@ -24,6 +25,12 @@ def sample_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samples")
     samples.write_all(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def unbroken(sample_data, tmp_path_factory):
+    """The folder of `samples.config`'s run on one process."""
+    return hvdtrain.train(samples.config(sample_data, tmp_path_factory.mktemp("unbroken"))).model.parent
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import uuid
 import numpy as np
 import psutil
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load as load_model
 
 from hvdtrain.training.checkpoints import Checkpoints
 
@@ -58,6 +58,13 @@ def python_job(ranks, module, *arguments, **options):
     return Job(ranks, sys.executable, "-m", module, *arguments, **options)
 
 
+def fake_command(folder, monkeypatch, name, script):
+    """Put a shell script first on the path."""
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
 def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -102,7 +109,7 @@ def assert_same_run(run, reference):
     """The same weights, EMA, optimizer, best model, metrics and status."""
     assert_close(status(run), status(reference), where="status")
     assert_close(records(run), records(reference), where="metrics")
-    assert_close(load_file(run / "model.safetensors"), load_file(reference / "model.safetensors"), where="model")
+    assert_close(*(load_model((path / "model.safetensors").read_bytes()) for path in (run, reference)), where="model")
     ours, theirs = last_checkpoint(run), last_checkpoint(reference)
     for part in ("weights", "ema", "optimizer", "schedule", "position"):
         assert_close(ours[part], theirs[part], where=part)

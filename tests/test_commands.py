@@ -1,10 +1,13 @@
 """init, doctor and install-horovod, and a first run as a new user makes it."""
 
+import re
+
 import pytest
 import torch
 
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
+from hvdtrain.distributed.diagnosis import describe_machine
 from tests import harness
 
 
@@ -51,3 +54,16 @@ def test_install_horovod_explains_a_missing_compiler(capsys, monkeypatch, compil
 def test_mistyped_commands(capsys, words, message):
     assert main(words) == 2
     assert message in capsys.readouterr().err
+
+
+def test_doctor_shows_which_gpus_are_free(tmp_path, monkeypatch):
+    gpus = "0, GPU-a, Card, 900, 1000\\n1, GPU-b, Card, 0, 1000\\n"
+    script = f"case $1 in --query-gpu*) printf '{gpus}';; *) echo GPU-a;; esac"
+    harness.fake_command(tmp_path, monkeypatch, "nvidia-smi", script)
+    assert re.search(r"\n0 +Card +900 of 1000 MiB +busy.*\n1 +Card +0 of 1000 MiB +free", describe_machine())
+
+
+def test_nccl_needs_a_cuda_torch(capsys, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["install-horovod", "--nccl"]) == 2
+    assert "needs a CUDA build of torch" in capsys.readouterr().err

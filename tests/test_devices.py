@@ -4,8 +4,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.distributed import devices, runstats
+from hvdtrain.distributed.engine import import_horovod
+from hvdtrain.distributed.gradients import ThroughHost, compression_for
+from tests import harness, samples
 
 
 def states_on(*names):
@@ -74,3 +78,20 @@ def test_threads_are_divided_only_between_ranks_that_share_cores():
     assert devices.thread_share(range(16), [range(16)] * 4) == 4
     assert devices.thread_share(range(4), [range(4), range(4, 8)]) == 4
     assert devices.thread_share(range(2), [range(2)] * 4) == 1
+
+
+def test_cuda_gradients_go_through_the_host_if_horovod_has_no_gpu_operations(caplog):
+    hvd = import_horovod()
+    compression = compression_for(hvd, torch.device("cuda:1"))
+    assert ("through host memory" in caplog.text) == (compression is ThroughHost) == (not hvd.nccl_built())
+    with FakeTensorMode():
+        staged, context = ThroughHost.compress(torch.ones(3, device="cuda:1"))
+        assert (staged.device.type, str(ThroughHost.decompress(staged, context).device)) == ("cpu", "cuda:1")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_run_equals_a_cpu_run(sample_data, tmp_path):
+    for device in ("cpu", "cuda"):
+        hvdtrain.train(samples.config(sample_data, tmp_path / device, device=device))
+    harness.assert_same_run(tmp_path / "cuda", tmp_path / "cpu")

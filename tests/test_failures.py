@@ -65,3 +65,20 @@ def test_wrong_input_is_reported_once_by_several_ranks(config, override, message
     assert job.stderr.count("hvdtrain: error") == job.stderr.count(message) == 1
     assert "Exit code: 2" in job.stderr and "<stderr>:Traceback" not in job.raw_stderr
     assert not (config.parent / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [("die", "Another rank has failed, was killed"), ("hang", "one of them is frozen"), ("freeze", "cluster.timeout")],
+)
+def test_a_dead_or_frozen_rank_ends_the_job(config, trouble, message):
+    job = harness.python_job(2, "tests.programs.troubled", trouble, config, "cluster.timeout=6s").finish(1, timeout=120)
+    assert message in job.stderr and "<stderr>:Traceback" not in job.raw_stderr
+    status = harness.status(config.parent / "run")
+    assert (status["state"], status["step"]) == ("failed", 2) and message in status["reason"]
+    harness.wait_until(lambda: not job.processes(), timeout=15)
+
+
+def test_out_of_memory_names_max_edges(config):
+    job = harness.python_job(None, "tests.programs.troubled", "memory", config).finish(1)
+    assert "Set training.max_edges" in job.stderr and "Traceback" not in job.stderr

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain import __version__
-from hvdtrain.cli import check, doctor, init, install_horovod, train
+from hvdtrain.cli import check, doctor, init, install_horovod, requeue, train
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.errors import ExplainedError, InputError, show
 from hvdtrain.reporting.console import start_logging
 
-_COMMANDS = {"init": init, "check": check, "install-horovod": install_horovod, "doctor": doctor}
+_COMMANDS = {"init": init, "check": check, "install-horovod": install_horovod, "doctor": doctor, "requeue": requeue}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

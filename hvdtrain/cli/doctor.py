@@ -5,6 +5,7 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--interface", help="network interface between nodes, as cluster.interface")
+    parser.add_argument("--gpus", type=int, nargs="+", metavar="ID", help="GPUs of a node's ranks, as `device:`")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -16,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not is_one_of_several():
         print(diagnosis.prove_two_ranks())
         return 0
-    rows = diagnosis.try_collective(arguments.interface)
+    rows = diagnosis.try_collective(arguments.gpus or "auto", arguments.interface)
     if is_first_rank():
         print(rows)
     return 0

@@ -4,6 +4,10 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--nccl", action="store_true", default=None, help="with NCCL (the default if torch has CUDA)")
+    kind.add_argument("--cpu", action="store_false", default=None, dest="nccl", help="without NCCL")
+    parser.add_argument("--mpi", action="store_true", help="with MPI too; mpirun works without this")
     parser.add_argument("--rebuild", action="store_true", help="compile even if a matching wheel is cached")
 
 
@@ -11,6 +15,6 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.diagnosis import prove_two_ranks
     from hvdtrain.distributed.installer import install_horovod
 
-    install_horovod(rebuild=arguments.rebuild)
+    install_horovod(arguments.nccl, arguments.mpi, arguments.rebuild)
     print(prove_two_ranks())
     return 0

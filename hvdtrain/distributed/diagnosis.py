@@ -13,7 +13,7 @@ import torch
 
 from hvdtrain import __version__
 from hvdtrain.distributed import engine
-from hvdtrain.distributed.devices import usable_cores
+from hvdtrain.distributed.devices import DeviceChoice, usable_cores
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.launchers import without_launch
 from hvdtrain.distributed.mixin import HorovodMixin
@@ -36,7 +36,37 @@ def describe_machine() -> str:
         f"CPU cores: {len(usable_cores())} ({platform.machine()})",
         f"GPUs that torch can use: {torch.cuda.device_count()}",
     ]
-    return "\n".join(lines)
+    return "\n".join(lines + _describe_gpus())
+
+
+def _describe_gpus() -> list[str]:
+    """From nvidia-smi, because asking torch would create a context on every GPU."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    try:
+        gpus = _nvidia_smi("--query-gpu=index,uuid,name,memory.used,memory.total")
+        users = [uuid for (uuid,) in _nvidia_smi("--query-compute-apps=gpu_uuid")]
+        rows = [
+            [
+                index,
+                name,
+                f"{used} of {total} MiB",
+                f"busy ({users.count(uuid)} processes)" if uuid in users else "free",
+            ]
+            for index, uuid, name, used, total in gpus
+        ]
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        return [f"nvidia-smi gave no list of GPUs: {error}"]
+    lines = [table([["GPU", "name", "memory used", "state"], *rows])]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        lines.append(f"CUDA_VISIBLE_DEVICES is {visible}. The ids in `device:` count from 0 within that list.")
+    return lines
+
+
+def _nvidia_smi(query: str) -> list[list[str]]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    return [line.split(", ") for line in output.splitlines()]
 
 
 def _describe_horovod() -> str:
@@ -49,11 +79,11 @@ class _Ranks(HorovodMixin, RankHooks):
     pass
 
 
-def try_collective(interface: str | None) -> str:
+def try_collective(device: DeviceChoice, interface: str | None) -> str:
     """Sum a gradient as training does. Returns a table with a row for each rank."""
     ranks = _Ranks()
     with failing_together():
-        local_device = ranks.join_ranks(interface=interface)
+        local_device = ranks.join_ranks(device, interface=interface)
     weights = torch.nn.Parameter(torch.zeros(_GRADIENT_SIZE, device=local_device))
     optimizer = torch.optim.SGD([weights])
     ranks.distribute(optimizer)

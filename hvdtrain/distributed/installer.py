@@ -13,17 +13,18 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
 import zipfile
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 import torch
 
+from hvdtrain.distributed import cuda_toolkit
 from hvdtrain.distributed.devices import usable_cores
+from hvdtrain.distributed.pip_calls import pip, pip_command
 from hvdtrain.errors import ExplainedError, InputError
 from hvdtrain.files import FileLock, cache_folder, explained_write, write_atomically
 from hvdtrain.reporting.progress import Progress
@@ -39,32 +40,42 @@ _SWITCHES = {
     "HOROVOD_WITH_GLOO": "1",
     "HOROVOD_WITHOUT_TENSORFLOW": "1",
     "HOROVOD_WITHOUT_MXNET": "1",
-    "HOROVOD_WITHOUT_MPI": "1",
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled libraries' older minimum
 }
 _MOST_JOBS = 8  # each compiler takes over 1 GB, and login nodes are shared
 
 
-def install_horovod(rebuild: bool = False) -> None:
-    folder = cache_folder("horovod") / _build_name(_SWITCHES)
+def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:
+    """With `nccl` None, NCCL is built in if torch has CUDA."""
+    nccl = torch.version.cuda is not None if nccl is None else nccl
+    switches = _SWITCHES | {"HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI": "1"}
+    switches |= cuda_toolkit.nccl_switches() if nccl else {}
+    log.info("Horovod with Gloo%s%s.", ", NCCL" * nccl, ", MPI" * mpi)
+    folder = cache_folder("horovod") / _build_name(switches, _mpi_identity() if mpi else None)
     with explained_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         wheel = next(filter(zipfile.is_zipfile, folder.glob("*.whl")), None)
         compiler = _compiler() if rebuild or wheel is None else None
         if missing := [name for name in _NEEDS if not _is_installed(name)]:
-            _pip("install", *missing)
+            pip("install", *missing)
         if compiler is not None:
-            wheel = _build(folder, compiler, _SWITCHES)
+            wheel = _build(folder, compiler, switches)
         log.info("Installing %s", wheel)
-        _pip("install", "--no-deps", "--force-reinstall", str(wheel))
+        pip("install", "--no-deps", "--force-reinstall", str(wheel))
 
 
-def _build_name(switches: dict[str, str]) -> str:
+def _build_name(switches: dict[str, str], mpi: str | None) -> str:
     """Differs whenever a wheel could not be reused."""
-    facts = [HOROVOD, _COMPILER_FLAGS, switches, torch.version.git_version, platform.libc_ver()]
+    facts = [HOROVOD, _COMPILER_FLAGS, switches, mpi, torch.version.git_version, platform.libc_ver()]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
+
+
+def _mpi_identity() -> str:
+    if (wrapper := shutil.which("mpicxx")) is None:
+        raise InputError("--mpi needs mpicxx, which was not found. Load an MPI module, or install libopenmpi-dev.")
+    return subprocess.run([wrapper, "-show"], capture_output=True, text=True).stdout
 
 
 def _compiler() -> list[str]:
@@ -99,10 +110,12 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
         wrapper = _script(scratch / "c++", f'exec {shlex.join(compiler)} "$@" {_COMPILER_FLAGS}')
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
         environment |= switches | {"CXX": str(wrapper), "HOROVOD_CMAKE": _cmake(scratch)}
+        if "HOROVOD_GPU_OPERATIONS" in switches:
+            environment |= cuda_toolkit.toolkit_environment(scratch)
         environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
         # pip's own cache would hand back a wheel built for another torch.
         options = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-binary", "horovod"]
-        _run_build([*_pip_command(), "wheel", "-v", *options, "-w", str(scratch), HOROVOD], environment, log_file)
+        _run_build([*pip_command(), "wheel", "-v", *options, "-w", str(scratch), HOROVOD], environment, log_file)
         built = next(scratch.glob("horovod-*.whl"))
         write_atomically(folder / built.name, built.read_bytes())
     return folder / built.name
@@ -144,7 +157,7 @@ def _cmake(scratch: Path) -> str:
         if version and (int(version[1]), int(version[2])) >= (3, 18):
             return found
     log.info("CMake 3.18 or later was not found, so it is fetched from PyPI for this build.")
-    _pip("install", "--target", str(scratch / "cmake"), "cmake")
+    pip("install", "--target", str(scratch / "cmake"), "cmake")
     return str(scratch / "cmake" / "cmake" / "data" / "bin" / "cmake")
 
 
@@ -156,15 +169,3 @@ def _script(path: Path, line: str) -> Path:
 
 def _is_installed(name: str) -> bool:
     return next(iter(metadata.distributions(name=name)), None) is not None
-
-
-def _pip_command() -> list[str]:
-    if util.find_spec("pip") is None:  # uv makes environments without it
-        subprocess.run([sys.executable, "-m", "ensurepip"], capture_output=True)
-    return [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-
-
-def _pip(*arguments: str) -> None:
-    result = subprocess.run([*_pip_command(), *arguments], capture_output=True, text=True)
-    if result.returncode:
-        raise ExplainedError(f"`pip {shlex.join(arguments)}` failed:\n{result.stderr[-2000:]}")

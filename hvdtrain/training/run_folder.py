@@ -72,7 +72,7 @@ class RunFolder:
             log.warning("%s was not written by hvdtrain. It is kept as config.original.yaml.", path)
         write_atomically(path, header + text)
 
-    def write_status(self, state: str, epoch: int, step: int, reason: str | None = None) -> None:
+    def write_status(self, state: str, epoch: int, step: int, reason: str | None = None, **more: int) -> None:
         status = {
             "state": state,
             "epoch": epoch,
@@ -80,7 +80,7 @@ class RunFolder:
             "reason": reason,
             "version": RUN_FOLDER_VERSION,
         }
-        write_atomically(self.status, json.dumps(status, indent=2).encode() + b"\n")
+        write_atomically(self.status, json.dumps(status | more, indent=2).encode() + b"\n")
 
     def read_status(self) -> dict[str, Any]:
         try:

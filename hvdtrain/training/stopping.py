@@ -12,12 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.errors import Interruption
 
 log = logging.getLogger(__name__)
 
 # The values of `reason` in status.json. A user's own stop comes first, so that it wins over a requeue.
-REASONS = ("STOP file", "SIGINT", "max_time", "SIGTERM", "SIGUSR1", "time limit")
+OUT_OF_TIME = ("max_time", "SIGUSR1", "time limit")
+REASONS = ("STOP file", "SIGINT", "SIGTERM", *OUT_OF_TIME)
 
 _SECONDS_BETWEEN_LOOKS = 0.25  # for the STOP file, which may be on a network file system
 _received: set[str] = set()
@@ -40,11 +42,28 @@ def catching_signals() -> Iterator[None]:
         number: signal.signal(number, _note_signal) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
     }
     try:
-        yield
+        with _grace_under_horovodrun():
+            yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
         _received.clear()
+
+
+@contextmanager
+def _grace_under_horovodrun() -> Iterator[None]:
+    """horovodrun sends SIGTERM to the children of a rank's shell, waits 5 s for them, and freezes the shell.
+
+    Where /bin/sh is bash, the shell has become the rank, which would be frozen at once. So the rank keeps a
+    child that passes the signal on and outlives it until the rank is done.
+    """
+    launch = detect_launch()
+    if launch is None or launch.launcher != "horovodrun":
+        yield
+        return
+    relay = "trap 'kill -TERM \"$PPID\"' TERM; exec 3<&0; cat <&3 & until wait; do :; done"
+    with subprocess.Popen(["/bin/sh", "-c", relay], stdin=subprocess.PIPE):
+        yield
 
 
 class StopRequests:

@@ -52,6 +52,8 @@ class Trainer(RankHooks):
             cleanup.callback(self._folder.release)
             stops = self._stop_requests()
             saved = self._newest_checkpoint()
+            self._earlier_status = self._folder.read_status()
+            self._first_step = saved["position"]["step"] if saved else 0
             try:
                 dataset = load_dataset(self.config, self, stops.interrupt_if_urgent)
             except Interruption as stop:
@@ -150,7 +152,10 @@ class Trainer(RankHooks):
         folder = self._folder
         if self.is_writer:
             folder.claim()
-            if state == "stopped" or folder.read_status().get("state") != state:
+            if state == "stopped":  # `hvdtrain requeue` gives up on jobs that never reach a step
+                idle_stops = 0 if step > self._first_step else self._earlier_status.get("idle_stops", 0) + 1
+                folder.write_status(state, epoch, step, reason, idle_stops=idle_stops)
+            elif folder.read_status().get("state") != state:
                 folder.write_status(state, epoch, step, reason)
             if reason == "STOP file":
                 folder.stop_file.unlink(missing_ok=True)

@@ -1,0 +1,22 @@
+#!/bin/bash
+# One node, one rank per GPU.
+# With hvdtrain's environment active:  sbatch gpu-node.sbatch config.yaml [KEY=VALUE ...]
+# Add your site's --account and --partition.
+#SBATCH --job-name=hvdtrain
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=12:00:00
+# Three minutes before the limit, all ranks save and stop.
+#SBATCH --signal=USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+trap : USR1  # that signal is for the ranks, and must not end this script
+
+# A failure ends the script here, so it is never requeued.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" hvdtrain "$@" device=cuda
+
+# Only if time ran out: not when the run is finished or you stopped it.
+hvdtrain requeue "$@"

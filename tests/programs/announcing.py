@@ -1,0 +1,37 @@
+"""The command line on a slow disk, announcing a phase: announcing.py PHASE COUNT ARGUMENTS..."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from hvdtrain import files
+from hvdtrain.cli import main
+from hvdtrain.data import cache
+from hvdtrain.training import checkpoints, loop, step
+
+PHASES = {
+    "preparation": [(cache, "parse_piece"), (cache, "_publish")],
+    "training": [(step.Stepper, "step")],
+    "validation": [(loop.Loop, "_evaluate")],
+    "saving": [(checkpoints.Checkpoints, "save"), (loop.Loop, "write_model")],
+}
+phase, left = sys.argv[1], int(sys.argv[2])
+
+
+def slowed(function, announce):
+    def wrapper(*arguments):
+        global left
+        if announce and os.environ["HOROVOD_RANK"] == "0" and (left := left - 1) == 0:
+            Path("now").touch()
+        if left <= 0:
+            time.sleep(0.03)  # widens the phase, so that the kill lands inside it
+        return function(*arguments)
+
+    return wrapper
+
+
+for owner, name in PHASES[phase]:
+    setattr(owner, name, slowed(getattr(owner, name), announce=True))
+files.flush_to_disk = cache.flush_to_disk = slowed(files.flush_to_disk, announce=False)
+sys.exit(main(sys.argv[3:]))

@@ -1,0 +1,133 @@
+"""srun, mpirun and torchrun with the Gloo build, and the shipped batch script on a real SLURM."""
+
+import json
+import os
+import re
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hvdtrain import InputError
+from hvdtrain.cli import main
+from hvdtrain.distributed import network
+from hvdtrain.distributed.launchers import detect_launch
+from hvdtrain.distributed.rendezvous import horovod_variables
+from hvdtrain.files import cache_folder
+from tests import harness, samples, slurm_cluster
+
+SCRIPT = Path(__file__).parents[1] / "slurm/cpu-nodes.sbatch"
+
+
+@pytest.fixture
+def config(sample_data, tmp_path):
+    def write(**sections):
+        (tmp_path / "c.yaml").write_text(json.dumps(samples.config(sample_data, tmp_path / "run", **sections)))
+        return tmp_path / "c.yaml"
+
+    return write
+
+
+def test_mpirun(config, tmp_path, unbroken):
+    if not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI's mpirun")
+    harness.Job(None, "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "hvdtrain", config()).finish()
+    harness.assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_torchrun_past_a_stale_card_with_a_server_that_is_gone_once_ranks_have_met(config, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    variables = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "MASTER_ADDR": "127.0.0.1"}
+    launch = detect_launch(variables | {"MASTER_PORT": str(port), "RANK": "0", "WORLD_SIZE": "2"})
+    card = cache_folder("rendezvous") / f"{launch.job}.json"
+    card.parent.mkdir(exist_ok=True)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        card.write_text(json.dumps({"address": "127.0.0.1", "port": closed.getsockname()[1], "token": "old"}))
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m"]
+        job = harness.Job(None, "torchrun", *options, "hvdtrain", config(training={"epochs": 100_000}))
+        harness.wait_until(lambda: harness.status(tmp_path / "run").get("epoch") or job.process.poll() is not None)
+    ranks = [process for process in job.processes() if "RANK" in process.info["environ"]]
+    listening = [c.laddr for p in ranks for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    (tmp_path / "run/STOP").touch()
+    assert "Processes: 2" in job.finish().stdout
+    assert len(ranks) == 2 and listening == [] and not card.exists()
+
+
+def test_ranks_are_numbered_within_and_across_unequal_nodes():
+    places = [horovod_variables(["a", "b", "a", "c", "b", "a"], rank) for rank in range(6)]
+    names = ("LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+    assert ["".join(place[f"HOROVOD_{name}"] for name in names) for place in places] == [
+        *("0303", "0213", "1302", "0123", "1212", "2301")
+    ]
+
+
+def test_the_server_listens_on_loopback_or_on_the_chosen_interface():
+    assert network.listening_address(None, one_node=True) == network.listening_address("lo", False) == "127.0.0.1"
+    with pytest.raises(InputError, match=r"cluster.interface is ib9.*Choose one of lo"):
+        network.listening_address("ib9", one_node=False)
+
+
+@pytest.mark.parametrize(
+    ("status", "requeued"),
+    [
+        *(({"state": "stopped", "reason": reason}, True) for reason in ("SIGUSR1", "time limit", "max_time")),
+        *(({"state": "stopped", "reason": reason}, False) for reason in ("STOP file", "SIGINT", "SIGTERM")),
+        *(({"state": state, "reason": "SIGUSR1"}, False) for state in ("finished", "failed", "running")),
+        ({"state": "stopped", "reason": "SIGUSR1", "idle_stops": 3}, False),
+    ],
+)
+def test_only_a_run_that_ran_out_of_time_is_requeued(config, tmp_path, monkeypatch, status, requeued):
+    harness.fake_command(tmp_path, monkeypatch, "scontrol", f'echo "$@" > {tmp_path}/called')
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/status.json").write_text(json.dumps(status | {"step": 5}))
+    assert main(["requeue", str(config())]) == int("idle_stops" in status)
+    assert [path.read_text() for path in tmp_path.glob("called")] == ["requeue 7\n"] * requeued
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if not all(map(shutil.which, slurm_cluster.PROGRAMS)) or os.geteuid():
+        pytest.skip("needs root, and SLURM's daemons and clients")
+    with slurm_cluster.running_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
+        yield cluster
+
+
+def submit(slurm, config, *overrides):
+    sizes = ["--ntasks-per-node=1", "--cpus-per-task=1", f"--output={config.parent}/log"]
+    return slurm("sbatch", "--parsable", *sizes, SCRIPT, config, "cluster.interface=lo", *overrides)
+
+
+def test_the_cpu_script_is_signalled_requeues_and_matches_the_unbroken_run(slurm, config, tmp_path):
+    long = {"training": {"epochs": 40}, "optimizer": {"lr": 0.01}}
+    job = submit(slurm, config(**long))
+    harness.wait_until(lambda: harness.status(tmp_path / "run").get("state") == "running")
+    slurm("scancel", "--signal=USR1", job)
+    harness.wait_until(lambda: (state := slurm.job(job))["Restarts"] == "1" and state["JobState"] == "PENDING")
+    assert harness.status(tmp_path / "run")["reason"] == "SIGUSR1"
+    slurm("scontrol", "update", f"jobid={job}", "starttime=now")
+    harness.wait_until(lambda: slurm.job(job)["JobState"] in ("COMPLETED", "FAILED"), timeout=300)
+    log = (tmp_path / "log").read_text()
+    assert (slurm.job(job)["JobState"], slurm.job(job)["Restarts"]) == ("COMPLETED", "1"), log
+    assert log.count("Processes: 2") == 2 and "Resuming after step" in log
+
+    assert main([str(config(**long)), f"output={tmp_path}/unbroken"]) == 0
+    harness.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_failed_job_is_not_requeued(slurm, config, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/status.json").write_text(json.dumps({"state": "stopped", "reason": "SIGUSR1", "step": 1}))
+    job = submit(slurm, config(), "data.train=missing.xyz")
+    harness.wait_until(lambda: slurm.job(job)["JobState"] == "FAILED")
+    assert slurm.job(job)["Restarts"] == "0"
+    assert (tmp_path / "log").read_text().count("no file missing.xyz") == 1
+
+
+def test_doctor_has_a_row_for_each_rank_under_srun(slurm):
+    output = slurm("srun", "--nodes=2", "--ntasks=3", "hvdtrain", "doctor", "--interface=lo")
+    assert re.findall(rf"(?m)^(\d) +{re.escape(socket.gethostname())} +(?:cpu|cuda)", output) == ["0", "1", "2"]

@@ -1,0 +1,212 @@
+"""A run that is stopped, damaged or changed ends as the unbroken one does, or is refused."""
+
+import json
+import resource
+import shutil
+import signal
+import sys
+from collections import Counter
+
+import pytest
+
+import hvdtrain
+from hvdtrain import InputError
+from hvdtrain.errors import ExplainedError
+from hvdtrain.training import stopping
+from hvdtrain.training.step import Stepper
+from tests import harness, samples
+
+PLATEAU = {
+    "optimizer": {"lr": 0.3},
+    "schedule": {"name": "plateau", "patience": 1},
+    "training": {"patience": 3, "epochs": 60},
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def config_file(sample_data, run):
+    def write(**sections):
+        (run.parent / "c.yaml").write_text(json.dumps(samples.config(sample_data, run, **sections)))
+        return run.parent / "c.yaml"
+
+    return write
+
+
+@pytest.fixture
+def train(sample_data, run, monkeypatch):
+    """Trains in this process, and stops after step `until`."""
+    real_step = Stepper.step
+
+    def train(until=None, **sections):
+        def step(self, *arguments):
+            if self._state.position.step + 1 == until:
+                signal.raise_signal(signal.SIGUSR1)
+            return real_step(self, *arguments)
+
+        monkeypatch.setattr(Stepper, "step", step)
+        return hvdtrain.train(samples.config(sample_data, run, **sections))
+
+    return train
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_stops_seen_by_one_rank_on_2_1_and_3_ranks(config_file, run, train, unbroken):
+    launches = {
+        2: {"SIGTERM@2": "2 SIGTERM", "STOP@4": "4 STOP file"},
+        1: {"SIGINT@9": "9 SIGINT"},
+        3: {"SIGUSR1@15": "15 SIGUSR1", "validation@18": "18 SIGTERM", "SIGINT@19": "19 SIGINT"},
+    }
+    for ranks, stops in launches.items():
+        job = harness.python_job(ranks, "tests.programs.stopped", config_file(), *stops).finish()
+        outcomes = Counter(line for line in job.stdout.splitlines() if line.startswith("OUTCOME"))
+        assert outcomes == {f"OUTCOME stopped {end} / stopped {end.split()[0]}": ranks for end in stops.values()}
+    assert train().state == "finished"
+    harness.assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize("shell", [[], ["exec"]], ids=["as under dash", "as under bash"])
+def test_sigterm_to_horovodrun_saves_within_its_five_seconds(config_file, run, shell):
+    job = harness.Job(2, *shell, "hvdtrain", config_file(training={"epochs": 100_000}))
+    harness.wait_until(lambda: harness.status(run).get("epoch"))
+    job.process.terminate()
+    job.finish(status=None)
+    status = harness.status(run)
+    assert (status["state"], status["reason"]) == ("stopped", "SIGTERM")
+    assert harness.last_checkpoint(run)["position"]["step"] == status["step"]
+
+
+def test_max_time_stops_and_still_makes_progress(train, run, unbroken):
+    outcomes = [train(training={"max_time": "0.001s"}) for _ in range(8)]
+    assert [(o.state, o.step, o.reason) for o in outcomes] == [("stopped", n, "max_time") for n in range(1, 9)]
+    train()
+    harness.assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize(("answer", "seconds"), [("1-02:03:04", 93784), ("5:06", 306), ("UNLIMITED", None)])
+def test_the_jobs_time_left_is_read_from_squeue(tmp_path, monkeypatch, answer, seconds):
+    harness.fake_command(tmp_path, monkeypatch, "squeue", f"echo {answer}")
+    assert stopping.slurm_time_left({"SLURM_JOB_ID": "7"}) == seconds
+
+
+def test_the_jobs_time_limit_stops_the_run_and_hopeless_jobs_are_counted(train, run, tmp_path, monkeypatch):
+    harness.fake_command(tmp_path, monkeypatch, "squeue", "echo 0:00")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert [train().reason for _ in range(2)] == ["time limit"] * 2
+    assert harness.status(run)["idle_stops"] == 2
+
+
+def test_a_finished_run_says_so_and_changes_nothing(train, run, caplog):
+    train(training={"epochs": 1})
+    before = contents(run)
+    assert train(training={"epochs": 1}).state == "finished"
+    assert contents(run) == before and "already finished" in caplog.text
+
+
+def test_the_best_model_and_patience_outlast_a_restart(train, run, sample_data, tmp_path):
+    reference = hvdtrain.train(samples.config(sample_data, tmp_path / "reference", **PLATEAU))
+    assert "no better loss" in reference.reason
+    train(until=reference.step - 8, **PLATEAU)
+    assert harness.last_checkpoint(run)["position"]["stale_epochs"] == 1
+    best = (run / "model.safetensors").read_bytes()
+    train(**PLATEAU)
+    harness.assert_same_run(run, tmp_path / "reference")
+    harness.assert_close(*(harness.load_model(model) for model in ((run / "model.safetensors").read_bytes(), best)), 0)
+
+
+def test_the_last_few_checkpoints_are_written_although_validation_never_improves(train, run):
+    train(until=27, optimizer={"lr": 1e-300}, training={"checkpoint_every": 4})
+    assert harness.last_checkpoint(run)["position"]["stale_epochs"] == 3
+    assert sorted(int(path.stem[5:]) for path in (run / "checkpoints").iterdir()) == [20, 24, 27]
+
+
+@pytest.mark.parametrize("place", [None, 3, 40, 0.2, 0.9, -1])
+def test_a_damaged_newest_checkpoint_is_announced_and_passed_over(train, run, unbroken, caplog, place):
+    train(until=15, training={"checkpoint_every": 10})
+    newest = max((run / "checkpoints").iterdir())
+    content = bytearray(newest.read_bytes())
+    if place is None:
+        del content[-9:]
+    else:
+        content[int(place * len(content)) if isinstance(place, float) else place] ^= 1
+    newest.write_bytes(content)
+    train()
+    assert f"{newest} is damaged" in caplog.text and "Resuming after step 10" in caplog.text
+    harness.assert_same_run(run, unbroken)
+
+
+def test_a_run_without_a_whole_checkpoint_is_not_overwritten(train, run):
+    train(until=8)
+    for path in (run / "checkpoints").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(InputError, match=r"No checkpoint .* is whole"):
+        train()
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    with pytest.raises(InputError, match="would overwrite it"):
+        train()
+    assert contents(run) == before
+
+
+def test_a_full_disk_during_a_save_leaves_earlier_checkpoints_whole(train, run, unbroken):
+    train(until=3)
+    before = contents(run / "checkpoints")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # the kernel fails each write past this size
+    try:
+        with pytest.raises(ExplainedError, match=r"Could not write .*checkpoints/step-.* Free some space"):
+            train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(run / "checkpoints") == before and harness.status(run)["state"] == "failed"
+    train()
+    harness.assert_same_run(run, unbroken)
+
+
+def test_more_epochs_are_accepted(train, run, sample_data, tmp_path):
+    constant = {"schedule": {"name": "constant"}}
+    train(training={"epochs": 2}, **constant)
+    train(**constant)
+    harness.assert_same_run(run, hvdtrain.train(samples.config(sample_data, tmp_path / "six", **constant)).model.parent)
+
+
+def test_another_cutoff_or_other_data_is_refused_but_data_may_move(train, run, sample_data, tmp_path):
+    train(until=3)
+    before = contents(run)
+    with pytest.raises(InputError, match=r"model.cutoff is 4.0 now but was 3.5"):
+        train(model={"cutoff": 4})
+    text = (sample_data / "train.xyz").read_text()
+    (tmp_path / "moved.xyz").write_text(text.replace("energy=-", "energy=-1", 1))
+    with pytest.raises(InputError, match=r"content of data.train has changed"):
+        train(data={"train": tmp_path / "moved.xyz"})
+    with pytest.raises(InputError, match=r"content of data.train has changed"):
+        train(data={"train": sample_data / "seven.xyz"})
+    assert contents(run) == before
+    (tmp_path / "moved.xyz").write_text(text)
+    assert train(until=5, data={"train": tmp_path / "moved.xyz"}).step == 5
+
+
+def test_a_live_runs_folder_is_refused_and_a_killed_ones_is_not(config_file, train, run):
+    forever = {"training": {"epochs": 100_000}}
+    job = harness.Job(None, sys.executable, "-m", "hvdtrain", config_file(**forever))
+    harness.wait_until(lambda: harness.status(run).get("epoch"))
+    with pytest.raises(InputError, match="Another job is running"):
+        train(**forever)
+    assert harness.status(run)["state"] == "running"
+    job.kill()
+    job.finish(-9)
+    assert train(until=2, **forever).state == "stopped"
+
+
+def test_a_config_of_the_users_own_in_the_run_folder_is_kept(train, run):
+    run.mkdir()
+    (run / "config.yaml").write_text("# mine")
+    train(until=1)
+    assert (run / "config.original.yaml").read_text() == "# mine"

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup peers
 
 demo: setup
 	rm -rf demo
@@ -22,4 +22,16 @@ setup: .venv/ready
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -c constraints.txt -e ".[dev]"
 	.venv/bin/hvdtrain install-horovod
+	touch $@
+
+# What the examples and the comparisons need. Without it, their tests skip.
+peers: .venv-mace/ready
+
+# mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
+.venv-mace/ready: .venv/ready
+	.venv/bin/pip install --quiet -c constraints.txt nequip pandas pyarrow pyspark torch-ema torch-geometric
+	test -d .venv-mace || .venv/bin/python -m venv .venv-mace
+	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	.venv-mace/bin/pip install --quiet --no-warn-conflicts mace-torch==0.3.17
 	touch $@

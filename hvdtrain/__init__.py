@@ -4,17 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Calculator", "HorovodMixin", "InputError", "Trainer", "train"]
+__all__ = ["BalancedBatchSampler", "Calculator", "HorovodMixin", "InputError", "Trainer", "train"]
 
 if TYPE_CHECKING:
     from hvdtrain.deploy.calculator import Calculator
     from hvdtrain.distributed.mixin import HorovodMixin
+    from hvdtrain.distributed.sampler import BalancedBatchSampler
     from hvdtrain.errors import InputError
     from hvdtrain.jobs import train
     from hvdtrain.training.trainer import Trainer
 
 # Imported on first use, so that commands which need no torch start at once.
 _HOMES = {
+    "BalancedBatchSampler": "distributed.sampler",
     "Calculator": "deploy.calculator",
     "HorovodMixin": "distributed.mixin",
     "InputError": "errors",

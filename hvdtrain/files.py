@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from hvdtrain.errors import ExplainedError
 
@@ -39,11 +40,18 @@ def explained_write(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_writer(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """After a crash or a power cut, `path` holds either all of the old content or all of the new."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     with explained_write(path):
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                yield file
             flush_to_disk(partial)
             partial.replace(path)
             flush_to_disk(path.parent)

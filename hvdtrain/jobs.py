@@ -1,10 +1,9 @@
 """Putting the trainer and the mixin together."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hvdtrain.config.loading import ConfigSource, load_config
-from hvdtrain.config.schema import Config
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.mixin import HorovodMixin
 from hvdtrain.errors import ExplainedError, InputError
@@ -23,13 +22,17 @@ class HorovodRanks(HorovodMixin, RankHooks):
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Outcome:
     """Train or resume, alone or as one rank of a launcher. `config` is a YAML file's path, or a dict."""
     with failing_together():
-        return HorovodTrainer(load_on_all_ranks(config, overrides)).train()
+        with before_ranks_meet():
+            config = load_config(config, overrides)
+        return HorovodTrainer(config).train()
 
 
-def load_on_all_ranks(source: ConfigSource, overrides: Sequence[str]) -> Config:
+@contextlib.contextmanager
+def before_ranks_meet() -> Iterator[None]:
+    """If the input is wrong, the ranks meet all the same, so that they can report it just once."""
     try:
-        return load_config(source, overrides)
+        yield
     except InputError:
-        with contextlib.suppress(ExplainedError):  # ranks that have met can report the error just once
+        with contextlib.suppress(ExplainedError):
             HorovodRanks().join_ranks("cpu", timeout=60)
         raise

@@ -8,6 +8,8 @@ import pytest
 import hvdtrain
 from tests import samples
 
+ROOT = Path(__file__).parents[1]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
@@ -15,7 +17,7 @@ def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         logging.getLogger("hvdtrain").setLevel(logging.INFO)
         yield
 
@@ -31,6 +33,14 @@ def sample_data(tmp_path_factory):
 def unbroken(sample_data, tmp_path_factory):
     """The folder of `samples.config`'s run on one process."""
     return hvdtrain.train(samples.config(sample_data, tmp_path_factory.mktemp("unbroken"))).model.parent
+
+
+@pytest.fixture
+def mace_python():
+    """The Python of the second environment, which has mace-torch and so e3nn 0.4.4."""
+    if not (ROOT / ".venv-mace/ready").exists():
+        pytest.skip("needs mace-torch: run `make peers`")
+    return ROOT / ".venv-mace/bin/python"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -109,6 +110,7 @@ def test_the_cpu_script_is_signalled_requeues_and_matches_the_unbroken_run(slurm
     slurm("scancel", "--signal=USR1", job)
     harness.wait_until(lambda: (state := slurm.job(job))["Restarts"] == "1" and state["JobState"] == "PENDING")
     assert harness.status(tmp_path / "run")["reason"] == "SIGUSR1"
+    time.sleep(3)  # a start within the same second would meet the old, revoked credential
     slurm("scontrol", "update", f"jobid={job}", "starttime=now")
     harness.wait_until(lambda: slurm.job(job)["JobState"] in ("COMPLETED", "FAILED"), timeout=300)
     log = (tmp_path / "log").read_text()

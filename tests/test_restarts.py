@@ -5,9 +5,12 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from horovod.runner.common.util import safe_shell_exec
 
 import hvdtrain
 from hvdtrain import InputError
@@ -72,15 +75,26 @@ def test_stops_seen_by_one_rank_on_2_1_and_3_ranks(config_file, run, train, unbr
     harness.assert_same_run(run, unbroken)
 
 
-@pytest.mark.parametrize("shell", [[], ["exec"]], ids=["as under dash", "as under bash"])
-def test_sigterm_to_horovodrun_saves_within_its_five_seconds(config_file, run, shell):
-    job = harness.Job(2, *shell, "hvdtrain", config_file(training={"epochs": 100_000}))
+def test_sigterm_to_horovodrun_saves_within_its_five_seconds(config_file, run):
+    job = harness.Job(2, "hvdtrain", config_file(training={"epochs": 100_000}))
     harness.wait_until(lambda: harness.status(run).get("epoch"))
     job.process.terminate()
     job.finish(status=None)
     status = harness.status(run)
     assert (status["state"], status["reason"]) == ("stopped", "SIGTERM")
     assert harness.last_checkpoint(run)["position"]["step"] == status["step"]
+
+
+def test_that_grace_holds_where_the_shell_becomes_the_rank(config_file, run):
+    """As it does wherever /bin/sh is bash. This is the code with which horovodrun starts and ends a rank."""
+    command = f"exec env HOROVOD_RANK=0 HOROVOD_SIZE=1 hvdtrain {config_file(training={'epochs': 100_000})}"
+    with ThreadPoolExecutor() as pool:
+        rank = pool.submit(safe_shell_exec.execute, command, events=[end := threading.Event()])
+        try:
+            harness.wait_until(lambda: harness.status(run).get("epoch"))
+        finally:
+            end.set()
+    assert rank.done() and (harness.status(run)["state"], harness.status(run)["reason"]) == ("stopped", "SIGTERM")
 
 
 def test_max_time_stops_and_still_makes_progress(train, run, unbroken):

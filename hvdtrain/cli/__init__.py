@@ -7,12 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain import __version__
-from hvdtrain.cli import check, doctor, init, install_horovod, requeue, train
+from hvdtrain.cli import check, doctor, evaluate, init, install_horovod, requeue, train
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.errors import ExplainedError, InputError, show
 from hvdtrain.reporting.console import start_logging
 
-_COMMANDS = {"init": init, "check": check, "install-horovod": install_horovod, "doctor": doctor, "requeue": requeue}
+_COMMANDS = {
+    "init": init,
+    "check": check,
+    "evaluate": evaluate,
+    "install-horovod": install_horovod,
+    "doctor": doctor,
+    "requeue": requeue,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

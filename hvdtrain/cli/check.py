@@ -16,17 +16,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from hvdtrain.config.loading import load_config
     from hvdtrain.config.values import seconds
     from hvdtrain.data.dataset import load_dataset
     from hvdtrain.distributed.failures import failing_together
-    from hvdtrain.jobs import HorovodRanks, load_on_all_ranks
+    from hvdtrain.jobs import HorovodRanks, before_ranks_meet
     from hvdtrain.reporting import data_check
 
     rank_counts = arguments.ranks or [2, 4, 8]
     if not all(1 <= count <= 100_000 for count in rank_counts):
         raise InputError("--ranks must be from 1 to 100,000.")
     with failing_together():
-        config = load_on_all_ranks(arguments.config, arguments.overrides)
+        with before_ranks_meet():
+            config = load_config(arguments.config, arguments.overrides)
         ranks = HorovodRanks()
         ranks.join_ranks("cpu", seconds(config.cluster.timeout), config.cluster.interface)
         dataset = load_dataset(config, ranks)

@@ -1,9 +1,11 @@
 """Every config key with its default. The descriptions are also the text of docs/config.md."""
 
+import json
 import math
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from hvdtrain.config import values
 from hvdtrain.config.values import Count, CountOrZero, Duration, Paths, Switch
@@ -91,25 +93,60 @@ class DataConfig(ReadingConfig):
         return {values.element(symbol): float(energy) for symbol, energy in value.items()}
 
 
+class MaceOptions(Section):
+    correlation: Count = Field(default=3, le=4)
+    max_ell: CountOrZero = Field(default=3, le=3)
+
+
 class ModelConfig(Section):
-    name: Literal["nequip"] = "nequip"
-    """The architecture."""
+    name: str = "nequip"
+    """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of a factory. For `mace`: `correlation` (3) and `max_ell` (3)."""
     cutoff: float = Field(default=5.0, gt=0, le=50)
     """Atoms closer than this, in Å, are neighbours."""
     layers: Count = Field(default=4, le=32)
-    """Interaction layers."""
+    """Interaction layers. For `mace` the default is 2."""
     l_max: CountOrZero = Field(default=2, le=3)
-    """Highest rotation order of the features, from 0 to 3."""
+    """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1."""
     features: Count = Field(default=32, le=4096)
     """Channels of each rotation order and parity."""
     parity: Switch = False
     """Whether features of both parities are kept for each rotation order."""
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
-    """Widths of the radial network's hidden layers."""
+    """Widths of the radial network's hidden layers. For `mace` the default is [64, 64, 64]."""
     radial_basis: Count = Field(default=8, le=256)
     """Bessel functions of the distance."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch; `fused` insists."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_mace(cls, value: Any) -> Any:
+        is_mace = isinstance(value, dict) and value.get("name") == "mace"
+        return {"layers": 2, "l_max": 1, "radial_hidden": [64, 64, 64]} | value if is_mace else value
+
+    @field_validator("name")
+    @classmethod
+    def _built_in_or_factory(cls, name: str) -> str:
+        if name not in ("nequip", "mace") and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
+            raise ValueError("must be nequip, mace, or of the form package.module:factory")
+        return name
+
+    @field_validator("options")
+    @classmethod
+    def _options_of_this_model(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        try:
+            json.dumps(options)
+            if info.data.get("name") == "mace":
+                MaceOptions(**options)
+        except TypeError:
+            raise ValueError("must hold only numbers, text, lists and mappings, since it is saved") from None
+        except ValueError:
+            raise ValueError("of mace may hold correlation (1 to 4) and max_ell (0 to 3)") from None
+        if info.data.get("name") == "nequip" and options:
+            raise ValueError("must be empty for nequip, whose settings are keys of model itself")
+        return options
 
 
 class LossConfig(Section):

@@ -34,6 +34,12 @@ class Batch:
     quantities: np.ndarray  # of each target, its position in QUANTITIES
     species: np.ndarray  # (atoms,)
 
+    def owners(self) -> np.ndarray:
+        """Of each target, the position of its frame."""
+        frames = np.arange(len(self.frames))
+        stresses = 0 if self.volumes is None else 6
+        return np.concatenate([frames, frames.repeat(3 * self.frames.column("atoms")), frames.repeat(stresses)])
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         volumes = None if self.volumes is None else change(self.volumes)
         tensors = {name: change(getattr(self, name)) for name in ("atoms", "targets", "loss_weights")}

@@ -1,6 +1,6 @@
 """What is legal in the data but probably not meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +9,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset, Statistics
 from hvdtrain.data.sources import matches
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store import FrameSet, Store
 
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
 _TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
@@ -25,10 +25,7 @@ _MOST_FILES_NAMED = 5
 
 def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     statistics = dataset.statistics
-    by_file = [warning for store in dataset.stores for warning in _about_files(store.frames())]
-    yield from by_file[:_MOST_FILES_NAMED]
-    if len(by_file) > _MOST_FILES_NAMED:
-        yield f"There are {len(by_file) - _MOST_FILES_NAMED} more warnings of these kinds about other files."
+    yield from about_files(dataset.stores)
     for pattern in config.data.per_file:
         if not any(matches(path, pattern) for store in dataset.stores for path in store.paths):
             yield f"data.per_file has the pattern {pattern}, which matches no file."
@@ -46,6 +43,13 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     for name, frames in dataset.splits.items():
         for problem, rows in suspicious_frames(frames, statistics).items():
             yield f"{len(rows):,} {name} frames have {problem}. The first is {frames.store.locate(rows[0])}."
+
+
+def about_files(stores: Sequence[Store]) -> Iterator[str]:
+    by_file = [warning for store in stores for warning in _about_each_file(store.frames())]
+    yield from by_file[:_MOST_FILES_NAMED]
+    if len(by_file) > _MOST_FILES_NAMED:
+        yield f"There are {len(by_file) - _MOST_FILES_NAMED} more warnings of these kinds about other files."
 
 
 def shared_frames(dataset: Dataset) -> dict[tuple[str, str], int]:
@@ -73,7 +77,7 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
     return {problem: rows for problem, rows in found.items() if len(rows)}
 
 
-def _about_files(frames: FrameSet) -> Iterator[str]:
+def _about_each_file(frames: FrameSet) -> Iterator[str]:
     for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
         for remark, count in notes["remarks"].items():
             yield f"{path}: {count:,} frames {remark}."

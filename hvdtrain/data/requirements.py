@@ -12,7 +12,7 @@ from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.errors import InputError
 
 
-def require_named_keys(stores: Sequence[Store], data: DataConfig) -> None:
+def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool = True) -> None:
     """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
     files = [(path, notes) for store in stores for path, notes in zip(store.paths, store.notes, strict=True)]
     for label, conventional in CONVENTIONAL_KEYS.items():
@@ -21,7 +21,9 @@ def require_named_keys(stores: Sequence[Store], data: DataConfig) -> None:
         for path, notes, key in named:
             if key is None or notes[label]:
                 continue
-            if key not in found or any(present.lower() in conventional for present in notes["present"]):
+            if (must_exist and key not in found) or any(
+                present.lower() in conventional for present in notes["present"]
+            ):
                 raise InputError(
                     f"data.keys.{label} is {key}, but no frame of {path} has such a {label}. "
                     f"{_keys_present([notes])} Correct the key, or give this file its own in data.per_file."

@@ -23,16 +23,20 @@ class Calculator(ase_calculator.Calculator):
     """Energy, per-atom energies, forces and, in a periodic cell, stress. Needs no Horovod.
 
     `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
-    in the config.
+    in the config. `trust_code` allows importing the factory that a model of your own names.
     """
 
     implemented_properties: ClassVar[list[str]] = ["energy", "free_energy", "energies", "forces", "stress"]  # type: ignore[misc]
 
     def __init__(
-        self, model: str | os.PathLike[str], device: str | torch.device = "auto", kernels: str = "auto"
+        self,
+        model: str | os.PathLike[str],
+        device: str | torch.device = "auto",
+        kernels: str = "auto",
+        trust_code: bool = False,
     ) -> None:
         super().__init__()
-        saved = SavedModel.read(model)
+        saved = SavedModel.read(model, trust_code)
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         self._device, self._dtype = torch.device(device), saved.recipe.torch_dtype

@@ -30,6 +30,7 @@ def failing_together() -> Iterator[None]:
 
 def end_rank(error: BaseException) -> NoReturn:
     """Report `error` and exit at once: Horovod's clean-up would wait for ranks that may never answer."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher is already ending the job
     ranks = engine.running()
     if ranks is not None and engine.is_lost_rank(error):
         time.sleep(1)  # the rank that failed speaks first

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdtrain.distributed import batchnorm
 from hvdtrain.distributed.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class GradientSum:
 
     def reduce(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients now. `flags` travel in the same round, and their sums are returned."""
+        batchnorm.wait_for_running_ranks()
         self._wrap(optimizer)
         used = [parameter.grad is not None for parameter in self._parameters]
         # A backward pass of zeros sends every gradient on its way without blocking, so the wait that

@@ -111,7 +111,9 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
         environment |= switches | {"CXX": str(wrapper), "HOROVOD_CMAKE": _cmake(scratch)}
         if "HOROVOD_GPU_OPERATIONS" in switches:
-            environment |= cuda_toolkit.toolkit_environment(scratch)
+            # nvcc picks its own standard, and cannot parse headers that were preprocessed for another.
+            host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
+            environment |= cuda_toolkit.toolkit_environment(scratch) | {"CUDAHOSTCXX": str(host_compiler)}
         environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
         # pip's own cache would hand back a wheel built for another torch.
         options = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-binary", "horovod"]

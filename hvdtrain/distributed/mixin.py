@@ -12,7 +12,7 @@ import torch
 from torch_runstats import RunningStats
 
 from hvdtrain import tensor_files
-from hvdtrain.distributed import devices, engine, runstats
+from hvdtrain.distributed import batchnorm, devices, engine, runstats
 from hvdtrain.distributed.gradients import GradientSum
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.sampler import assign_by_cost
@@ -80,11 +80,14 @@ class HorovodMixin:
     def distribute(self, *objects: Any) -> None:
         """Prepare models, optimizers, and anything else with a `state_dict`, in place.
 
-        All get rank 0's state. From now on an optimizer's `step` first sums the gradients over the ranks.
+        All get rank 0's state. From now on an optimizer's `step` first sums the gradients over the ranks,
+        and a model's batch normalisation takes its statistics over all ranks' samples.
         """
         if self._engine is None:
             return
         for item in objects:
+            if isinstance(item, torch.nn.Module):
+                batchnorm.synchronise(item)
             if isinstance(item, torch.optim.Optimizer) and item not in _gradient_sums:
                 name = f"hvdtrain.gradients{next(_optimizer_numbers)}"
                 _gradient_sums[item] = GradientSum(self._engine, item, name)
@@ -115,6 +118,7 @@ class HorovodMixin:
         """A RunningStats over all ranks' samples. `stats` is left as it is, so nothing counts twice."""
         if self._engine is None:
             return stats
+        batchnorm.wait_for_running_ranks()
         state = runstats.get_state(stats)
         parts = self._engine.gather_bytes(tensor_files.encode(state, *_MESSAGE), timeout=self._engine.timeout)
         received = [tensor_files.decode(part, *_MESSAGE) for part in parts]

@@ -1,8 +1,14 @@
 """Global batches that depend only on the seed and the epoch, divided between ranks by cost."""
 
 import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
+
+from hvdtrain.distributed.launchers import detect_launch
+
+T = TypeVar("T")
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
@@ -20,3 +26,50 @@ def assign_by_cost(costs: np.ndarray, ranks: int) -> np.ndarray:
         owners[item] = rank
         heapq.heapreplace(loads, (load + float(costs[item]), items + 1, rank))
     return owners
+
+
+class BalancedBatchSampler:
+    """A `batch_sampler` for a torch or PyG DataLoader that gives this rank its share of each global batch.
+
+    `costs` has a number for each sample, such as its edges or its length. `batch_size` counts over all ranks.
+    No sample is dropped or repeated, so a rank's share of a batch can be empty, and is then left out. A loop
+    without collectives, such as validation, can use the loader as it is. A training loop uses `steps`.
+    """
+
+    def __init__(
+        self, costs: Sequence[float] | np.ndarray, batch_size: int, shuffle: bool = True, seed: int = 0
+    ) -> None:
+        self._costs = np.asarray(costs, dtype=np.float64)
+        if batch_size < 1 or self._costs.ndim != 1 or not (self._costs >= 0).all():
+            raise ValueError("batch_size must be at least 1, and costs must be one number of 0 or more per sample.")
+        self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
+        launch = detect_launch()
+        self._rank, self._ranks = (launch.rank, launch.size) if launch else (0, 1)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch's order. `start` skips that many global batches, to resume on any number of ranks."""
+        self._epoch, self._start = epoch, start
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (share.tolist() for _, share in self._plan() if len(share))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def steps(self, loader: Iterable[T], epoch: int, start: int = 0) -> Iterator[tuple[T | None, np.ndarray]]:
+        """For each step of the epoch, on every rank: its batch from `loader` or None, and the global batch's indices.
+
+        Divide a sum of losses by a count over those indices, and step the optimizer even without a batch.
+        """
+        self.set_epoch(epoch, start)
+        batches = iter(loader)
+        for indices, share in self._plan():
+            yield next(batches) if len(share) else None, indices
+
+    def _plan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        count = len(self._costs)
+        order = epoch_order(count, self._seed, self._epoch) if self._shuffle else np.arange(count)
+        for first in range(self._start * self._batch_size, count, self._batch_size):
+            indices = order[first : first + self._batch_size]
+            yield indices, indices[assign_by_cost(self._costs[indices], self._ranks) == self._rank]

@@ -1,15 +1,24 @@
 """Building a potential from the recipe that a config gives and a model file keeps."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from hvdtrain.config.schema import ModelConfig
+from hvdtrain.config.schema import MaceOptions, ModelConfig
+from hvdtrain.models.factories import build_from_factory
+from hvdtrain.models.mace import Mace
 from hvdtrain.models.nequip import NequIP
-from hvdtrain.models.potential import Potential
+from hvdtrain.models.potential import Potential, default_dtype
 
-_NEQUIP_SETTINGS = ("layers", "l_max", "features", "parity", "radial_hidden", "radial_basis")
+log = logging.getLogger(__name__)
+
+_SHAPE_KEYS = {
+    "nequip": ("layers", "l_max", "features", "radial_hidden", "radial_basis", "parity"),
+    "mace": ("layers", "l_max", "features", "radial_hidden", "radial_basis"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,20 @@ class Recipe:
 
     @classmethod
     def from_config(cls, model: ModelConfig, dtype: str, elements: list[str], neighbours: float) -> "Recipe":
-        settings = {name: getattr(model, name) for name in _NEQUIP_SETTINGS}
-        return cls(model.name, elements, model.cutoff, dtype, settings | {"average_neighbours": neighbours})
+        keys = _SHAPE_KEYS.get(model.name, ())
+        for key in _SHAPE_KEYS["nequip"]:
+            if key not in keys and getattr(model, key) != ModelConfig.model_fields[key].default:
+                log.warning(
+                    "model.%s has no effect on %s, which takes its settings from model.options.", key, model.name
+                )
+        settings = MaceOptions(**model.options).model_dump() if model.name == "mace" else dict(model.options)
+        if keys:
+            settings |= {key: getattr(model, key) for key in keys} | {"average_neighbours": neighbours}
+        return cls(model.name, elements, model.cutoff, dtype, settings)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.name not in _SHAPE_KEYS
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -33,10 +54,16 @@ class Recipe:
 
     def build(self, seed: int = 0) -> Potential:
         """A potential on the CPU, whose first weights depend on `seed` alone."""
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
             torch.default_generator.manual_seed(seed)
-            network = NequIP(self.elements, self.cutoff, **self.settings, dtype=self.torch_dtype)
-        return Potential(network, self.elements, self.cutoff)
+            return Potential(self._network(), self.elements, self.cutoff)
+
+    def _network(self) -> nn.Module:
+        if self.name == "nequip":
+            return NequIP(self.elements, self.cutoff, **self.settings, dtype=self.torch_dtype)
+        if self.name == "mace":
+            return Mace(self.elements, self.cutoff, **self.settings)
+        return build_from_factory(self.name, self.elements, self.cutoff, self.settings).to(self.torch_dtype)
 
 
 def select_kernels(potential: Potential, mode: str) -> str:

@@ -1,6 +1,7 @@
 """Energies, forces and stress around any network that gives one number per atom."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,17 @@ from torch import Tensor, nn
 
 from hvdtrain.errors import InputError
 from hvdtrain.graph import Graph
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Other people's networks create tensors without naming a dtype."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 class Prediction(NamedTuple):
@@ -39,7 +51,7 @@ class Potential(nn.Module):
     def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
         vectors = graph.pair_vectors.detach().requires_grad_()
-        with torch.enable_grad():
+        with torch.enable_grad(), default_dtype(vectors.dtype):
             learned = self._checked(self.network(replace(graph, pair_vectors=vectors)), graph) * self.scale
             slopes = self._slopes(learned, vectors)
         if not self.training:

@@ -31,7 +31,7 @@ class SavedModel:
         write_atomically(path, tensor_files.encode(state, *_FORMAT))
 
     @classmethod
-    def read(cls, location: str | os.PathLike[str]) -> "SavedModel":
+    def read(cls, location: str | os.PathLike[str], trust_code: bool = False) -> "SavedModel":
         """From a model file, or from the run folder that holds one."""
         path = Path(location).expanduser()
         path = path / MODEL_FILE if path.is_dir() else path
@@ -48,9 +48,25 @@ class SavedModel:
             raise InputError(
                 f"Cannot read the model {path}: {problem}. Use the {MODEL_FILE} of an hvdtrain run folder."
             ) from None
-        return cls(Recipe(**state["recipe"]), state["weights"], state["reading"])
+        recipe = Recipe(**state["recipe"])
+        if recipe.runs_users_code and not trust_code:
+            raise InputError(
+                f"{path} is built by {recipe.name} with the options {recipe.settings}, and importing that runs code. "
+                "If you trust it, pass --trust-code, or trust_code=True to Calculator."
+            )
+        return cls(recipe, state["weights"], state["reading"])
 
     def build(self) -> Potential:
         potential = self.recipe.build()
-        potential.load_state_dict(self.weights)
+        load_weights(potential, self.weights, self.recipe)
         return potential.eval()
+
+
+def load_weights(potential: Potential, weights: Mapping[str, Tensor], recipe: Recipe) -> None:
+    try:
+        potential.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"The saved weights do not fit the model that {recipe.name} builds now. Use the version of its code that "
+            f"trained them. {' '.join(str(error).split())[:600]}"
+        ) from None

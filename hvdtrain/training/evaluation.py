@@ -1,35 +1,30 @@
-"""Predicting a set of frames with all ranks."""
+"""Predicting a set of frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 
-from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder, built_ahead
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.potential import Potential, Prediction
-from hvdtrain.ranks import RankHooks
 
 # Enough to hide the cost of a call, and less than most training steps hold.
 _EDGES_PER_BATCH = {"cpu": 6_000, "cuda": 50_000}
 
 
-def predict_share(
-    potential: Potential,
-    frames: FrameSet,
-    build: BatchBuilder,
-    ranks: RankHooks,
-    max_edges: int | None = None,
-    stress: bool = False,
+def edges_per_batch(device: torch.device, max_edges: int | None) -> int:
+    usual = _EDGES_PER_BATCH[device.type]
+    return min(usual, max_edges or usual)
+
+
+def predict(
+    potential: Potential, parts: Iterable[FrameSet], build: BatchBuilder, stress: bool = False
 ) -> Iterator[tuple[Batch, Prediction]]:
-    """Predictions for this process's part of `frames`, in their order."""
-    device = potential.scale.device
-    limit = min(_EDGES_PER_BATCH[device.type], max_edges or _EDGES_PER_BATCH[device.type])
+    """With `stress`, also for frames that have no such label."""
     potential.eval()
-    parts = plan.micro_batches(frames[ranks.share(plan.costs(frames))], limit)
     for batch in built_ahead(partial(build, stress=stress), parts, build.threads):
-        batch = batch.to(device)
+        batch = batch.to(potential.scale.device)
         with torch.no_grad():
             prediction = potential(batch.graph, batch.volumes)
         yield batch, prediction

@@ -17,7 +17,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.console import error_summary
 from hvdtrain.reporting.progress import Progress
-from hvdtrain.training.evaluation import predict_share
+from hvdtrain.training.evaluation import edges_per_batch, predict
 from hvdtrain.training.loss import prediction_errors
 from hvdtrain.training.metrics import Metrics
 from hvdtrain.training.resuming import run_identity
@@ -158,9 +158,9 @@ class Loop:
         state, started = self._state, time.perf_counter()
         metrics = Metrics(state.recipe.elements, state.loss)
         reason = None
-        for batch, prediction in predict_share(
-            state.model, frames, self._build, self._ranks, self._config.training.max_edges
-        ):
+        limit = edges_per_batch(state.weights.flat.device, self._config.training.max_edges)
+        parts = plan.micro_batches(frames[self._ranks.share(plan.costs(frames))], limit)
+        for batch, prediction in predict(state.model, parts, self._build):
             metrics.add(prediction_errors(prediction, batch), batch)
             if reason := self._stops.urgent_reason():  # a long validation must not use up the grace period
                 break

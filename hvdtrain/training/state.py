@@ -13,6 +13,7 @@ from torch import Tensor
 from hvdtrain.config.schema import Config
 from hvdtrain.models.building import Recipe
 from hvdtrain.models.potential import Potential
+from hvdtrain.models.saving import load_weights
 from hvdtrain.ranks import RankHooks
 from hvdtrain.training import optimizers
 from hvdtrain.training.loss import Loss
@@ -109,7 +110,7 @@ class TrainingState:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """On the writing process. The others then get `shared` from it."""
-        self.model.load_state_dict(saved["weights"])
+        load_weights(self.model, saved["weights"], self.recipe)
         self.ema.load_state_dict(saved["ema"])
         optimizers.load_named_state(self.optimizer, self.weights, saved["optimizer"])
         self.schedule.load_state_dict(saved["schedule"])

@@ -13,6 +13,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder
 from hvdtrain.data.store import FrameSet
+from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.errors import ExplainedError
 from hvdtrain.ranks import RankHooks
 from hvdtrain.training.loss import prediction_errors
@@ -35,6 +36,7 @@ class Stepper:
     ) -> None:
         self._config, self._state, self._build, self._ranks = config, state, build, ranks
         self._total_steps = total_steps
+        self._running_statistics = [b for layer in batch_norm_layers(state.model).values() for b in layer.buffers()]
 
     def prepare(self, frames: FrameSet) -> list[Batch]:
         """This process's micro-batches of the global batch `frames`. There may be none."""
@@ -49,6 +51,7 @@ class Stepper:
         """`flags` is read as late as possible, and travels with the gradients."""
         state, flat = self._state, self._state.weights.flat
         state.stopwatch.lap("data")
+        statistics = [buffer.clone() for buffer in self._running_statistics]
         flat.grad, errors = self._gradient(batches)
         own_norm = torch.linalg.vector_norm(flat.grad)  # shows later whether a NaN came from this rank
         state.stopwatch.lap("compute")
@@ -57,6 +60,8 @@ class Stepper:
 
         norm = torch.linalg.vector_norm(flat.grad).item()
         if skipped := not math.isfinite(norm):
+            for buffer, before in zip(self._running_statistics, statistics, strict=True):
+                buffer.copy_(before)
             self._skip(batches, errors, own_norm)
         else:
             self._update(norm)
@@ -105,9 +110,5 @@ class Stepper:
 
 def _suspects(batch: Batch, errors: Tensor) -> list[str]:
     """The frames whose prediction is not finite, or all of them if only the backward pass failed."""
-    frames = len(batch.frames)
-    finite = errors.isfinite().cpu().numpy()
-    bad = ~finite[:frames]
-    bad_atoms = ~finite[batch.quantities == 1].reshape(-1, 3).all(axis=1)
-    bad[np.repeat(np.arange(frames), batch.frames.column("atoms"))[bad_atoms]] = True
-    return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if bad.any() else ~bad]]
+    bad = np.unique(batch.owners()[~errors.isfinite().cpu().numpy()])
+    return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if len(bad) else slice(None)]]

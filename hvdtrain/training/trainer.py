@@ -18,6 +18,7 @@ from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.console import start_logging
 from hvdtrain.reporting.data_summary import log_dataset
 from hvdtrain.training import resuming
+from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.state import TrainingState, is_out_of_memory
@@ -100,6 +101,7 @@ class Trainer(RankHooks):
         config, statistics = self.config, dataset.statistics
         recipe = Recipe.from_config(config.model, config.dtype, statistics.elements, statistics.average_neighbours)
         model = recipe.build(config.seed)
+        require_exact(model.network, config)
         model.reference_energies.copy_(torch.tensor(statistics.reference_energies, dtype=torch.float64))
         model.scale.fill_(statistics.scale)
         state = TrainingState(config, recipe, model.to(self.device))

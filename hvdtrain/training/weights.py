@@ -32,6 +32,8 @@ class FlatWeights:
         return torch.cat([named[name].reshape(-1) for name in self._parameters])
 
     def gradient(self, loss: Tensor) -> Tensor:
+        if not loss.requires_grad:  # no parameter took part
+            return torch.zeros_like(self.flat)
         parts = torch.autograd.grad(loss, list(self._parameters.values()), materialize_grads=True)
         return torch.cat([part.reshape(-1) for part in parts])
 

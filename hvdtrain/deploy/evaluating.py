@@ -1,0 +1,79 @@
+"""`hvdtrain evaluate`: a saved model on labelled files, with any number of ranks."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.config.loading import load_config
+from hvdtrain.config.schema import Config
+from hvdtrain.config.values import seconds
+from hvdtrain.data import findings, plan
+from hvdtrain.data.batches import BatchBuilder, species_table
+from hvdtrain.data.cache import DataCache
+from hvdtrain.data.requirements import require_known_elements, require_named_keys
+from hvdtrain.data.store import FrameSet
+from hvdtrain.deploy.predictions import as_extended_xyz
+from hvdtrain.deploy.scoring import Scores
+from hvdtrain.errors import InputError
+from hvdtrain.files import atomic_writer
+from hvdtrain.models.building import select_kernels
+from hvdtrain.models.saving import SavedModel
+from hvdtrain.ranks import RankHooks
+from hvdtrain.reporting.progress import Progress
+from hvdtrain.training.evaluation import edges_per_batch, predict
+from hvdtrain.training.loss import prediction_errors
+
+log = logging.getLogger(__name__)
+
+_EDGES_PER_ROUND = 4_000_000  # bounds the text that is gathered at once
+
+
+def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[str]) -> Config:
+    """Files are read with the keys and units of the model's training data, unless `overrides` say otherwise."""
+    return load_config({"output": "unused", "data": model.reading | {"train": list(files)}}, overrides)
+
+
+def evaluate(model: SavedModel, config: Config, ranks: RankHooks, output: Path | None) -> dict[str, Any]:
+    device = ranks.join_ranks(config.device, seconds(config.cluster.timeout), config.cluster.interface)
+    frames = _frames(model, config, ranks)
+    if output is not None and output.exists() and any(map(output.samefile, frames.store.paths)):
+        raise InputError(f"The predictions would overwrite the input {output}. Choose another name.")
+    recipe, potential = model.recipe, model.build().to(device)
+    select_kernels(potential, config.model.kernels)
+    build = BatchBuilder(recipe.elements, recipe.cutoff, recipe.torch_dtype, device)
+    scores = Scores(frames.store, recipe.elements)
+
+    with ExitStack() as stack:
+        progress = stack.enter_context(Progress("Evaluating", len(frames), ranks.is_writer))
+        file = stack.enter_context(atomic_writer(output)) if output is not None and ranks.is_writer else None
+        for part in plan.micro_batches(frames, _EDGES_PER_ROUND):
+            # Whole batches are shared, so that a frame has the same company, and rounding, on any number of ranks.
+            batches = list(plan.micro_batches(part, edges_per_batch(device, config.training.max_edges)))
+            own = [batches[place] for place in ranks.share(np.array([plan.costs(b).sum() for b in batches]))]
+            texts: list[tuple[int, str]] = []
+            for batch, prediction in predict(potential, own, build, stress=output is not None):
+                scores.add(prediction_errors(prediction, batch).cpu().numpy(), batch)
+                texts += as_extended_xyz(batch.frames, prediction) if output is not None else ()
+            gathered = ranks.gather(texts)
+            if file is not None:
+                file.writelines(text.encode() for _, text in sorted(item for items in gathered for item in items))
+            progress.advance(len(part))
+    return scores.summary(ranks)
+
+
+def _frames(model: SavedModel, config: Config, ranks: RankHooks) -> FrameSet:
+    data = config.data
+    if chosen := data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True):
+        log.info("Reading with %s. The model's own settings apply unless --set changes them.", chosen)
+    store = DataCache(data, model.recipe.cutoff, ranks).open(data.train)
+    require_named_keys([store], data, must_exist=False)
+    require_known_elements(store.frames(), model.recipe.elements)
+    for warning in findings.about_files([store]):
+        log.warning("%s", warning)
+    # Isolated atoms are predicted, to keep the frames' order, if the model has their element. They are not scored.
+    known = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
+    return FrameSet(store, np.flatnonzero(known))

@@ -1,0 +1,47 @@
+"""Networks of the user's own, named as `package.module:factory`."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hvdtrain.errors import InputError
+
+
+def build_from_factory(name: str, elements: list[str], cutoff: float, options: Mapping[str, Any]) -> nn.Module:
+    factory = _find(name)
+    try:
+        inspect.signature(factory).bind(elements, cutoff, **options)
+    except TypeError as error:
+        raise InputError(
+            f"{name} cannot be called as factory(elements, cutoff, **options): {error}. Check model.options."
+        ) from None
+    network = factory(list(elements), cutoff, **options)
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{name} returned a {type(network).__name__}. It must return a torch.nn.Module.")
+    if any(map(nn.parameter.is_lazy, network.parameters())):
+        raise InputError(f"{name} returned a model with lazy layers. Give every layer its input size.")
+    return network
+
+
+def _find(name: str) -> Callable[..., Any]:
+    module_name, _, attribute = name.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that a stray file cannot replace an installed package
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"The model {name} cannot be imported: {error}. Install that, or work in the folder that holds it."
+        ) from None
+    factory: Any = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    if not callable(factory):
+        where = getattr(module, "__file__", None) or module_name
+        raise InputError(f"The model is {name}, but {where} has no function or class {attribute}. Check model.name.")
+    return factory

@@ -1,0 +1,84 @@
+"""The MACE of mace-torch, as a function of edge vectors."""
+
+import contextlib
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from ase.data import atomic_numbers
+from torch import Tensor, nn
+
+from hvdtrain.errors import InputError
+from hvdtrain.graph import Graph
+
+
+class Mace(nn.Module):
+    """With the blocks that `mace_run_train` takes by default."""
+
+    def __init__(
+        self,
+        elements: list[str],
+        cutoff: float,
+        *,
+        layers: int,
+        l_max: int,
+        features: int,
+        radial_hidden: list[int],
+        radial_basis: int,
+        average_neighbours: float,
+        correlation: int,
+        max_ell: int,
+    ) -> None:
+        super().__init__()
+        modules, o3 = _import_mace()
+        blocks = modules.interaction_classes
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # TorchScript has much to say about e3nn 0.4.4
+            self.mace = modules.MACE(
+                r_max=cutoff,
+                num_bessel=radial_basis,
+                num_polynomial_cutoff=5,
+                max_ell=max_ell,
+                interaction_cls=blocks["RealAgnosticResidualInteractionBlock"],
+                interaction_cls_first=blocks["RealAgnosticInteractionBlock"],
+                num_interactions=layers,
+                num_elements=len(elements),
+                hidden_irreps=o3.Irreps([(features, (degree, (-1) ** degree)) for degree in range(l_max + 1)]),
+                MLP_irreps=o3.Irreps("16x0e"),
+                atomic_energies=np.zeros(len(elements)),
+                avg_num_neighbors=average_neighbours,
+                atomic_numbers=[atomic_numbers[symbol] for symbol in elements],
+                correlation=correlation,
+                gate=torch.nn.functional.silu,
+                radial_MLP=radial_hidden,
+            )
+        self._elements = len(elements)
+
+    def forward(self, graph: Graph) -> Tensor:
+        vectors, atoms = graph.edge_vectors, len(graph.species)
+        # MACE adds `shifts` to the difference of two positions, so with all atoms at the origin they are the vectors.
+        data = {
+            "positions": vectors.new_zeros(atoms, 3),
+            "shifts": vectors,
+            "unit_shifts": torch.zeros_like(vectors),
+            "cell": vectors.new_zeros(3 * graph.frames, 3),
+            "edge_index": graph.edge_index,
+            "node_attrs": nn.functional.one_hot(graph.species, self._elements).to(vectors.dtype),
+            "batch": graph.batch,
+            "ptr": torch.searchsorted(graph.batch, torch.arange(graph.frames + 1, device=vectors.device)),
+        }
+        return self.mace(data, training=self.training, compute_force=False)["node_energy"]
+
+
+def _import_mace() -> tuple[Any, Any]:
+    try:
+        # mace-torch prints a notice on import, which would spoil --json.
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            from mace import modules  # isort: skip  (first, because it lets e3nn 0.4.4 load its constants)
+            from e3nn import o3
+    except ModuleNotFoundError as error:
+        raise InputError(f"The model mace needs the extra `mace` ({error}). Run `pip install mace-torch`.") from None
+    return modules, o3

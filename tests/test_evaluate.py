@@ -1,0 +1,72 @@
+import json
+
+import ase.io
+import numpy as np
+import pytest
+
+import hvdtrain
+from hvdtrain.cli import main
+from tests import harness, samples
+from tests.test_same_result import numpy_metrics
+
+ODD_NAME = 'a "b" \\ <i>=1'
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, frames = tmp_path_factory.mktemp("evaluate"), samples.mixed_frames(40, seed=9)
+    for place, atoms in enumerate(frames):
+        atoms.info["config_type"] = "bulk" if place % 3 else ODD_NAME
+    frames[33].arrays["forces"] += 40
+    samples.write(folder / "all.xyz", frames)
+    samples.write(folder / "odd.xyz", frames[::3])
+    for name, part in (("a.xyz", frames[:30]), ("b.xyz", frames[30:])):
+        samples.write(folder / name, part)
+    return folder
+
+
+def evaluate(capsys, *arguments):
+    assert main(["evaluate", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_errors_by_file_type_and_element_equal_numpy(unbroken, files, capsys):
+    scores = evaluate(capsys, unbroken, files / "a.xyz", files / "b.xyz")
+    groups = {
+        "all.xyz": scores,
+        "b.xyz": scores["files"][f"{files}/b.xyz"],
+        "odd.xyz": scores["config_types"][ODD_NAME],
+    }
+    for name, record in groups.items():
+        expected = numpy_metrics(unbroken, files / name, {"energy": 0, "forces": 0, "stress": 0})
+        harness.assert_close(
+            {key: record[key] for key in expected if "_" in key}, {k: v for k, v in expected.items() if "_" in k}
+        )
+        assert record["frames"] == len(ase.io.read(files / name, ":"))
+        for symbol, errors in expected["elements"].items() if record is scores else ():
+            assert scores["elements"][symbol]["forces_rmse"] == pytest.approx(errors["forces_rmse"])
+    assert scores["worst"]["forces"][0]["frame"] == f"{files}/b.xyz, frame 3"
+
+    assert main(["evaluate", str(unbroken), str(files / "a.xyz"), str(files / "b.xyz")]) == 0
+    assert f"{1000 * scores['forces_rmse']:.2f}" in capsys.readouterr().out
+
+
+def test_predictions_are_in_input_order_and_the_same_on_three_ranks(unbroken, files, tmp_path, capsys):
+    arguments = [unbroken / "model.safetensors", files / "a.xyz", files / "b.xyz", "--set=training.max_edges=200"]
+    alone = evaluate(capsys, *arguments, "--predictions", tmp_path / "1.xyz")
+    job = harness.Job(3, "hvdtrain", "evaluate", *arguments, "--json", "--predictions", tmp_path / "3.xyz").finish()
+    harness.assert_close(json.loads(job.stdout), alone, 1e-12)
+    assert (tmp_path / "1.xyz").read_text() == (tmp_path / "3.xyz").read_text()
+
+    calculator = hvdtrain.Calculator(unbroken, device="cpu")
+    for given, written in zip(ase.io.read(files / "all.xyz", ":"), ase.io.read(tmp_path / "3.xyz", ":"), strict=True):
+        assert written.info["config_type"] == given.info["config_type"]
+        assert written.info.get("label_energy") == pytest.approx(given.calc.results.get("energy"))
+        np.testing.assert_allclose(written.positions, given.positions, atol=1e-9)
+        for name in ("energy", "forces", "stress")[: 2 + given.pbc.all()]:
+            harness.assert_close(written.calc.results[name], calculator.get_property(name, given))
+
+
+def test_predictions_never_replace_an_input(unbroken, files, capsys):
+    assert main(["evaluate", str(unbroken), str(files / "a.xyz"), "--predictions", str(files / "a.xyz")]) == 2
+    assert "would overwrite the input" in capsys.readouterr().err

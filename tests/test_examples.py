@@ -1,0 +1,85 @@
+"""The examples, with the real packages, and the public pieces that they use."""
+
+import ast
+import importlib.util
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import hvdtrain
+from tests import harness, samples
+
+ROOT = Path(__file__).parents[1]
+
+
+def require(*packages):
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        pytest.skip(f"needs {', '.join(missing)}: run `make peers`")
+
+
+@pytest.mark.parametrize(
+    ("name", "packages"),
+    [("lstm", []), ("pyg_batchnorm", ["torch_geometric"]), ("nequip_trainer", ["nequip", "torch_ema"])],
+)
+def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_path, name, packages):
+    require(*packages)
+    jobs = {n: harness.Job(n, sys.executable, ROOT / f"examples/{name}.py", tmp_path / str(n)) for n in (None, 2)}
+    alone, together = ([float(x) for x in re.findall(r"rmse (\S+)", job.finish().stdout)] for job in jobs.values())
+    assert len(alone) == 5 and alone[-1] < alone[0]
+    harness.assert_close(together, alone)
+    harness.assert_close(load_file(tmp_path / "2"), load_file(tmp_path / "None"))
+
+
+def test_two_spark_executors_equal_one_process(sample_data, tmp_path, unbroken):
+    require("pyspark", "pyarrow", "pandas")
+    if not shutil.which("java"):
+        pytest.skip("Spark needs Java")
+    (tmp_path / "c.yaml").write_text(json.dumps(samples.config(sample_data, "run")))
+    command = [sys.executable, ROOT / "examples/spark.py", "c.yaml", 2]
+    job = harness.Job(None, *command, cwd=tmp_path, env={"SPARK_LOCAL_IP": "127.0.0.1"}).finish()
+    assert "Processes: 2" in job.stdout + job.stderr and "state='finished'" in job.stdout
+    harness.assert_same_run(tmp_path / "run", unbroken)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 9])
+def test_the_sampler_gives_each_sample_to_one_rank_and_resumes(monkeypatch, ranks):
+    costs, by_rank = np.random.RandomState(0).randint(0, 50, 23), []
+    for rank in range(ranks):
+        monkeypatch.setenv("HOROVOD_RANK", str(rank))
+        monkeypatch.setenv("HOROVOD_SIZE", str(ranks))
+        sampler = hvdtrain.BalancedBatchSampler(costs, batch_size=5, seed=7)
+        by_rank.append([(batch or [], indices.tolist()) for batch, indices in sampler.steps(sampler, epoch=2)])
+        assert list(sampler) == [batch for batch, _ in by_rank[-1] if batch] and len(sampler) == len(list(sampler))
+        assert [batch or [] for batch, _ in sampler.steps(sampler, 2, start=3)] == [b for b, _ in by_rank[-1][3:]]
+    order = np.random.RandomState([7, 2]).permutation(23).tolist()
+    for step, shares in enumerate(zip(*by_rank, strict=True)):
+        assert all(indices == order[5 * step : 5 * step + 5] for _, indices in shares)
+        assert sorted(index for batch, _ in shares for index in batch) == sorted(shares[0][1])
+    assert step == 4
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import, which this check cannot follow"
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_distributed_knows_nothing_of_atoms_and_alone_imports_horovod():
+    files = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in (ROOT / "hvdtrain").rglob("*.py")}
+    reached = [name for name in files if name.startswith("hvdtrain.distributed.")]
+    for name in reached:  # grows as it goes, so indirect imports count too
+        reached += [other for other in set(imports(files[name])) if other in files and other not in reached]
+    assert "hvdtrain.tensor_files" in reached
+    forbidden = re.compile(r"(hvdtrain\.(data|models|training)|ase)\b")
+    assert [(name, other) for name in reached for other in imports(files[name]) if forbidden.match(other)] == []
+    users = {name for name, path in files.items() if any(other.startswith("horovod") for other in imports(path))}
+    assert users == {"hvdtrain.distributed.engine"}

@@ -113,7 +113,8 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
         if "HOROVOD_GPU_OPERATIONS" in switches:
             # nvcc picks its own standard, and cannot parse headers that were preprocessed for another.
             host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
-            environment |= cuda_toolkit.toolkit_environment(scratch) | {"CUDAHOSTCXX": str(host_compiler)}
+            environment |= cuda_toolkit.toolkit_environment(scratch)
+            environment["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -ccbin {host_compiler}"
         environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
         # pip's own cache would hand back a wheel built for another torch.
         options = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-binary", "horovod"]

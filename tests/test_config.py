@@ -6,6 +6,7 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.config.loading import as_yaml, load_config
+from hvdtrain.config.reference import key_tables
 from hvdtrain.config.values import seconds, unit_factor
 from hvdtrain.config.yaml_reader import YamlDocument
 
@@ -46,6 +47,8 @@ def test_files_saved_on_windows(load, encoding):
         ("model:\n\tcutoff: 4\n", r"line 5: .*tabs"),
         ("model: {cutoff: -1}\n", r"line 4: model.cutoff must be greater than 0, but is -1"),
         ("model:\n  cutoff: 4,5\n", r"line 5: model.cutoff must be a valid number"),
+        ("model: {cutoff: '4'}\n", r"line 4: .* without quotes"),
+        ("seed:\xa01\nloss: {}\n", r"no-break space"),
         ("training: {epochs: true}\n", r"line 4: training.epochs must be a valid integer"),
         ("training: {max_time: 90}\n", r"line 4: training.max_time must be a duration with its unit"),
         ("training: {max_time: 12:00}\n", r"line 4: training.max_time must be a duration"),
@@ -124,3 +127,8 @@ def test_random_damage_is_read_or_refused_but_never_crashes(load):
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
     assert load_config(path).data.train
+
+
+def test_the_reference_is_generated_from_the_schema():
+    page = (Path(__file__).parents[1] / "docs/config.md").read_text()
+    assert page.endswith(key_tables()), "run `python -m hvdtrain.config.reference docs/config.md`"

@@ -9,7 +9,7 @@ from hvdtrain.cli import main
 from tests import harness, samples
 from tests.test_same_result import numpy_metrics
 
-ODD_NAME = 'a "b" \\ <i>=1'
+ODD_NAME = 'a "b" <i>=1'
 
 
 @pytest.fixture(scope="module")

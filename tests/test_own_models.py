@@ -47,7 +47,7 @@ def test_force_training_with_batch_norm_and_an_empty_rank_equals_one_process(thr
         ({"depth": 3}, "seed=0", "unexpected keyword argument 'depth'. Check model.options"),
         ({}, "model.name=nowhere:build", "No module named 'nowhere'"),
         ({}, "model.name=json:build", "has no function or class build"),
-        ({}, "model.name=builtins:slice", "must return a torch.nn.Module|cannot be called"),
+        ({}, "model.name=operator:is_", "returned a bool. It must return a torch.nn.Module"),
         ({}, "model.name=my_model", "package.module:factory"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for Å in an ASCII locale
     words = list(sys.argv[1:] if argv is None else argv)
     command = _COMMANDS.get(words[0], train) if words else train
     parser = _main_parser() if command is train else argparse.ArgumentParser(f"hvdtrain {words.pop(0)}")

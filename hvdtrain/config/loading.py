@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -62,8 +63,12 @@ def all_keys(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tu
     """Every key of the schema, each section before its members."""
     for name, field in section.model_fields.items():
         yield (*path, name), field
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from all_keys(field.annotation, (*path, name))
+        if is_section(field):
+            yield from all_keys(field.annotation, (*path, name))  # type: ignore[arg-type]
+
+
+def is_section(field: FieldInfo) -> bool:
+    return isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -115,7 +120,9 @@ def _explain(problem: ErrorDetails, origin: str, places: dict[KeyPath, str]) -> 
         rule = "must be a section of indented `key: value` lines"
     else:
         rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    return f"{place}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}."
+    quoted_number = isinstance(problem["input"], str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", problem["input"])
+    cure = " Write a number without quotes." if quoted_number else ""
+    return f"{place}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}.{cure}"
 
 
 def _visible(text: str) -> str:

@@ -82,6 +82,10 @@ class YamlDocument:
         problem = " ".join(part for part in (error.context, error.problem) if part)
         if "\t" in line:
             cure = "YAML does not allow tabs here: use spaces."
+        elif "\xa0" in "".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1]):
+            cure = "This line or the one before has a no-break space, as from a web page. Type a plain space."
+        elif line.startswith("```"):
+            cure = "Delete the lines of backticks, which came with a copy from a web page."
         elif "alias" in problem:
             cure = "Put a pattern that starts with * in quotes."
         elif "escape" in problem:

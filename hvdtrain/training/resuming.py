@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from hvdtrain.config.loading import all_keys, as_dict
-from hvdtrain.config.schema import Config, Section
+from hvdtrain.config.loading import all_keys, as_dict, is_section
+from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.errors import InputError
 
@@ -40,8 +40,7 @@ def require_same_config(saved: Mapping[str, Any], config: Config) -> None:
     now = as_dict(config)
     for path, field in all_keys():
         name = ".".join(path)
-        is_section = isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-        if is_section or name in _MAY_CHANGE or path[0] in _MAY_CHANGE:
+        if is_section(field) or name in _MAY_CHANGE or path[0] in _MAY_CHANGE:
             continue
         # A key that is newer than the checkpoint had its default.
         old = reduce(lambda section, key: section.get(key, {}), path[:-1], saved["config"]).get(path[-1], field.default)

@@ -5,7 +5,16 @@ from importlib.resources import files
 
 from hvdtrain.kernels import formulas
 from hvdtrain.kernels.expressions import Expression, Value, in_order
-from hvdtrain.kernels.formulas import PHASES, Program
+from hvdtrain.kernels.formulas import (
+    FIRST_RECEIVES,
+    FIRST_SENDS,
+    HARMONICS,
+    PHASES,
+    SECOND_RECEIVES,
+    SECOND_SENDS,
+    WEIGHTS,
+    Program,
+)
 from hvdtrain.kernels.harmonics import Term
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 
@@ -20,9 +29,6 @@ _SPELLING = {
     "sigmoid": "1 / (1 + exponential(-{}))",
     "below_one": "(real)({} < 1)",
 }
-
-# The arrays of `formulas.path`.
-HARMONICS, WEIGHTS, FIRST_SENDS, SECOND_SENDS, FIRST_RECEIVES, SECOND_RECEIVES = range(6)
 
 
 def library_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real_bytes: int) -> str:
@@ -135,12 +141,8 @@ def _convolution(name: str, phase: str, layer: LayerLayout, channels: int) -> It
     """The forward arrays are harmonics, weights, the features of each source and each target's messages."""
     inputs = [0, channels * len(layer.paths), *(channels * source.components for source in layer.sources)]
     outputs = [channels * target.components * len(layer.paths_to(target)) for target in layer.targets]
-    # The arrays come in groups that are shaped like the inputs or like the outputs.
-    groups, read = {
-        "forward": ([inputs, outputs], 1),
-        "backward": ([inputs, outputs, inputs], 2),
-        "double_backward": ([inputs, outputs, inputs, inputs, outputs], 3),
-    }[phase]
+    groups = [inputs if like_inputs else outputs for like_inputs in formulas.ARRAY_GROUPS[phase]]
+    read = 1 + PHASES.index(phase)
     starts = [sum(map(len, groups[:n])) for n in range(len(groups))]
 
     yield f"KERNEL({name}_{phase}) {{ FOR_SHARES(rows) {{"

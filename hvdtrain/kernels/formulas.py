@@ -11,6 +11,10 @@ from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 from hvdtrain.kernels.twin import SILU_GAIN, TANH_GAIN, envelope
 
 PHASES = ("forward", "backward", "double_backward")
+# A phase's arrays come in groups, each shaped like the forward phase's inputs (True) or like its outputs.
+ARRAY_GROUPS = dict(zip(PHASES, [(True, False), (True, False, True), (True, False, True, True, False)], strict=True))
+# The arrays of `path`.
+HARMONICS, WEIGHTS, FIRST_SENDS, SECOND_SENDS, FIRST_RECEIVES, SECOND_RECEIVES = range(6)
 
 Arrays = Sequence[Sequence[Value]]
 

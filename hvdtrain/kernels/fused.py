@@ -10,19 +10,16 @@ from torch import Tensor
 from hvdtrain.kernels.autograd import Shapes, differentiable
 from hvdtrain.kernels.build import load_library
 from hvdtrain.kernels.c_source import library_source
+from hvdtrain.kernels.generated import Generated
 from hvdtrain.kernels.harmonics import nonzero_terms
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.twin import Twin
 
 VALUES_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
 
 
-class Fused(Twin):
-    """The coefficients are compiled in, so other coefficients need another instance."""
-
+class Fused(Generated):
     def __init__(self, layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> None:
-        super().__init__(layout)
-        self.dtype = dtype
+        super().__init__(layout, dtype)
         terms = {degrees: nonzero_terms(tensor) for degrees, tensor in coefficients.items()}
         self._source = library_source(layout, terms, dtype.itemsize)
         self._library = load_library(self._source)
@@ -38,38 +35,12 @@ class Fused(Twin):
         serial = "" if self._library.uses_threads() else ", on one thread as they were built without OpenMP"
         return f"fused C kernels{serial}"
 
-    def expand(self, vectors: Tensor) -> Sequence[Tensor]:
-        pairs = len(vectors)
-        shapes = [(pairs, self.layout.radial_basis), (pairs, (self.layout.l_max + 1) ** 2)]
-        return self._apply("expand", [vectors], shapes, pairs)
-
-    def silu(self, values: Tensor) -> Tensor:
-        return self._apply("silu", [values], [values.shape], values.numel())[0]
-
-    def convolve(
-        self,
-        layer: LayerLayout,
-        coefficients: Mapping[Degrees, Tensor],
-        pair_index: Tensor,
-        harmonics: Tensor,
-        weights: Tensor,
-        features: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
-        atoms, channels = features[0].shape
-        shapes = [(atoms * t.components, len(layer.paths_to(t)) * channels) for t in layer.targets]
-        name = f"convolve{self.layout.number(layer)}"
-        return self._apply(name, [harmonics, weights, *features], shapes, atoms, len(weights), pair_index)
-
     def mix_by_species(
         self, layer: LayerLayout, index: Tensor, features: Sequence[Tensor], tables: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         shapes = [(block.shape[0], table.shape[2]) for block, table in zip(features, tables, strict=True)]
         name = f"mix{self.layout.number(layer)}"
         return self._apply(name, [*features, *tables], shapes, len(index), len(tables[0]), index)
-
-    def gate(self, layer: LayerLayout, features: Sequence[Tensor]) -> Sequence[Tensor]:
-        shapes = [(block.shape[0], self.layout.channels) for block in features]
-        return self._apply(f"gate{self.layout.number(layer)}", features, shapes, len(features[0]))
 
     def _apply(
         self,
@@ -80,7 +51,6 @@ class Fused(Twin):
         others: int = 0,
         index: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """`others` counts the pairs of a convolution, or the species of a self-connection."""
         dtype = self.dtype
         for tensor in inputs:
             if tensor.dtype != dtype or not tensor.is_cpu:  # C would read the wrong memory

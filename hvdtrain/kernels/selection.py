@@ -10,6 +10,8 @@ from torch import Tensor
 from hvdtrain.errors import InputError
 from hvdtrain.kernels.build import KernelsUnavailable
 from hvdtrain.kernels.fused import Fused
+from hvdtrain.kernels.generated import Generated
+from hvdtrain.kernels.gpu import TritonFused
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 from hvdtrain.kernels.twin import Twin
 
@@ -27,13 +29,15 @@ def select_kernels(mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Te
     if mode == "torch":
         return Twin(layout)
     try:
-        if not like.is_cpu or like.dtype not in _TOLERANCES:
+        if like.device.type not in ("cpu", "cuda") or like.dtype not in _TOLERANCES:
             raise KernelsUnavailable(
-                f"They run in float32 or float64 on a CPU, and the model is {like.dtype} on {like.device}. "
-                "Set `kernels: torch` for this model."
+                f"They run in float32 or float64 on a CPU or a CUDA GPU, and the model is {like.dtype} on "
+                f"{like.device}. Set `kernels: torch` for this model."
             )
-        fused = Fused(layout, coefficients, like.dtype)
-        check_against_twin(fused, coefficients)
+        fused = (Fused if like.is_cpu else TritonFused)(layout, coefficients, like.dtype)
+        if like.is_cuda:
+            log.info("Checking the Triton kernels. For a new model shape, compiling them can take a few minutes.")
+        check_against_twin(fused, coefficients, like.device)
     except KernelsUnavailable as reason:
         if mode == "fused":
             raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
@@ -48,16 +52,20 @@ class Example(NamedTuple):
     inputs: list[Tensor]
 
 
-def examples(layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> Iterator[Example]:
+def examples(
+    layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> Iterator[Example]:
     """A small random case for every operation of a network."""
     generator = torch.Generator().manual_seed(0)
     channels = layout.channels
-    species = torch.tensor([1, 0, 1, 1])
-    pairs = torch.tensor([[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]])  # an atom's own image, a repeat, a lone atom
+    species = torch.tensor([1, 0, 1, 1], device=device)
+    pairs = torch.tensor(
+        [[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]], device=device
+    )  # an atom's own image, a repeat, a lone atom
     atoms, count = len(species), pairs.shape[1]
 
     def random(*shape: int, scale: float = 1.0) -> Tensor:
-        return (scale * torch.randn(shape, generator=generator, dtype=dtype)).requires_grad_()
+        return (scale * torch.randn(shape, generator=generator, dtype=dtype)).to(device).requires_grad_()
 
     def of_layer(layer: LayerLayout) -> Iterator[Example]:
         widths = {target: layer.blocks_before_gate(target) * channels for target in layer.targets}
@@ -92,7 +100,9 @@ def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
     leaves, results = list(example.inputs), list(example.run(kernels, example.inputs))
     collected = list(results)
     for last in (False, True):
-        weights = [torch.randn(r.shape, generator=generator, dtype=r.dtype).requires_grad_() for r in results]
+        weights = [
+            torch.randn(r.shape, generator=generator, dtype=r.dtype).to(r.device).requires_grad_() for r in results
+        ]
         total = torch.stack([(r * weight).sum() for r, weight in zip(results, weights, strict=True)]).sum()
         results = list(torch.autograd.grad(total, leaves, create_graph=not last, materialize_grads=True))
         collected += results
@@ -102,15 +112,23 @@ def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def check_against_twin(fused: Fused, coefficients: Mapping[Degrees, Tensor]) -> None:
+def check_against_twin(
+    fused: Generated, coefficients: Mapping[Degrees, Tensor], device: torch.device | str = "cpu"
+) -> None:
     twin = Twin(fused.layout)
     # Tensors that were made in inference mode cannot take part in a gradient, but their copies can.
     coefficients = {degrees: tensor.clone() for degrees, tensor in coefficients.items()}
-    for example in examples(fused.layout, coefficients, fused.dtype):
-        for actual, expected in zip(three_phases(fused, example), three_phases(twin, example), strict=True):
+    for example in examples(fused.layout, coefficients, fused.dtype, device):
+        try:
+            results = three_phases(fused, example)
+        except Exception as error:  # Triton compiles on the first call, and has errors of many kinds
+            raise KernelsUnavailable(
+                f"Their {example.name} failed: {str(error)[-300:]}. Set `kernels: torch`."
+            ) from error
+        for actual, expected in zip(results, three_phases(twin, example), strict=True):
             error = (actual - expected).abs().max().item()
             if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):
                 raise KernelsUnavailable(
-                    f"Their {example.name} differs from plain torch by {error:.1e}. Set CC to another "
-                    "C compiler, or set `kernels: torch`."
+                    f"Their {example.name} differs from plain torch by {error:.1e}. Set `kernels: torch`, or on a CPU "
+                    "set CC to another C compiler."
                 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.fused import Fused
+from hvdtrain.kernels.generated import Generated
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.kernels.selection import Mode, select_kernels
@@ -82,7 +82,7 @@ class NequIP(nn.Module):
     def use_kernels(self, mode: Mode) -> str:
         """Choose kernels for the present device, dtype and coefficients, and describe them."""
         self._kernels = select_kernels(mode, self.layout, self.coefficients.by_degrees(), self.embedding)
-        self._mode = mode if isinstance(self._kernels, Fused) else "torch"
+        self._mode = mode if isinstance(self._kernels, Generated) else "torch"
         return self._kernels.description
 
 

@@ -1,0 +1,70 @@
+"""The Triton kernels without a GPU: triton_check.py interpret | compile ARCHITECTURE...
+
+It is a program because Triton decides on import whether it interprets.
+"""
+
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.graph import Graph
+from hvdtrain.kernels.gpu import TritonFused, load_module
+from hvdtrain.kernels.selection import check_against_twin
+from hvdtrain.models.nequip import NequIP
+from hvdtrain.models.potential import Potential
+from tests import samples
+
+
+def network_and_kernels(dtype, **shape):
+    torch.manual_seed(0)
+    network = NequIP(["Cu", "Au"], 3.5, radial_hidden=[4], average_neighbours=10, dtype=dtype, **shape)
+    return network, TritonFused(network.layout, network.coefficients.by_degrees(), dtype)
+
+
+def force_loss_gradients(network, frames):
+    pairs = [find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 3.5) for atoms in frames]
+    graph = Graph.join([(atoms.numbers == 79) * 1 for atoms in frames], pairs, torch.float64)
+    prediction = Potential(network, ["Cu", "Au"], 3.5)(graph)
+    loss = prediction.energy.sum() + prediction.forces.square().sum()
+    return [prediction.forces, *torch.autograd.grad(loss, list(network.parameters()))]
+
+
+def interpret():
+    for dtype, shape in [
+        (torch.float64, {"layers": 3, "l_max": 2, "features": 3, "parity": False}),
+        (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True}),
+    ]:
+        network, kernels = network_and_kernels(dtype, **shape)
+        check_against_twin(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
+        print("agrees", shape)
+
+    # With 20 features a tile has four edges, so an atom of this crystal needs several.
+    network, kernels = network_and_kernels(torch.float64, layers=2, l_max=1, features=20, parity=False)
+    batches = [[samples.crystal(np.random.RandomState(0)), samples.dimer(9.0)], [samples.dimer(9.0)]]
+    expected = [force_loss_gradients(network, frames) for frames in batches]
+    network._kernels = kernels
+    actual = [force_loss_gradients(network, frames) for frames in batches]
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-12)
+    print("agrees in training")
+
+
+def compile_for(architectures, **shape):
+    module = load_module(network_and_kernels(torch.float32, **shape)[1]._source)
+    for name, kernel in vars(module).items():
+        for architecture in architectures if isinstance(kernel, triton.JITFunction) else ():
+            kinds = {"items": "i32", "pairs": "i32", "index": "*i64", "starts": "*i64", "visits": "*i64"}
+            source = triton.compiler.ASTSource(kernel, {n: kinds.get(n, "*fp32") for n in kernel.arg_names})
+            compiled = triton.compile(source, GPUTarget("cuda", architecture, 32))
+            assert compiled.asm["cubin"] and f"sm_{architecture}" in compiled.asm["ptx"]
+            print("compiled", name, architecture, flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "interpret":
+        interpret()
+    else:
+        compile_for(list(map(int, sys.argv[2:])), layers=2, l_max=1, features=32, parity=False)

@@ -1,0 +1,30 @@
+import importlib.util
+
+import pytest
+import torch
+
+from hvdtrain.models.nequip import NequIP
+from tests import harness
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton: run `make peers`")
+
+
+def test_the_interpreted_kernels_equal_the_twin_up_to_second_derivatives():
+    job = harness.python_job(None, "tests.programs.triton_check", "interpret", env={"TRITON_INTERPRET": "1"})
+    assert job.finish().stdout.count("agrees") == 3
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
+    job = harness.python_job(
+        None, "tests.programs.triton_check", "compile", 80, 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
+    )
+    operations = 2 + 2 * 2  # the expansion and SiLU, and two layers' gate and convolution
+    assert job.finish().stdout.count("compiled") == operations * 3 * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_kernels_pass_their_check_on_the_device(dtype):
+    shape = {"layers": 4, "l_max": 2, "features": 32, "parity": False, "radial_hidden": [64]}
+    assert "Triton" in NequIP(["H"], 5.0, **shape, average_neighbours=10, dtype=dtype).cuda().use_kernels("fused")

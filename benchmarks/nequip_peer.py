@@ -17,7 +17,7 @@ from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.nequip.network import BASIS_SCALE
 
 
-def build_peer(elements: list[str], cutoff: float, **settings: Any) -> nn.Module:
+def build_peer(elements: list[str], cutoff: float, compiled: bool = False, **settings: Any) -> nn.Module:
     """nequip's model for the arguments of hvdtrain's `NequIP`. It has one width for all hidden layers."""
     hidden = settings["radial_hidden"]
     if len(set(hidden)) > 1:
@@ -27,6 +27,7 @@ def build_peer(elements: list[str], cutoff: float, **settings: Any) -> nn.Module
     try:
         return NequIPGNNModel(
             seed=0,
+            compile_mode="compile" if compiled else "eager",
             model_dtype=str(settings["dtype"]).removeprefix("torch."),
             type_names=elements,
             r_max=cutoff,

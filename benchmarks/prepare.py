@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 from ase.build import bulk
 
+from benchmarks.common import memory
 from hvdtrain.reporting.console import table
 
 
@@ -67,13 +68,6 @@ def rank_main(config: str) -> None:
     hvdtrain.train(config)
 
 
-def private_bytes(process: psutil.Process) -> int:
-    try:
-        return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0])
-    except (OSError, IndexError):
-        return 0
-
-
 def launch(ranks: int, data: Path, scratch: Path, cold: bool) -> dict[str, float]:
     for folder in ("run", "cache")[: 1 + cold]:
         shutil.rmtree(scratch / folder, ignore_errors=True)
@@ -92,7 +86,7 @@ def launch(ranks: int, data: Path, scratch: Path, cold: bool) -> dict[str, float
         while job.poll() is None:
             if time.time() - started < 30:
                 workers = job.children(recursive=True)
-            peak = max([peak, *map(private_bytes, workers)])
+            peak = max([peak, *(memory(worker, "RssAnon") for worker in workers)])
             time.sleep(0.1)
     output = (scratch / "log").read_text()
     if job.returncode:

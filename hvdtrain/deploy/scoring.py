@@ -65,7 +65,7 @@ class Scores:
         parts = ranks.gather(self._worst)
         result["worst"] = {
             quantity: [
-                {"frame": self._store.locate(row), "rmse": _finite(rmse)}
+                {"frame": self._store.locate(int(row)), "rmse": _finite(rmse)}
                 for rmse, row in heapq.nlargest(
                     WORST_FRAMES, (tuple(item) for part in parts for item in part[quantity])
                 )

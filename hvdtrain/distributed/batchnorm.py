@@ -82,7 +82,7 @@ class _Sum(torch.autograd.Function):
         return sums[: len(values)].to(values.device)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Sum.apply(gradient, -abs(context.tag)), None
 
 

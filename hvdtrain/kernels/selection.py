@@ -121,10 +121,10 @@ def check_against_twin(
     for example in examples(fused.layout, coefficients, fused.dtype, device):
         try:
             results = three_phases(fused, example)
-        except Exception as error:  # Triton compiles on the first call, and has errors of many kinds
+        except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
             raise KernelsUnavailable(
-                f"Their {example.name} failed: {str(error)[-300:]}. Set `kernels: torch`."
-            ) from error
+                f"Their {example.name} failed: {str(failure)[-300:]}. Set `kernels: torch`."
+            ) from failure
         for actual, expected in zip(results, three_phases(twin, example), strict=True):
             error = (actual - expected).abs().max().item()
             if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):

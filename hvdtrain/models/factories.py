@@ -4,7 +4,6 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,9 @@ def _find(name: str) -> Callable[..., Any]:
         raise InputError(
             f"The model {name} cannot be imported: {error}. Install that, or work in the folder that holds it."
         ) from None
-    factory: Any = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    factory: Any = module
+    for part in attribute.split("."):
+        factory = getattr(factory, part, None)
     if not callable(factory):
         where = getattr(module, "__file__", None) or module_name
         raise InputError(f"The model is {name}, but {where} has no function or class {attribute}. Check model.name.")

@@ -51,6 +51,7 @@ class Mace(nn.Module):
                 avg_num_neighbors=average_neighbours,
                 atomic_numbers=[atomic_numbers[symbol] for symbol in elements],
                 correlation=correlation,
+                use_reduced_cg=False,
                 gate=torch.nn.functional.silu,
                 radial_MLP=radial_hidden,
             )

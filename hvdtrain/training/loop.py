@@ -15,6 +15,7 @@ from hvdtrain.data.store import FrameSet
 from hvdtrain.errors import ExplainedError, Interruption
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.ranks import RankHooks
+from hvdtrain.reporting import timing
 from hvdtrain.reporting.console import error_summary
 from hvdtrain.reporting.progress import Progress
 from hvdtrain.training.evaluation import edges_per_batch, predict
@@ -48,6 +49,7 @@ class Loop:
         self._steps_per_epoch = plan.steps_per_epoch(dataset.train, config.training.batch_size)
         self._stepper = Stepper(config, state, self._build, ranks, self._steps_per_epoch * config.training.epochs)
         self._last_save = time.monotonic()
+        self._advised = False
 
     def reason_to_finish(self) -> str | None:
         training, position = self._config.training, self._state.position
@@ -152,7 +154,12 @@ class Loop:
         head = {"epoch": epoch, "step": state.position.step, "split": "train"}
         spent = state.stopwatch.mean_over(self._ranks)
         rate = self._stepper.learning_rate(state.position.step - 1)
-        return head | {"seconds": sum(spent.values()), "lr": rate} | state.metrics.summary(self._ranks)
+        errors = state.metrics.summary(self._ranks)
+        shares = timing.timing_record(spent, errors["frames"])
+        if epoch > 1 and not self._advised and (advice := timing.advice(shares)):  # the first epoch warms up
+            log.warning("%s", advice)
+            self._advised = True
+        return head | {"seconds": sum(spent.values()), "lr": rate} | errors | {"timing": shares}
 
     def _evaluate(self, frames: FrameSet, split: str, epoch: int) -> dict[str, Any]:
         state, started = self._state, time.perf_counter()
@@ -161,7 +168,7 @@ class Loop:
         limit = edges_per_batch(state.weights.flat.device, self._config.training.max_edges)
         parts = plan.micro_batches(frames[self._ranks.share(plan.costs(frames))], limit)
         for batch, prediction in predict(state.model, parts, self._build):
-            metrics.add(prediction_errors(prediction, batch), batch)
+            metrics.add(prediction_errors(prediction, batch).cpu().numpy(), batch)
             if reason := self._stops.urgent_reason():  # a long validation must not use up the grace period
                 break
         reasons = self._ranks.gather(reason, patient=False)

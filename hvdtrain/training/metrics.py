@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch_runstats import RunningStats
 
 from hvdtrain.data.batches import Batch
@@ -31,11 +30,11 @@ class Metrics:
         self._stats.to(dtype=torch.float64)
         self._pending: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add(self, errors: Tensor, batch: Batch) -> None:
+    def add(self, errors: np.ndarray, batch: Batch) -> None:
         bins = np.take([_ENERGY, _FORCES, _STRESS], batch.quantities)
         bins[batch.quantities == 1] += batch.species.repeat(3)
         keep, frames = batch.labelled, np.zeros(len(batch.frames))
-        self._pending.append((errors.cpu().numpy()[keep], batch.weights[keep], bins[keep]))
+        self._pending.append((errors[keep], batch.weights[keep], bins[keep]))
         self._pending.append((frames, frames, np.full(len(frames), _FRAMES)))
         if len(self._pending) >= 2 * _BATCHES_PER_UPDATE:
             self._update()

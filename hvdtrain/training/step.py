@@ -54,18 +54,23 @@ class Stepper:
         statistics = [buffer.clone() for buffer in self._running_statistics]
         flat.grad, errors = self._gradient(batches)
         own_norm = torch.linalg.vector_norm(flat.grad)  # shows later whether a NaN came from this rank
+        if flat.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
+            torch.cuda.current_stream().synchronize()
         state.stopwatch.lap("compute")
         sums = self._ranks.reduce_gradients(state.optimizer, flags())
         state.stopwatch.lap("waiting")
 
-        norm = torch.linalg.vector_norm(flat.grad).item()
+        # The step's only transfer to the host, made while the device is idle.
+        results = torch.cat([torch.linalg.vector_norm(flat.grad)[None], *errors]).cpu().numpy()
+        _, *host_errors, _ = np.split(results, np.cumsum([1, *map(len, errors)]))
+        norm = float(results[0])
         if skipped := not math.isfinite(norm):
             for buffer, before in zip(self._running_statistics, statistics, strict=True):
                 buffer.copy_(before)
-            self._skip(batches, errors, own_norm)
+            self._skip(batches, host_errors, own_norm)
         else:
             self._update(norm)
-            for batch, error in zip(batches, errors, strict=True):
+            for batch, error in zip(batches, host_errors, strict=True):
                 state.metrics.add(error, batch)
         state.position.step += 1
         state.position.batch += 1
@@ -93,7 +98,7 @@ class Stepper:
         state.ema.update()
         state.position.skipped_in_a_row = 0
 
-    def _skip(self, batches: Sequence[Batch], errors: Sequence[Tensor], own_norm: Tensor) -> None:
+    def _skip(self, batches: Sequence[Batch], errors: Sequence[np.ndarray], own_norm: Tensor) -> None:
         position = self._state.position
         own = [] if own_norm.isfinite() else [n for pair in zip(batches, errors, strict=True) for n in _suspects(*pair)]
         names = [name for part in self._ranks.gather(own[:_MOST_FRAMES_NAMED]) for name in part]
@@ -108,7 +113,7 @@ class Stepper:
             )
 
 
-def _suspects(batch: Batch, errors: Tensor) -> list[str]:
+def _suspects(batch: Batch, errors: np.ndarray) -> list[str]:
     """The frames whose prediction is not finite, or all of them if only the backward pass failed."""
-    bad = np.unique(batch.owners()[~errors.isfinite().cpu().numpy()])
+    bad = np.unique(batch.owners()[~np.isfinite(errors)])
     return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if len(bad) else slice(None)]]

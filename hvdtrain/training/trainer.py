@@ -18,6 +18,7 @@ from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.console import start_logging
 from hvdtrain.reporting.data_summary import log_dataset
 from hvdtrain.training import resuming
+from hvdtrain.training.allocator import keep_freed_memory
 from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.run_folder import RunFolder
@@ -51,6 +52,7 @@ class Trainer(RankHooks):
         """Train, or resume, until the run is finished or is asked to stop."""
         with catching_signals(), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._folder.release)
+            keep_freed_memory()
             stops = self._stop_requests()
             saved = self._newest_checkpoint()
             self._earlier_status = self._folder.read_status()

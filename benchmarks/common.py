@@ -1,0 +1,46 @@
+"""The reference models, the real data, and watching a job's memory."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+CUTOFF = 5.0
+_BOTH = {"layers": 4, "features": 32, "radial_hidden": [64, 64]}
+MODELS = {"S": _BOTH | {"l_max": 1, "parity": True}, "M": _BOTH | {"l_max": 2, "parity": False}}
+_FILES = {"3bpa": "3bpa/train_300K.xyz", "mptrj": "materials/mptrj-random-1k.xyz"}
+
+
+def data_file(name: str) -> Path:
+    path = Path(os.environ.get("HVDTRAIN_DATA", "."), _FILES[name]).absolute()
+    if not path.is_file():
+        sys.exit(f"{path} does not exist. Set HVDTRAIN_DATA to the folder that holds {_FILES[name]}.")
+    return path
+
+
+def run_job(command: Sequence[object], folder: Path, threads: int = 1) -> tuple[str, int]:
+    """The job's output, and the largest peak resident memory of any of its processes, in bytes."""
+    root = str(Path(__file__).parents[1])
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": root}
+    peak = 0
+    with (folder / "log").open("w") as log:
+        job = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        while job.poll() is None:
+            peak = max([peak, *(memory(process, "VmHWM") for process in (job, *job.children(recursive=True)))])
+            time.sleep(1)
+    output = (folder / "log").read_text()
+    if job.returncode:
+        sys.exit(output)
+    return output, peak
+
+
+def memory(process: psutil.Process, field: str) -> int:
+    """A field of Linux's /proc/PID/status, in bytes."""
+    try:
+        return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split(f"{field}:")[1].split()[0])
+    except (OSError, IndexError):
+        return 0

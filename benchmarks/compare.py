@@ -1,0 +1,131 @@
+"""Runs hvdtrain and its peers in turn, and writes table.md and plot.png. Run `make peers` first.
+
+HVDTRAIN_DATA=FOLDER python -m benchmarks.compare OUTPUT [--device cuda] [--parts step compiled ...]
+
+Results are kept in OUTPUT/results.json, so parts can be run one at a time.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import epochs, projection, step_time
+from benchmarks.common import MODELS
+
+MACE_PYTHON = Path(__file__).parents[1] / ".venv-mace/bin/python"
+
+
+def steps(names: list[str], device: str) -> dict[str, Any]:
+    return {model: step_time.median_step_seconds(model, [step_time.OURS, *names], device) for model in MODELS}
+
+
+def measure_step(device: str) -> dict[str, Any]:
+    difference = max(step_time.largest_difference(model, device) for model in MODELS)
+    if not difference < 1e-6:
+        raise SystemExit(f"The two packages differ by {difference:.1e}, so their times cannot be compared.")
+    names = [step_time.EAGER, step_time.SAME_ALLOCATOR]
+    if device == "cuda":
+        names[1:] = [step_time.OPEN_EQUIVARIANCE] if importlib.util.find_spec("openequivariance") else []
+    rates = {"flops": step_time.dense_flops("M"), "peak": step_time.peak_flops()} if device == "cpu" else {}
+    return {"difference": difference, "seconds": steps(names, device)} | rates
+
+
+def measure_scaling(device: str) -> dict[str, list[float]]:
+    config = epochs.model_m("mptrj", 2 * projection.FRAMES_PER_RANK, 1, device)
+    turns = [[epochs.hvdtrain_epoch(ranks, config).seconds for ranks in (1, 2)] for _ in range(3)]
+    return {"one": [one for one, _ in turns], "two": [two for _, two in turns]}
+
+
+PARTS = {
+    "step": measure_step,
+    "compiled": lambda device: steps([step_time.COMPILED], device),
+    "epoch": lambda device: {
+        "ours": epochs.hvdtrain_epoch(2, epochs.model_m("mptrj", 8, 1, device))._asdict(),
+        "nequip": epochs.nequip_epoch(2, 8, device)._asdict(),
+    },
+    "scaling": measure_scaling,
+    "overhead": lambda device: epochs.hvdtrain_epoch(2, epochs.model_m("3bpa", 10, 6, device)).timing,
+    "mace": lambda device: epochs.mace_epochs(MACE_PYTHON, device),
+}
+
+
+def comparisons(results: dict[str, Any]) -> Iterator[tuple[str, float, float, str]]:
+    """What is compared, hvdtrain's figure, the other's, and their unit."""
+    for by_model in (results.get("step", {}).get("seconds", {}), results.get("compiled", {})):
+        for model, seconds in by_model.items():
+            for name in list(seconds)[1:]:
+                yield f"Step of {model}, against {name}", 1e3 * seconds[step_time.OURS], 1e3 * seconds[name], "ms"
+    if epoch := results.get("epoch"):
+        ours, theirs = epoch["ours"], epoch["nequip"]
+        yield "Epoch of M on mptrj, 2 ranks, against nequip's 2", ours["seconds"], theirs["seconds"], "s"
+        yield "Peak memory of a rank in that epoch", ours["memory"] / 1e6, theirs["memory"] / 1e6, "MB"
+    if scaling := results.get("scaling"):
+        yield "Epoch of M on mptrj, 2 ranks, against 1", *(statistics.median(scaling[n]) for n in ("two", "one")), "s"
+    if mace := results.get("mace"):
+        yield "Epoch of MACE, against mace_run_train", *mace, "s"
+
+
+def report(results: dict[str, Any], projected: dict[str, list[float]]) -> Iterator[str]:
+    yield "| Measure | hvdtrain | Other | Ratio |\n|---|--:|--:|--:|"
+    for name, ours, theirs, unit in comparisons(results):
+        yield f"| {name} | {ours:,.1f} {unit} | {theirs:,.1f} {unit} | {theirs / ours:.2f}× |"
+    if step := results.get("step"):
+        yield f"\nLargest difference from nequip's energies and forces in float64: {step['difference']:.0e}."
+        if "peak" in step:
+            rate = step["flops"] / step["seconds"]["M"][step_time.OURS]
+            yield f"A step of M reaches {rate / step['peak']:.0%} of the peak of {step['peak'] / 1e9:.0f} GFLOP/s."
+    if shares := results.get("overhead"):
+        parts = ", ".join(f"{name} {shares[name]:.1%}" for name in ("data", "waiting", "update"))
+        yield f"\nOutside forward and backward, M on 3BPA, 2 ranks: {1 - shares['compute']:.1%} ({parts})."
+    if projected:
+        yield f"\n| Projected efficiency | {' | '.join(map(str, projection.RANK_COUNTS))} |"
+        yield "|---" + "|--:" * len(projection.RANK_COUNTS) + "|"
+        yield from (f"| {name} | {' | '.join(f'{v:.0%}' for v in values)} |" for name, values in projected.items())
+
+
+def plot(results: dict[str, Any], projected: dict[str, list[float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    bars, curves = figure.subplots(1, 2)
+    rows = list(comparisons(results))[::-1]
+    bars.bar_label(bars.barh([row[0] for row in rows], [row[2] / row[1] for row in rows]), fmt="%.1f×", padding=2)
+    bars.set(title="Measured", xlabel="other over hvdtrain (more is better)", xmargin=0.15)
+    bars.tick_params(axis="y", labelsize=8)
+    for name, values in projected.items():
+        curves.plot(projection.RANK_COUNTS, values, "--", label=f"{name} (projection)")
+    if projected:
+        one, two = (statistics.median(results["scaling"][n]) for n in ("one", "two"))
+        curves.plot(2, one / two / 2, "ko", label="measured")
+        curves.set(xscale="log", xticks=projection.RANK_COUNTS, xticklabels=projection.RANK_COUNTS, ylim=(0, 1))
+        curves.set(title="Scaling at 8 frames per rank", xlabel="ranks", ylabel="efficiency")
+        curves.minorticks_off()
+        curves.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="with cuda, two ranks need two GPUs")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    saved = arguments.output / "results.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+    for part in arguments.parts:
+        results[part] = PARTS[part](arguments.device)
+        saved.write_text(json.dumps(results, indent=2))
+    projected = projection.efficiencies(statistics.median(results["scaling"]["one"])) if "scaling" in results else {}
+    table = "\n".join(report(results, projected)) + "\n"
+    (arguments.output / "table.md").write_text(table)
+    plot(results, projected, arguments.output / "plot.png")
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Whole epochs, each trainer run by its own command, with one thread per process."""
+
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from datetime import datetime
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ase.io
+import yaml
+
+from benchmarks.common import CUTOFF, MODELS, data_file, run_job
+
+
+class Epoch(NamedTuple):
+    seconds: float  # of the training steps
+    memory: int = 0  # the largest peak of a process, in bytes
+    timing: dict[str, float] | None = None
+    with_validation: float = 0.0
+
+
+def hvdtrain_epoch(ranks: int, config: dict[str, Any], python: str = sys.executable) -> Epoch:
+    """The median epoch, without the first if there are several."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.yaml").write_text(json.dumps(config | {"output": "run"}))
+        launcher = [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", ranks] if ranks > 1 else []
+        _, memory = run_job([*launcher, python, "-m", "hvdtrain", "config.yaml"], folder)
+        records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    train = [record for record in records if record["split"] == "train"]
+    middle = sorted(train[1:] or train, key=lambda record: record["seconds"])[len(train[1:]) // 2]
+    whole = sum(record["seconds"] for record in records if record["epoch"] == middle["epoch"])
+    return Epoch(middle["seconds"], memory, middle["timing"], whole)
+
+
+def model_m(data: str, batch_size: int, epochs: int, device: str) -> dict[str, Any]:
+    return {
+        "device": device,
+        "data": {"train": str(data_file(data)), "validation": 0},
+        "model": MODELS["M"] | {"cutoff": CUTOFF, "kernels": "fused"},
+        "loss": {"stress": float(data == "mptrj")},
+        "optimizer": {"lr": 0.01},
+        "training": {"batch_size": batch_size, "epochs": epochs},
+    }
+
+
+def epoch_timer() -> Any:
+    """A Lightning callback, which nequip's config names."""
+    from lightning import Callback
+
+    class EpochTimer(Callback):
+        def on_train_epoch_start(self, *_: Any) -> None:
+            self.started = time.perf_counter()
+
+        def on_train_epoch_end(self, *_: Any) -> None:
+            print(f"EPOCH {time.perf_counter() - self.started}", flush=True)
+
+    return EpochTimer()
+
+
+def nequip_epoch(ranks: int, batch_size: int, device: str) -> Epoch:
+    """`nequip-train` on mptrj with stress and EMA, under its own distributed strategy, without validation."""
+    path, shape = str(data_file("mptrj")), MODELS["M"]
+    elements = sorted({symbol for atoms in ase.io.iread(path) for symbol in atoms.symbols})
+    loader = {"_target_": "torch.utils.data.DataLoader", "batch_size": batch_size // ranks}
+    config = {
+        "run": ["train"],
+        "data": {
+            "_target_": "nequip.data.datamodule.ASEDataModule",
+            "seed": 0,
+            "train_file_path": path,
+            "val_file_path": path,
+            "transforms": [
+                {"_target_": "nequip.data.transforms.ChemicalSpeciesToAtomTypeMapper", "model_type_names": elements},
+                {"_target_": "nequip.data.transforms.NeighborListTransform", "r_max": CUTOFF},
+            ],
+            "train_dataloader": loader | {"shuffle": True},
+            "val_dataloader": loader,
+        },
+        "trainer": {
+            "_target_": "lightning.Trainer",
+            "accelerator": device,
+            "devices": ranks,
+            "strategy": {"_target_": "nequip.train.SimpleDDPStrategy"},
+            "max_epochs": 1,
+            "limit_val_batches": 0,
+            "logger": False,
+            "enable_progress_bar": False,
+            "callbacks": [{"_target_": "benchmarks.epochs.epoch_timer"}],
+        },
+        "training_module": {
+            "_target_": "nequip.train.EMALightningModule",
+            "loss": {"_target_": "nequip.train.EnergyForceStressLoss"},
+            "val_metrics": {"_target_": "nequip.train.EnergyForceStressMetrics"},
+            "optimizer": {"_target_": "torch.optim.Adam", "lr": 0.01},
+            "model": {
+                "_target_": "nequip.model.NequIPGNNModel",
+                "seed": 0,
+                "model_dtype": "float32",
+                "type_names": elements,
+                "r_max": CUTOFF,
+                "num_layers": shape["layers"],
+                "l_max": shape["l_max"],
+                "parity": shape["parity"],
+                "num_features": shape["features"],
+                "radial_mlp_depth": len(shape["radial_hidden"]),
+                "radial_mlp_width": shape["radial_hidden"][0],
+                "avg_num_neighbors": 36.0,
+                "per_type_energy_scales": 1.0,
+                "per_type_energy_shifts": -6.0,
+            },
+        },
+    }
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(config))))
+        output, memory = run_job([Path(sys.executable).with_name("nequip-train"), "-cn", "config.yaml"], Path(name))
+    return Epoch(max(map(float, re.findall(r"EPOCH (\d+\.\d+)", output))), memory)
+
+
+def mace_epochs(python: Path, device: str) -> tuple[float, float]:
+    """Seconds for an epoch and its validation in hvdtrain and in `mace_run_train`: 32x0e+32x1o on 100 3BPA frames."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, frames = Path(name), ase.io.read(data_file("3bpa"), ":110")
+        ase.io.write(folder / "train.xyz", frames[:100])
+        ase.io.write(folder / "valid.xyz", frames[100:])
+        config = {
+            "device": device,
+            "data": {"train": f"{folder}/train.xyz", "validation": f"{folder}/valid.xyz"},
+            "model": {"name": "mace", "cutoff": CUTOFF, "features": 32, "l_max": 1},
+            "optimizer": {"lr": 0.01},
+            "training": {"batch_size": 5, "epochs": 4},
+        }
+        ours = hvdtrain_epoch(1, config, str(python)).with_validation
+        options = (
+            "--name=peer --train_file=train.xyz --valid_file=valid.xyz --energy_key=energy --forces_key=forces "
+            f"--E0s=average --hidden_irreps=32x0e+32x1o --r_max={CUTOFF} --batch_size=5 --max_num_epochs=4 --ema "
+            f"--eval_interval=1 --default_dtype=float32 --device={device} --plot=False"
+        )
+        output, _ = run_job([python, "-m", "mace.cli.run_train", *options.split()], folder)
+    ends = [datetime.fromisoformat(stamp) for stamp in re.findall(r"(?m)^(\S+ \S+) INFO: Epoch \d+:", output)]
+    return ours, statistics.median((end - start).total_seconds() for start, end in pairwise(ends))

@@ -78,13 +78,14 @@ def load_dataset(config: Config, ranks: RankHooks, heartbeat: Callable[[], None]
 
 
 def split_off(frames: FrameSet, fraction: float, seed: int) -> tuple[FrameSet, FrameSet]:
-    """Training and validation frames. Training keeps at least one frame of every element."""
+    """Training and validation frames. Training keeps at least one frame of every element and label."""
     if not fraction:
         return frames, frames[:0]
     wanted = max(1, round(fraction * len(frames)))
     shuffled = frames[np.random.RandomState(seed).permutation(len(frames))]
     # Validation takes from the end, so it seldom has to step around the first frame of an element.
     needed = list(shuffled.first_frames_by_element().values())
+    needed += [shuffled.rows[has.argmax()] for has in shuffled.column("labelled").T if has.any()]
     spare = shuffled.rows[~np.isin(shuffled.rows, needed)]
     held_out = np.zeros(len(frames.store.index), dtype=bool)
     held_out[spare[-wanted:]] = True

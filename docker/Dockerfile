@@ -12,7 +12,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 trainer \
     && install -d -o trainer /opt/hvdtrain /work
 
-USER trainer
+USER 1000
 ARG HOROVOD=--cpu
 # The index of PyTorch's CPU wheels makes the CPU image several GB smaller.
 ARG TORCH_INDEX=

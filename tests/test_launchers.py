@@ -133,3 +133,12 @@ def test_a_failed_job_is_not_requeued(slurm, config, tmp_path):
 def test_doctor_has_a_row_for_each_rank_under_srun(slurm):
     output = slurm("srun", "--nodes=2", "--ntasks=3", "hvdtrain", "doctor", "--interface=lo")
     assert re.findall(rf"(?m)^(\d) +{re.escape(socket.gethostname())} +(?:cpu|cuda)", output) == ["0", "1", "2"]
+
+
+def test_the_chosen_interface_is_used_although_the_host_name_has_no_address():
+    if os.geteuid() or harness.Job(None, "unshare", "--uts", "true").finish(None).process.returncode:
+        pytest.skip("needs root, to change the host name in a namespace")
+    script = "hostname nowhere.invalid && exec hvdtrain doctor --interface lo"
+    ranks = [{"RANK": rank, "WORLD_SIZE": "2", "HVDTRAIN_JOB_ID": "nameless"} for rank in "01"]
+    jobs = [harness.Job(None, "unshare", "--uts", "sh", "-c", script, env=env) for env in ranks]
+    assert "right sum on all 2 ranks" in "".join(job.finish().stdout for job in jobs)

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command is train:
             _refuse_misspelt_command(arguments.config)
         return command.run(arguments)
+    except BrokenPipeError:  # as in `hvdtrain check config.yaml --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (Exception, KeyboardInterrupt) as error:
         if is_one_of_several():
             from hvdtrain.distributed.failures import end_rank

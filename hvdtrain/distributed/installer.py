@@ -1,4 +1,4 @@
-"""Building Horovod's unchanged source package for the installed torch.
+"""Building Horovod's source package for the installed torch.
 
 Horovod 0.28.1 compiles as C++14 and torch's headers need a newer standard. Raising it for the torch target
 alone fails at link time, because the bundled Gloo must match. So a compiler wrapper raises it for all.
@@ -22,16 +22,15 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.distributed import cuda_toolkit
+from hvdtrain.distributed import cuda_toolkit, horovod_source
 from hvdtrain.distributed.devices import usable_cores
+from hvdtrain.distributed.horovod_source import HOROVOD
 from hvdtrain.distributed.pip_calls import pip, pip_command
 from hvdtrain.errors import ExplainedError, InputError
 from hvdtrain.files import FileLock, cache_folder, explained_write, write_atomically
 from hvdtrain.reporting.progress import Progress
 
 log = logging.getLogger(__name__)
-
-HOROVOD = "horovod==0.28.1"
 
 _NEEDS = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml", "setuptools", "wheel")
 _COMPILER_FLAGS = "-std=c++20 -g0 -w -include cstdint"
@@ -51,7 +50,7 @@ def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:
     switches = _SWITCHES | {"HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI": "1"}
     switches |= cuda_toolkit.nccl_switches() if nccl else {}
     log.info("Horovod with Gloo%s%s.", ", NCCL" * nccl, ", MPI" * mpi)
-    folder = cache_folder("horovod") / _build_name(switches, _mpi_identity() if mpi else None)
+    folder = cache_folder("horovod") / _build_name(switches, horovod_source.changes(nccl), mpi and _mpi_identity())
     with explained_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
@@ -65,9 +64,9 @@ def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:
         pip("install", "--no-deps", "--force-reinstall", str(wheel))
 
 
-def _build_name(switches: dict[str, str], mpi: str | None) -> str:
+def _build_name(*choices: object) -> str:
     """Differs whenever a wheel could not be reused."""
-    facts = [HOROVOD, _COMPILER_FLAGS, switches, mpi, torch.version.git_version, platform.libc_ver()]
+    facts = [HOROVOD, _COMPILER_FLAGS, choices, torch.version.git_version, platform.libc_ver()]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
 
@@ -110,15 +109,15 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
         wrapper = _script(scratch / "c++", f'exec {shlex.join(compiler)} "$@" {_COMPILER_FLAGS}')
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
         environment |= switches | {"CXX": str(wrapper), "HOROVOD_CMAKE": _cmake(scratch)}
-        if "HOROVOD_GPU_OPERATIONS" in switches:
+        if nccl := "HOROVOD_GPU_OPERATIONS" in switches:
             # nvcc picks its own standard, and cannot parse headers that were preprocessed for another.
             host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
             environment |= cuda_toolkit.toolkit_environment(scratch)
             environment["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -ccbin {host_compiler}"
         environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
-        # pip's own cache would hand back a wheel built for another torch.
-        options = ["--no-build-isolation", "--no-deps", "--no-cache-dir", "--no-binary", "horovod"]
-        _run_build([*pip_command(), "wheel", "-v", *options, "-w", str(scratch), HOROVOD], environment, log_file)
+        source = horovod_source.fetch(scratch, nccl)
+        options = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
+        _run_build([*pip_command(), "wheel", "-v", *options, "-w", str(scratch), str(source)], environment, log_file)
         built = next(scratch.glob("horovod-*.whl"))
         write_atomically(folder / built.name, built.read_bytes())
     return folder / built.name

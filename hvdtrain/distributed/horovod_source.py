@@ -1,0 +1,46 @@
+"""Horovod's source package, with the few lines changed that no setting can reach."""
+
+import tarfile
+from pathlib import Path
+
+from hvdtrain.distributed.pip_calls import pip
+from hvdtrain.errors import ExplainedError
+
+HOROVOD = "horovod==0.28.1"
+
+Change = tuple[str, str, str]  # the file, the old text and the new
+
+# The connections that carry the traffic ignore the chosen interface and use the host name's address. That is the
+# wrong network on many clusters, and a crash where the name resolves to loopback or to nothing.
+_USE_THE_CHOSEN_INTERFACE: Change = (
+    "horovod/common/gloo/gloo_context.cc",
+    "  attr device_attr;\n  device_attr.iface = gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
+    "  auto dev = CreateDevice(device_attr);\n\n  global_ctx = global_context.ctx;",
+    "  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;\n  device_attr.ai_family = AF_UNSPEC;\n"
+    "  auto dev = CreateDevice(device_attr);\n\n  global_ctx = global_context.ctx;",
+)
+# Even without NCCL, the build takes up any CUDA toolkit that it finds, and fails if that does not suit torch.
+_LEAVE_CUDA_OUT: list[Change] = [
+    ("CMakeLists.txt", "\nif(CMAKE_CUDA_COMPILER)\n", "\nif(FALSE)\n"),
+    ("cmake/Modules/FindPytorch.cmake", 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)', "set(Pytorch_CUDA FALSE)"),
+]
+
+
+def changes(nccl: bool) -> list[Change]:
+    return [_USE_THE_CHOSEN_INTERFACE, *([] if nccl else _LEAVE_CUDA_OUT)]
+
+
+def fetch(scratch: Path, nccl: bool) -> Path:
+    """The folder of the changed source."""
+    pip("download", "--no-build-isolation", "--no-deps", "--no-binary", "horovod", "-d", str(scratch), HOROVOD)
+    archive = next(scratch.glob("horovod-*.tar.gz"))
+    with tarfile.open(archive) as package:
+        package.extraction_filter = getattr(tarfile, "data_filter", None)  # it came in Python 3.11.4
+        package.extractall(scratch)
+    source = scratch / archive.name.removesuffix(".tar.gz")
+    for name, old, new in changes(nccl):
+        text = (source / name).read_text()
+        if text.count(old) != 1:
+            raise ExplainedError(f"{name} in {archive.name} is not that of Horovod's release. Check pip's index.")
+        (source / name).write_text(text.replace(old, new))
+    return source

@@ -1,6 +1,5 @@
 """A frame as a reader finds it, and as it is once understood."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,8 @@ import numpy as np
 QUANTITIES = ("energy", "forces", "stress")
 
 MAX_ATOMS = 1_000_000
+
+_AS_PLAIN_NUMBERS = str.maketrans("[]{},Dd−", "     ee-")
 
 
 class FrameError(Exception):
@@ -56,4 +57,4 @@ def split_numbers(text: str) -> list[str]:
     """The numbers in `1 2`, `[1, 2]`, `_JSON [[1], [2]]` or Fortran's `1.0D+00`, in a form that float() reads."""
     if "_" in text.removeprefix("_JSON"):  # Python would read 1_0 as ten
         raise ValueError(text)
-    return re.sub(r"^_JSON|[\[\]{},]", " ", text).replace("D", "e").replace("d", "e").replace("−", "-").split()
+    return text.removeprefix("_JSON").translate(_AS_PLAIN_NUMBERS).split()

@@ -178,7 +178,7 @@ def _geometry(raw: RawFrame, length: float) -> tuple[np.ndarray, np.ndarray]:
     if raw.positions.shape != (atoms, 3) or raw.cell.shape != (3, 3):
         raise FrameError(f"its positions have shape {raw.positions.shape} for {atoms} atoms. Write it again.")
     positions, cell = (
-        np.multiply(raw.positions, length, dtype=float),
+        np.multiply(raw.positions, length, dtype=float, order="C"),
         np.multiply(raw.cell, length, dtype=float),
     )
     if not (np.abs(positions).max() < _LARGEST_COORDINATE and np.abs(cell).max() < _LARGEST_COORDINATE):

@@ -22,8 +22,11 @@ def find_pairs(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff:
     return Pairs(*_search(positions, cell, pbc, cutoff, "PD"))
 
 
-def pair_distances(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> np.ndarray:
-    return _search(positions, cell, pbc, cutoff, "d")[0]
+def edges_and_closest_pair(
+    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
+) -> tuple[int, float]:
+    (distances,) = _search(positions, cell, pbc, cutoff, "d")
+    return 2 * len(distances), distances.min(initial=np.inf)
 
 
 def cell_volume(cell: np.ndarray) -> float:

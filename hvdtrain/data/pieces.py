@@ -1,19 +1,19 @@
 """Parsing one piece of input into rows of the store. Pieces are the unit of work that ranks share."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers
-from hvdtrain.data.frames import FrameError
+from hvdtrain.data.frames import Frame, FrameError
 from hvdtrain.data.labels import Labeller
-from hvdtrain.data.neighbours import pair_distances
+from hvdtrain.data.neighbours import edges_and_closest_pair
 from hvdtrain.data.readers.extxyz import can_split
 from hvdtrain.data.sources import Source
 from hvdtrain.data.store import INDEX_ROW, table_rows
@@ -23,6 +23,9 @@ _LARGEST_PIECE = 16_000_000  # bytes
 _SMALLEST_PIECE = 250_000
 _PIECES_PER_RANK = 8
 _ROWS_PER_WRITE = 256
+_FRAMES_PER_BURST = 32
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,16 +70,11 @@ def parse_piece(
         rows.clear()
 
     try:
-        for raw in readers.read(path, settings, span):
-            frame = labeller.interpret(raw)
-            distances = pair_distances(frame.positions, frame.cell, frame.pbc, cutoff)
-            if (closest := distances.min(initial=np.inf)) < OVERLAP_DISTANCE:
-                raise FrameError(
-                    f"two atoms overlap, {closest:.3f} Å apart. Remove the frame, or check its cell and "
-                    "data.units.length."
-                )
+        raws = _in_bursts(readers.read(path, settings, span))
+        interpreted = _in_bursts(map(labeller.interpret, raws))
+        for frame, edges, closest in _in_bursts(_with_neighbours(frame, cutoff) for frame in interpreted):
             config_type = config_types.setdefault(frame.config_type, len(config_types))
-            row, numbers, atoms = table_rows(frame, distances, config_type)
+            row, numbers, atoms = table_rows(frame, edges, closest, config_type)
             rows.append(row)
             tables["numbers"].write(numbers)
             tables["atoms"].write(atoms)
@@ -92,3 +90,27 @@ def parse_piece(
         "config_types": list(config_types),
         "notes": labeller.notes(),
     }
+
+
+def _with_neighbours(frame: Frame, cutoff: float) -> tuple[Frame, int, float]:
+    edges, closest = edges_and_closest_pair(frame.positions, frame.cell, frame.pbc, cutoff)
+    if closest < OVERLAP_DISTANCE:
+        raise FrameError(
+            f"two atoms overlap, {closest:.3f} Å apart. Remove the frame, or check its cell and data.units.length."
+        )
+    return frame, edges, closest
+
+
+def _in_bursts(items: Iterable[T]) -> Iterator[T]:
+    """The same items, and any error in its place. A stage that runs for many frames in a row keeps the CPU's caches."""
+    burst: list[T] = []
+    try:
+        for item in items:
+            burst.append(item)
+            if len(burst) == _FRAMES_PER_BURST:
+                yield from burst
+                burst = []
+    except FrameError:
+        yield from burst
+        raise
+    yield from burst

@@ -46,7 +46,7 @@ TABLES = {"index": INDEX_ROW, "numbers": np.dtype("u1"), "atoms": ATOM_ROW}
 _CHUNK = 16_384  # frames; bounds the memory of a pass over the whole store
 
 
-def table_rows(frame: Frame, distances: np.ndarray, config_type: int) -> tuple[tuple, bytes, bytes]:
+def table_rows(frame: Frame, edges: int, closest_pair: float, config_type: int) -> tuple[tuple, bytes, bytes]:
     """A frame's index row, and its bytes in the two atom tables. A missing label is stored as zeros."""
     numbers = frame.numbers.astype(np.uint8).tobytes()
     atoms = np.zeros((len(numbers), 6))
@@ -57,7 +57,7 @@ def table_rows(frame: Frame, distances: np.ndarray, config_type: int) -> tuple[t
     geometry = np.rint(np.concatenate([frame.positions, frame.cell * frame.pbc[:, None]]) * 1e4).astype("<i8")
     row = (
         0,
-        2 * len(distances),
+        edges,
         len(numbers),
         config_type,
         int.from_bytes(hashlib.blake2b(numbers + geometry.tobytes(), digest_size=8).digest(), "little"),
@@ -68,7 +68,7 @@ def table_rows(frame: Frame, distances: np.ndarray, config_type: int) -> tuple[t
         frame.volume,
         forces @ forces,
         min(np.abs(forces).max(), 1e30),
-        distances.min(initial=np.inf),
+        closest_pair,
         (frame.energy is not None, frame.forces is not None, frame.stress is not None),
         frame.pbc,
         frame.is_isolated_atom,

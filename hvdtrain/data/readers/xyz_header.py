@@ -7,7 +7,7 @@ import numpy as np
 
 from hvdtrain.data.frames import FrameError, split_numbers
 
-_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_QUOTED = r'"(?:[^"\\]++|\\.)*+"'
 _VALUE = rf"""{_QUOTED}|'[^']*+'|\{{[^{{}}]*+\}}|\[(?:[^\[\]]|\[[^\[\]]*+\])*+\]|[^\s"]++"""
 # Spaces may surround "=", but in `a= b=1` the value of a is empty.
 _ENTRY = re.compile(rf"""({_QUOTED}|[^\s="]++)(?:\s*+(=)(?:\s++(?![^\s="]++\s*+=))?+({_VALUE})?)?|(\S)""")

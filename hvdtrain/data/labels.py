@@ -1,6 +1,7 @@
 """From a reader's raw frame to labels in eV and Å: keys, units, virials and validation, for all formats."""
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -36,7 +37,8 @@ _OTHER_KEYS = {
 _VOIGT, _VOIGT_TRANSPOSED = [0, 4, 8, 5, 2, 1], [0, 4, 8, 7, 6, 3]
 _GPUMD_MISSING_VIRIAL = -1e6
 _LARGEST_COORDINATE = 1e8
-_LAST_ELEMENT = 118
+_ATOMIC_NUMBERS = frozenset(range(1, 119))
+_PLAIN_DECIMAL = re.compile(r"-?[0-9]{1,20}\.[0-9]*")
 _UNKNOWN_UNITS = (
     "state no unit and are read as eV, but MD17 and rMD17 are in kcal/mol; set data.units.energy to the right one"
 )
@@ -81,7 +83,7 @@ class Labeller:
             self._remarks[_UNKNOWN_UNITS] += 1
 
         positions, cell = _geometry(raw, factors["length"])
-        volume = cell_volume(cell) if raw.pbc.any() else 0.0
+        volume = cell_volume(cell) if any(raw.pbc.tolist()) else 0.0
         energy = _scalar("energy", raw, keys, None)
         forces = _label("forces", raw.arrays, keys, (positions.size,))
         if forces is not None:
@@ -142,6 +144,8 @@ class Labeller:
     def _stress(
         self, raw: RawFrame, keys: dict[str, list[str]], factors: dict[str, float], volume: float
     ) -> tuple[np.ndarray | None, str]:
+        if "stress" not in keys and "virial" not in keys:
+            return None, "stress"
         stress, virial = (
             _label(name, raw.values, keys, (6, 9)) if _weight(f"{name}_weight", raw, keys) else None
             for name in ("stress", "virial")
@@ -173,21 +177,23 @@ def _geometry(raw: RawFrame, length: float) -> tuple[np.ndarray, np.ndarray]:
     atoms = len(raw.numbers)
     if not 0 < atoms <= MAX_ATOMS:
         raise FrameError(f"it has {atoms:,} atoms, and a frame may have from 1 to {MAX_ATOMS:,}. Remove it.")
-    if not 1 <= raw.numbers.min() <= raw.numbers.max() <= _LAST_ELEMENT:
+    if not _ATOMIC_NUMBERS.issuperset(raw.numbers.tolist()):
         raise FrameError(f"an atom is no chemical element: {_brief(np.unique(raw.numbers))}. Correct it.")
     if raw.positions.shape != (atoms, 3) or raw.cell.shape != (3, 3):
         raise FrameError(f"its positions have shape {raw.positions.shape} for {atoms} atoms. Write it again.")
-    positions, cell = (
-        np.multiply(raw.positions, length, dtype=float, order="C"),
-        np.multiply(raw.cell, length, dtype=float),
-    )
-    if not (np.abs(positions).max() < _LARGEST_COORDINATE and np.abs(cell).max() < _LARGEST_COORDINATE):
+    both = np.multiply(np.concatenate([raw.positions, raw.cell]), length, dtype=float, order="C")
+    if not np.abs(both).max() < _LARGEST_COORDINATE:
         raise FrameError("a position or cell vector is NaN, infinite or beyond 1e8 Å. Remove the frame.")
-    return positions, cell
+    return both[:-3], both[-3:]
 
 
 def _scalar(label: str, raw: RawFrame, keys: dict[str, list[str]], default: Any) -> Any:
-    value = _label(label, raw.values, keys, (1,)) if label in keys else None
+    if label not in keys:
+        return default
+    first, *others = keys[label]
+    if not others and isinstance(text := raw.values[first], str) and _PLAIN_DECIMAL.fullmatch(text):
+        return float(text)  # nearly every energy is, and NumPy would take ten times as long
+    value = _label(label, raw.values, keys, (1,))
     return default if value is None else value.item()
 
 

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
-
-import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers
@@ -16,14 +14,13 @@ from hvdtrain.data.labels import Labeller
 from hvdtrain.data.neighbours import edges_and_closest_pair
 from hvdtrain.data.readers.extxyz import can_split
 from hvdtrain.data.sources import Source
-from hvdtrain.data.store import INDEX_ROW, table_rows
+from hvdtrain.data.store import table_rows
 
 OVERLAP_DISTANCE = 0.05  # Å
 _LARGEST_PIECE = 16_000_000  # bytes
 _SMALLEST_PIECE = 250_000
 _PIECES_PER_RANK = 8
-_ROWS_PER_WRITE = 256
-_FRAMES_PER_BURST = 32
+_FRAMES_PER_BURST = 64
 
 T = TypeVar("T")
 
@@ -61,29 +58,20 @@ def parse_piece(
     labeller = Labeller(settings)
     starts = {name: table.tell() for name, table in tables.items()}
     config_types: dict[str, int] = {}
-    rows: list[tuple] = []
     frames = 0
-
-    def write_rows() -> None:
-        tables["index"].write(np.array(rows, dtype=INDEX_ROW).tobytes())
-        on_progress(len(rows))
-        rows.clear()
-
     try:
-        raws = _in_bursts(readers.read(path, settings, span))
-        interpreted = _in_bursts(map(labeller.interpret, raws))
-        for frame, edges, closest in _in_bursts(_with_neighbours(frame, cutoff) for frame in interpreted):
-            config_type = config_types.setdefault(frame.config_type, len(config_types))
-            row, numbers, atoms = table_rows(frame, edges, closest, config_type)
-            rows.append(row)
-            tables["numbers"].write(numbers)
-            tables["atoms"].write(atoms)
-            frames += 1
-            if len(rows) == _ROWS_PER_WRITE:
-                write_rows()
+        # Each stage takes many frames in a row, which keeps the CPU's caches warm.
+        raws = chain.from_iterable(_bursts(readers.read(path, settings, span)))
+        interpreted = chain.from_iterable(_bursts(map(labeller.interpret, raws)))
+        for burst in _bursts((frame, _neighbours(frame, cutoff)) for frame in interpreted):
+            own, neighbours = zip(*burst, strict=True)
+            types = [config_types.setdefault(frame.config_type, len(config_types)) for frame in own]
+            for name, rows in table_rows(own, neighbours, types).items():
+                tables[name].write(rows.tobytes())
+            frames += len(burst)
+            on_progress(len(burst))
     except FrameError as error:
         return {"frames": frames, "error": str(error)}
-    write_rows()
     return {
         "frames": frames,
         "spans": {name: (starts[name], table.tell()) for name, table in tables.items()},
@@ -92,25 +80,25 @@ def parse_piece(
     }
 
 
-def _with_neighbours(frame: Frame, cutoff: float) -> tuple[Frame, int, float]:
+def _neighbours(frame: Frame, cutoff: float) -> tuple[int, float]:
     edges, closest = edges_and_closest_pair(frame.positions, frame.cell, frame.pbc, cutoff)
     if closest < OVERLAP_DISTANCE:
         raise FrameError(
             f"two atoms overlap, {closest:.3f} Å apart. Remove the frame, or check its cell and data.units.length."
         )
-    return frame, edges, closest
+    return edges, closest
 
 
-def _in_bursts(items: Iterable[T]) -> Iterator[T]:
-    """The same items, and any error in its place. A stage that runs for many frames in a row keeps the CPU's caches."""
+def _bursts(items: Iterable[T]) -> Iterator[list[T]]:
+    """The items in lists. An error comes after all the items before it, so that its frame can be counted."""
     burst: list[T] = []
     try:
         for item in items:
             burst.append(item)
             if len(burst) == _FRAMES_PER_BURST:
-                yield from burst
+                yield burst
                 burst = []
     except FrameError:
-        yield from burst
+        yield from filter(None, [burst])
         raise
-    yield from burst
+    yield from filter(None, [burst])

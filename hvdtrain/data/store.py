@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ase.data import chemical_symbols
 
 from hvdtrain.data.frames import QUANTITIES, Frame
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 ELEMENT_SLOTS = len(chemical_symbols)
 
 INDEX_ROW = np.dtype(
@@ -43,38 +44,45 @@ INDEX_ROW = np.dtype(
 ATOM_ROW = np.dtype([("position", "<f8", 3), ("force", "<f8", 3)])
 TABLES = {"index": INDEX_ROW, "numbers": np.dtype("u1"), "atoms": ATOM_ROW}
 
+_NO_STRESS = np.zeros(6)
 _CHUNK = 16_384  # frames; bounds the memory of a pass over the whole store
 
 
-def table_rows(frame: Frame, edges: int, closest_pair: float, config_type: int) -> tuple[tuple, bytes, bytes]:
-    """A frame's index row, and its bytes in the two atom tables. A missing label is stored as zeros."""
-    numbers = frame.numbers.astype(np.uint8).tobytes()
-    atoms = np.zeros((len(numbers), 6))
-    atoms[:, :3] = frame.positions
-    if frame.forces is not None:
-        atoms[:, 3:] = frame.forces
-    forces = atoms[:, 3:].ravel()
-    geometry = np.rint(np.concatenate([frame.positions, frame.cell * frame.pbc[:, None]]) * 1e4).astype("<i8")
-    row = (
-        0,
-        edges,
-        len(numbers),
-        config_type,
-        int.from_bytes(hashlib.blake2b(numbers + geometry.tobytes(), digest_size=8).digest(), "little"),
-        frame.energy or 0.0,
-        0.0 if frame.stress is None else frame.stress,
-        frame.weights,
-        frame.cell,
-        frame.volume,
-        forces @ forces,
-        min(np.abs(forces).max(), 1e30),
-        closest_pair,
-        (frame.energy is not None, frame.forces is not None, frame.stress is not None),
-        frame.pbc,
-        frame.is_isolated_atom,
-        0,
+def table_rows(
+    frames: Sequence[Frame], neighbours: Sequence[tuple[int, float]], config_types: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """The rows of each of TABLES, given each frame's edges and closest pair. A missing label is stored as zeros."""
+    index = np.zeros(len(frames), INDEX_ROW)
+    index["edges"], index["closest_pair"] = zip(*neighbours, strict=True)
+    index["config_type"] = config_types
+    for column in ("weights", "cell", "volume", "pbc"):
+        index[column] = [getattr(frame, column) for frame in frames]
+    index["atoms"] = [len(frame.numbers) for frame in frames]
+    index["isolated"] = [frame.is_isolated_atom for frame in frames]
+    index["labelled"] = [(f.energy is not None, f.forces is not None, f.stress is not None) for f in frames]
+    index["energy"] = [frame.energy or 0.0 for frame in frames]
+    index["stress"] = [_NO_STRESS if frame.stress is None else frame.stress for frame in frames]
+
+    numbers = np.concatenate([frame.numbers for frame in frames]).astype(np.uint8)
+    atoms = np.zeros(len(numbers), ATOM_ROW)
+    atoms["position"] = positions = np.concatenate([frame.positions for frame in frames])
+    atoms["force"] = forces = np.concatenate(
+        [np.zeros_like(f.positions) if f.forces is None else f.forces for f in frames]
     )
-    return row, numbers, atoms.tobytes()
+    starts = np.cumsum(index["atoms"]) - index["atoms"]
+    with np.errstate(over="ignore"):
+        index["force_squares"] = np.add.reduceat(np.square(forces).ravel(), 3 * starts)
+        index["largest_force"] = np.maximum.reduceat(np.abs(forces).ravel(), 3 * starts)
+
+    sites = np.column_stack([numbers, np.rint(positions * 1e4)]).astype("<i8", order="C")
+    cells = np.rint(index["cell"] * index["pbc"][:, :, None] * 1e4).astype("<i8")
+    geometries = zip(starts.tolist(), index["atoms"].tolist(), cells, strict=True)
+    digests = (
+        hashlib.sha256(sites[start : start + n].tobytes() + cell.tobytes()).digest()[:8]
+        for start, n, cell in geometries
+    )
+    index["identity"] = np.frombuffer(b"".join(digests), "<u8")
+    return {"index": index, "numbers": numbers, "atoms": atoms}
 
 
 def is_whole(folder: Path) -> bool:
@@ -98,6 +106,13 @@ class Store:
         self.index, self.numbers, self.atoms = (
             np.memmap(folder / f"{name}.bin", dtype=row, mode="r").view(np.ndarray) for name, row in TABLES.items()
         )
+
+    @cached_property
+    def element_count(self) -> int:
+        present = np.zeros(ELEMENT_SLOTS, dtype=bool)
+        for start in range(0, len(self.numbers), 64 * _CHUNK):
+            present[self.numbers[start : start + 64 * _CHUNK]] = True
+        return int(present.sum())
 
     def file_of(self, rows: Any) -> Any:
         return np.searchsorted(self.file_starts, rows, side="right") - 1
@@ -151,6 +166,8 @@ class FrameSet:
             for number in np.flatnonzero(counts.any(axis=0)).tolist():
                 if number not in first:
                     first[number] = int(chunk.rows[np.argmax(counts[:, number] > 0)])
+            if len(first) == self.store.element_count:
+                break
         return dict(sorted(first.items()))
 
     def by_file(self) -> Iterator[tuple[Path, "FrameSet"]]:

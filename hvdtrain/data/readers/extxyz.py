@@ -131,7 +131,7 @@ def _table(columns: Sequence[tuple[str, ...]]) -> Any:
     if len(columns) != 3:
         return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
     try:
-        return np.fromiter(map(float, chain(*columns)), float).reshape(3, -1).T
+        return np.fromiter(map(float, chain(*columns)), float, 3 * len(columns[0])).reshape(3, -1).T
     except ValueError:
         try:
             return np.array([[_number(word) for word in column] for column in columns]).T

@@ -18,6 +18,9 @@ from hvdtrain.kernels.formulas import (
 from hvdtrain.kernels.harmonics import Term
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 
+# Ends the name of a convolution that leaves out the harmonics' gradient, which only forces need.
+LEAN = "_lean"
+
 _SPELLING = {
     "add": "{} + {}",
     "multiply": "{} * {}",
@@ -45,12 +48,14 @@ def library_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real
     for degrees in layout.degrees:
         for phase, program in zip(PHASES, formulas.path(degrees, terms[degrees]), strict=True):
             lines += _path(degrees, phase, program)
+            lines += _path(degrees, phase + LEAN, program.without_first_result()) if phase != "forward" else ()
     for layer in dict.fromkeys(layout.layers):
         number = layout.number(layer)
         lines += _row_by_row(f"gate{number}", formulas.gate(layer), by_channel=True)
         lines += _mix_by_species(f"mix{number}", layer)
         for phase in PHASES:
-            lines += _convolution(f"convolve{number}", phase, layer, layout.channels)
+            for suffix in ("", LEAN) if phase != "forward" else ("",):
+                lines += _convolution(f"convolve{number}", phase, suffix, layer, layout.channels)
     return "\n".join(lines) + "\n"
 
 
@@ -137,22 +142,22 @@ def _path(degrees: Degrees, phase: str, program: Program) -> Iterator[str]:
     yield "}}}"
 
 
-def _convolution(name: str, phase: str, layer: LayerLayout, channels: int) -> Iterator[str]:
+def _convolution(name: str, phase: str, suffix: str, layer: LayerLayout, channels: int) -> Iterator[str]:
     """The forward arrays are harmonics, weights, the features of each source and each target's messages."""
     inputs = [0, channels * len(layer.paths), *(channels * source.components for source in layer.sources)]
     outputs = [channels * target.components * len(layer.paths_to(target)) for target in layer.targets]
     groups = [inputs if like_inputs else outputs for like_inputs in formulas.ARRAY_GROUPS[phase]]
-    read = 1 + PHASES.index(phase)
+    read, with_harmonics = 1 + PHASES.index(phase), phase != "forward" and not suffix
     starts = [sum(map(len, groups[:n])) for n in range(len(groups))]
 
-    yield f"KERNEL({name}_{phase}) {{ FOR_SHARES(rows) {{"
+    yield f"KERNEL({name}_{phase}{suffix}) {{ FOR_SHARES(rows) {{"
     for group, start in zip(groups[read:], starts[read:], strict=True):
         for n in range(2 if group is inputs else 0, len(group)):
             yield f"clear_rows(arrays[{start + n}], {group[n]}, begin, end);"
     yield f"real spare[{max(inputs[2:] + outputs)}] = {{0}}; Visit tile[TILE]; int64_t next = 0;"
     yield "for (int count; (count = next_tile(tile, &next, others, index, begin, end));) {"
     # Harmonics are shared by all channels and paths. Their gradients stay vectors until the tile ends.
-    yield f"vector harmonic_sums[TILE][HARMONICS]{'' if phase == 'forward' else ' = {0}'};"
+    yield f"vector harmonic_sums[TILE][HARMONICS]{' = {0}' if with_harmonics else ''};"
     for n, path in enumerate(layer.paths):
         siblings = layer.paths_to(path.target)
         pointers = []
@@ -164,10 +169,10 @@ def _convolution(name: str, phase: str, layer: LayerLayout, channels: int) -> It
                 array = start + layer.targets.index(path.target)
                 pointers += [f"arrays[{array}] + {siblings.index(path) * channels}"] * 2
         yield (
-            f"{_path_name(path.degrees, phase)}(tile, count, {inputs[WEIGHTS]}, {len(siblings) * channels}, "
+            f"{_path_name(path.degrees, phase + suffix)}(tile, count, {inputs[WEIGHTS]}, {len(siblings) * channels}, "
             f"spare, harmonic_sums, (real *[]){{{', '.join(pointers)}}});"
         )
-    if phase != "forward":
+    if with_harmonics:
         yield "for (int n = 0; n < count; n++) for (int j = 0; tile[n].owns_first && j < HARMONICS; j++)"
         yield f"arrays[{starts[read]}][tile[n].pair * HARMONICS + j] = lane_sum(&harmonic_sums[n][j]);"
     yield "}}}"

@@ -33,6 +33,10 @@ class Program(NamedTuple):
     def reads(self) -> int:
         return len(self.shaped_like) - len(self.results)
 
+    def without_first_result(self) -> "Program":
+        """A backward phase that leaves out the gradient of the first input."""
+        return Program(self.shaped_like, [[], *self.results[1:]])
+
 
 def _programs(formula: Callable[..., Arrays], sizes: Sequence[int]) -> list[Program]:
     """The three phases of a formula whose arguments are arrays of these sizes."""

@@ -9,12 +9,17 @@ from torch import Tensor
 
 from hvdtrain.kernels.autograd import Shapes, differentiable
 from hvdtrain.kernels.build import load_library
-from hvdtrain.kernels.c_source import library_source
+from hvdtrain.kernels.c_source import LEAN, library_source
 from hvdtrain.kernels.generated import Generated
 from hvdtrain.kernels.harmonics import nonzero_terms
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 
 VALUES_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
+
+
+def _is_wanted(node: Any) -> bool:
+    """Whether the backward pass under way leads through `node`. torch's own operators ask the same."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
 class Fused(Generated):
@@ -59,18 +64,20 @@ class Fused(Generated):
                     f"{tensor.device}. Call use_kernels again after moving or casting the network."
                 )
         places = None if index is None else index.to("cpu", torch.int64).contiguous()
+        geometry = inputs[0].grad_fn if name.startswith("convolve") else None
         useful_threads = 1 + sum(tensor.numel() for tensor in inputs) // VALUES_PER_THREAD
 
         def launch(phase: str, tensors: Sequence[Tensor], shapes: Shapes) -> tuple[Tensor, ...]:
             results = tuple(torch.empty(shape, dtype=dtype, device="cpu") for shape in shapes)
             arrays = [*(tensor.contiguous() for tensor in tensors), *results]
-            getattr(self._library, f"{name}_{phase}")(
+            lean = geometry is not None and phase != "forward" and not _is_wanted(geometry)
+            getattr(self._library, f"{name}_{phase}{LEAN if lean else ''}")(
                 ctypes.c_int64(rows),
                 ctypes.c_int64(others),
                 min(torch.get_num_threads(), useful_threads),
                 None if places is None else ctypes.c_void_p(places.data_ptr()),
                 (ctypes.c_void_p * len(arrays))(*(array.data_ptr() for array in arrays)),
             )
-            return results
+            return (None, *results[1:]) if lean else results  # type: ignore[return-value]
 
         return differentiable(launch, inputs, output_shapes)

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import epochs, projection, step_time
 from benchmarks.common import MODELS
 
@@ -49,7 +51,7 @@ PARTS = {
     },
     "scaling": measure_scaling,
     "overhead": lambda device: epochs.hvdtrain_epoch(2, epochs.model_m("3bpa", 10, 6, device)).timing,
-    "mace": lambda device: epochs.mace_epochs(MACE_PYTHON, device),
+    "mace": lambda device: np.median([epochs.mace_epochs(MACE_PYTHON, device) for _ in range(3)], axis=0).tolist(),
 }
 
 

@@ -123,11 +123,11 @@ def nequip_epoch(ranks: int, batch_size: int, device: str) -> Epoch:
 
 
 def mace_epochs(python: Path, device: str) -> tuple[float, float]:
-    """Seconds for an epoch and its validation in hvdtrain and in `mace_run_train`: 32x0e+32x1o on 100 3BPA frames."""
+    """Seconds for an epoch and its validation in hvdtrain and in `mace_run_train`: 32x0e+32x1o on 40 3BPA frames."""
     with tempfile.TemporaryDirectory() as name:
-        folder, frames = Path(name), ase.io.read(data_file("3bpa"), ":110")
-        ase.io.write(folder / "train.xyz", frames[:100])
-        ase.io.write(folder / "valid.xyz", frames[100:])
+        folder, frames = Path(name), ase.io.read(data_file("3bpa"), ":45")
+        ase.io.write(folder / "train.xyz", frames[:40])
+        ase.io.write(folder / "valid.xyz", frames[40:])
         config = {
             "device": device,
             "data": {"train": f"{folder}/train.xyz", "validation": f"{folder}/valid.xyz"},

@@ -72,7 +72,7 @@ class Engine:
                     f"Rank {self.rank} waited {timeout:.0f} s for the other ranks, so one of them is frozen. "
                     "Run the same command to resume. If a step can take that long, raise cluster.timeout."
                 )
-            time.sleep(min(0.01, 2e-5 + waited / 50))
+            time.sleep(min(0.01, 3e-4 + waited / 50))  # asking more often takes the core from the transfer
         return self.hvd.synchronize(handle)
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Starting real ranks, and comparing what runs leave behind."""
 
+import importlib.util
 import json
 import os
 import re
@@ -56,6 +57,11 @@ class Job:
 
 def python_job(ranks, module, *arguments, **options):
     return Job(ranks, sys.executable, "-m", module, *arguments, **options)
+
+
+def require(*packages):
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        pytest.skip(f"needs {', '.join(missing)}: run `make peers`")
 
 
 def fake_command(folder, monkeypatch, name, script):

@@ -132,3 +132,8 @@ def test_shipped_configs_are_valid(path):
 def test_the_reference_is_generated_from_the_schema():
     page = (Path(__file__).parents[1] / "docs/config.md").read_text()
     assert page.endswith(key_tables()), "run `python -m hvdtrain.config.reference docs/config.md`"
+
+
+def test_the_commented_config_shows_the_defaults():
+    configs = Path(__file__).parents[1] / "configs"
+    assert load_config(configs / "commented.yaml").model_dump() == load_config(configs / "minimal.yaml").model_dump()

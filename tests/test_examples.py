@@ -1,7 +1,6 @@
 """The examples, with the real packages, and the public pieces that they use."""
 
 import ast
-import importlib.util
 import json
 import re
 import shutil
@@ -18,17 +17,12 @@ from tests import harness, samples
 ROOT = Path(__file__).parents[1]
 
 
-def require(*packages):
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        pytest.skip(f"needs {', '.join(missing)}: run `make peers`")
-
-
 @pytest.mark.parametrize(
     ("name", "packages"),
     [("lstm", []), ("pyg_batchnorm", ["torch_geometric"]), ("nequip_trainer", ["nequip", "torch_ema"])],
 )
 def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_path, name, packages):
-    require(*packages)
+    harness.require(*packages)
     jobs = {n: harness.Job(n, sys.executable, ROOT / f"examples/{name}.py", tmp_path / str(n)) for n in (None, 2)}
     alone, together = ([float(x) for x in re.findall(r"rmse (\S+)", job.finish().stdout)] for job in jobs.values())
     assert len(alone) == 5 and alone[-1] < alone[0]
@@ -37,7 +31,7 @@ def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_
 
 
 def test_two_spark_executors_equal_one_process(sample_data, tmp_path, unbroken):
-    require("pyspark", "pyarrow", "pandas")
+    harness.require("pyspark", "pyarrow", "pandas")
     if not shutil.which("java"):
         pytest.skip("Spark needs Java")
     (tmp_path / "c.yaml").write_text(json.dumps(samples.config(sample_data, "run")))

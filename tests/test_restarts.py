@@ -18,6 +18,7 @@ from hvdtrain.errors import ExplainedError
 from hvdtrain.training import stopping
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
+from tests.programs.runs import scenarios
 
 PLATEAU = {
     "optimizer": {"lr": 0.3},
@@ -224,3 +225,31 @@ def test_a_config_of_the_users_own_in_the_run_folder_is_kept(train, run):
     (run / "config.yaml").write_text("# mine")
     train(until=1)
     assert (run / "config.original.yaml").read_text() == "# mine"
+
+
+@pytest.mark.parametrize("until", [10, 18, 27])
+def test_muon_zbl_and_a_second_stage_resume_exactly(train, run, sample_data, tmp_path, until):
+    sections = scenarios(sample_data, "")["muon_zbl_two_stages"]
+    hvdtrain.train(samples.config(sample_data, tmp_path / "reference", **sections))
+    train(until, **sections)
+    train(**sections)
+    harness.assert_same_run(run, tmp_path / "reference")
+
+
+def test_the_second_stage_starts_when_patience_runs_out(train, run):
+    stuck = {"optimizer": {"lr": 1e-300}, "schedule": {"name": "constant"}, "training": {"patience": 2, "epochs": 50}}
+    outcome = train(second_stage={"start": 40, "lr": 2e-300, "energy": 0, "forces": 7, "stress": 0}, **stuck)
+    assert (outcome.epoch, outcome.reason) == (6, "no better loss in 2 epochs")
+    assert [record["lr"] for record in harness.records(run, "train")] == [1e-300] * 3 + [2e-300] * 3
+    last = harness.records(run, "test")[0]
+    assert last["loss"] == pytest.approx(7 * last["forces_rmse"] ** 2)
+
+
+def test_a_checkpoint_wins_over_init_from(train, run, unbroken, sample_data, tmp_path, caplog):
+    base = shutil.copy(unbroken / "model.safetensors", tmp_path / "base.safetensors")
+    hvdtrain.train(samples.config(sample_data, tmp_path / "reference", model={"init_from": base}))
+    train(until=9, model={"init_from": base})
+    base.unlink()
+    train(model={"init_from": base})
+    assert "the run's own checkpoint wins" in caplog.text
+    harness.assert_same_run(run, tmp_path / "reference")

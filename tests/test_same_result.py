@@ -27,7 +27,7 @@ def launches(sample_data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
-@pytest.mark.parametrize("scenario", [*scenarios(""), "one_bad_frame"])
+@pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
     harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario)
 

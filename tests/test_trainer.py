@@ -105,6 +105,7 @@ def test_each_epoch_shows_where_time_went_and_slow_data_gets_advice_once(sample_
     hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 3}))
     for record in harness.records(tmp_path, "train"):
         assert record["timing"].pop("frames_per_second") == pytest.approx(23 / record["seconds"])
+        assert record["timing"].pop("least_busy") == record["timing"].pop("most_busy") == record["timing"]["compute"]
         assert record["timing"].keys() == {"data", "compute", "waiting", "update"}
         assert sum(record["timing"].values()) == pytest.approx(1)
     assert caplog.text.count("waiting for batches") == 1

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain import __version__
-from hvdtrain.cli import check, doctor, evaluate, init, install_horovod, requeue, train
+from hvdtrain.cli import check, doctor, evaluate, init, install_horovod, lammps, report, requeue, train
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.errors import ExplainedError, InputError, show
 from hvdtrain.reporting.console import start_logging
@@ -18,6 +18,8 @@ _COMMANDS = {
     "init": init,
     "check": check,
     "evaluate": evaluate,
+    "report": report,
+    "lammps": lammps,
     "install-horovod": install_horovod,
     "doctor": doctor,
     "requeue": requeue,

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.reporting.console import UNITS, table
+from hvdtrain.reporting.console import UNITS, table, thousandths
 
 _GROUPS = {"files": "File", "config_types": "config_type", "elements": "Element"}
 
@@ -52,7 +52,7 @@ def _as_text(scores: dict[str, Any]) -> str:
     fields = [f"{name}_{kind}" for name in quantities for kind in ("mae", "rmse")]
 
     def row(title: str, record: dict[str, Any]) -> list[Any]:
-        return [title or "(none)", f"{record['frames']:,}", *(_thousandths(record[field]) for field in fields)]
+        return [title or "(none)", f"{record['frames']:,}", *(thousandths(record[field]) for field in fields)]
 
     rows = [["", "frames", *(field.replace("_", " ") for field in fields)]]
     rows += [["", "", *(UNITS[field.split("_")[0]] for field in fields)], row("All", scores)]
@@ -62,10 +62,6 @@ def _as_text(scores: dict[str, Any]) -> str:
             rows += [row(f"  {name or '(none)'}", record) for name, record in scores[kind].items()]
     parts = [table(rows)]
     for name in quantities:
-        worst = [[item["frame"], _thousandths(item["rmse"]) or "not finite"] for item in scores["worst"][name][:5]]
+        worst = [[item["frame"], thousandths(item["rmse"]) or "not finite"] for item in scores["worst"][name][:5]]
         parts.append(table([[f"Worst frames by {name}", UNITS[name]], *worst]))
     return "\n\n".join(parts)
-
-
-def _thousandths(value: float | None) -> str | None:
-    return None if value is None else f"{1000 * value:.2f}"

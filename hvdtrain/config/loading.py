@@ -26,6 +26,8 @@ _MOST_PROBLEMS_SHOWN = 10
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     places: dict[KeyPath, str] = {}
     if isinstance(source, Config):
+        if not overrides:
+            return source
         source = as_dict(source)
     if isinstance(source, Mapping):
         origin, content = "config", _plain(source)

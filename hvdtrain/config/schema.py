@@ -119,6 +119,12 @@ class ModelConfig(Section):
     """Bessel functions of the distance."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch; `fused` insists."""
+    zbl: Switch = False
+    """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
+    init_from: str | None = None
+    """A saved model to fine-tune. The keys above then come from it."""
+    freeze: list[str] = []
+    """Parameters that are not trained, by name or pattern, as in `[embedding, layers.0]`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -169,8 +175,8 @@ class LossConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adam", "adamw"] = "adam"
-    """The update rule."""
+    name: Literal["adam", "adamw", "muon"] = "adam"
+    """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest."""
     lr: float = Field(default=0.03, gt=0)
     """The highest learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -188,6 +194,40 @@ class ScheduleConfig(Section):
     """What `plateau` multiplies the learning rate by."""
     patience: Count = 10
     """Epochs without a better loss after which `plateau` acts."""
+
+
+class SecondStageConfig(Section):
+    start: int | float | None = None
+    """Switches to the settings below after this epoch, or this fraction of `training.epochs`, or sooner if
+    `training.patience` runs out. Null for no second stage."""
+    lr: float | None = Field(default=None, gt=0)
+    """The learning rate from which the schedule starts again. Null is a tenth of `optimizer.lr`."""
+    energy: float | None = Field(default=None, ge=0)
+    """The new `loss.energy`; null keeps it."""
+    forces: float | None = Field(default=None, ge=0)
+    """The new `loss.forces`; null keeps it."""
+    stress: float | None = Field(default=None, ge=0)
+    """The new `loss.stress`; null keeps it."""
+
+    @field_validator("start", mode="plain")
+    @classmethod
+    def _epoch_or_fraction(cls, value: Any) -> int | float | None:
+        if value is None or (_is_number(value) and (0 < value < 1 or (type(value) is int and value > 0))):
+            return value
+        raise ValueError("must be an epoch, or a fraction between 0 and 1")
+
+    @model_validator(mode="after")
+    def _has_a_start(self) -> "SecondStageConfig":
+        if self.start is None and any(value is not None for _, value in self):
+            raise ValueError("must have a start, or its other keys would have no effect")
+        return self
+
+
+class LoggingConfig(Section):
+    tensorboard: Switch = False
+    """Writes TensorBoard events to `tensorboard` in the run folder. Needs the extra `tensorboard`."""
+    wandb: str | None = None
+    """The Weights & Biases project to log to. Needs the extra `wandb`; `WANDB_*` variables set the rest."""
 
 
 class TrainingConfig(Section):
@@ -243,7 +283,22 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     training: TrainingConfig = TrainingConfig()
+    second_stage: SecondStageConfig = SecondStageConfig()
+    logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def second_loss(self) -> LossConfig:
+        changes = self.second_stage.model_dump(include={"energy", "forces", "stress"}, exclude_none=True)
+        return self.loss.model_copy(update=changes)
+
+    @field_validator("second_stage")
+    @classmethod
+    def _still_something_to_learn(cls, stage: SecondStageConfig, info: ValidationInfo) -> SecondStageConfig:
+        weights = {name: getattr(info.data.get("loss"), name, 1) for name in ("energy", "forces", "stress")}
+        if not any((weights | stage.model_dump(include=set(weights), exclude_none=True)).values()):
+            raise ValueError("must leave energy, forces or stress a weight above zero")
+        return stage
 
     @field_validator("device", mode="plain")
     @classmethod

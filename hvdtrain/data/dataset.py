@@ -15,6 +15,8 @@ from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.errors import InputError
 from hvdtrain.ranks import RankHooks, on_writer
 
+FITTED = "a least-squares fit"
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -67,7 +69,8 @@ def load_dataset(config: Config, ranks: RankHooks, heartbeat: Callable[[], None]
 
     def examine() -> dict:
         require_named_keys([train.store, validation.store, test.store], data)
-        require_labels(train, validation, config.loss)
+        require_labels(train, validation, config.loss, "loss")
+        require_labels(train, validation, config.second_loss, "second_stage")
         statistics = _statistics(train, given, origin)
         for held_out in (validation, test):
             require_known_elements(held_out, statistics.elements)
@@ -101,7 +104,7 @@ def _statistics(train: FrameSet, known: dict[str, float], origin: str) -> Statis
     return Statistics(
         elements=elements,
         reference_energies=energies.tolist(),
-        reference_origins=[origin if symbol in known else "a least-squares fit" for symbol in elements],
+        reference_origins=[origin if symbol in known else FITTED for symbol in elements],
         residual_mean=mean,
         residual_rms=math.hypot(mean, spread),
         scale=next((scale for scale in (force_rms, spread) if scale > 1e-6), 1.0),

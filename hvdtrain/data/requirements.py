@@ -30,13 +30,13 @@ def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bo
                 )
 
 
-def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig) -> None:
+def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig, section: str) -> None:
     for quantity, count in zip(QUANTITIES, train.label_counts(), strict=True):
         if getattr(loss, quantity) and not count:
             raise InputError(
-                f"loss.{quantity} is {getattr(loss, quantity)}, but no training frame in "
+                f"{section}.{quantity} is {getattr(loss, quantity)}, but no training frame in "
                 f"{_names(train.store)} has {quantity}. {_keys_present(train.store.notes)} Name the right one "
-                f"in data.keys.{quantity}, or set loss.{quantity}: 0."
+                f"in data.keys.{quantity}, or set {section}.{quantity}: 0."
             )
     scored = [getattr(loss, quantity) > 0 for quantity in QUANTITIES]
     if len(validation) and not validation.label_counts()[scored].any():

@@ -42,6 +42,7 @@ class Calculator(ase_calculator.Calculator):
         self._device, self._dtype = torch.device(device), saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)
+        self.elements = saved.recipe.elements
         self._species = species_table(saved.recipe.elements)
 
     def _get_name(self) -> str:
@@ -74,7 +75,7 @@ class Calculator(ase_calculator.Calculator):
         try:
             if (species < 0).any():
                 atom = int(np.argmin(species))
-                raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self._potential.elements)}")
+                raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self.elements)}")
             if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
                 raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
             pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, self._potential.cutoff)

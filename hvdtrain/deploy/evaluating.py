@@ -17,13 +17,13 @@ from hvdtrain.data.cache import DataCache
 from hvdtrain.data.requirements import require_known_elements, require_named_keys
 from hvdtrain.data.store import FrameSet
 from hvdtrain.deploy.predictions import as_extended_xyz
-from hvdtrain.deploy.scoring import Scores
 from hvdtrain.errors import InputError
 from hvdtrain.files import atomic_writer
 from hvdtrain.models.building import select_kernels
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.progress import Progress
+from hvdtrain.reporting.scoring import Scores
 from hvdtrain.training.evaluation import edges_per_batch, predict
 from hvdtrain.training.loss import prediction_errors
 

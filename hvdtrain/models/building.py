@@ -12,6 +12,7 @@ from hvdtrain.models.factories import build_from_factory
 from hvdtrain.models.mace import Mace
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential, default_dtype
+from hvdtrain.models.zbl import Zbl
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Recipe:
     cutoff: float
     dtype: str
     settings: dict[str, Any]
+    zbl: bool = False
 
     @classmethod
     def from_config(cls, model: ModelConfig, dtype: str, elements: list[str], neighbours: float) -> "Recipe":
@@ -42,7 +44,14 @@ class Recipe:
         settings = MaceOptions(**model.options).model_dump() if model.name == "mace" else dict(model.options)
         if keys:
             settings |= {key: getattr(model, key) for key in keys} | {"average_neighbours": neighbours}
-        return cls(model.name, elements, model.cutoff, dtype, settings)
+        return cls(model.name, elements, model.cutoff, dtype, settings, model.zbl)
+
+    def config_keys(self) -> dict[str, Any]:
+        """The keys of `model` that give this recipe."""
+        keys = _SHAPE_KEYS.get(self.name, ())
+        options = {k: v for k, v in self.settings.items() if not keys or k not in (*keys, "average_neighbours")}
+        shape = {key: self.settings[key] for key in keys}
+        return {"name": self.name, "cutoff": self.cutoff, "zbl": self.zbl, "options": options} | shape
 
     @property
     def runs_users_code(self) -> bool:
@@ -56,7 +65,9 @@ class Recipe:
         """A potential on the CPU, whose first weights depend on `seed` alone."""
         with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
             torch.default_generator.manual_seed(seed)
-            return Potential(self._network(), self.elements, self.cutoff)
+            return Potential(
+                self._network(), self.elements, self.cutoff, Zbl(self.elements, self.cutoff) if self.zbl else None
+            )
 
     def _network(self) -> nn.Module:
         if self.name == "nequip":

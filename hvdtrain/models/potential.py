@@ -40,9 +40,11 @@ class Potential(nn.Module):
     reference_energies: Tensor
     scale: Tensor
 
-    def __init__(self, network: nn.Module, elements: Sequence[str], cutoff: float) -> None:
+    def __init__(
+        self, network: nn.Module, elements: Sequence[str], cutoff: float, repulsion: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.repulsion = network, repulsion
         self.elements = list(elements)
         self.cutoff = cutoff
         self.register_buffer("reference_energies", torch.zeros(len(elements), dtype=torch.float64))
@@ -52,7 +54,10 @@ class Potential(nn.Module):
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
         vectors = graph.pair_vectors.detach().requires_grad_()
         with torch.enable_grad(), default_dtype(vectors.dtype):
-            learned = self._checked(self.network(replace(graph, pair_vectors=vectors)), graph) * self.scale
+            graph = replace(graph, pair_vectors=vectors)
+            learned = self._checked(self.network(graph), graph) * self.scale
+            if self.repulsion is not None:
+                learned = learned + self.repulsion(graph)
             slopes = self._slopes(learned, vectors)
         if not self.training:
             learned, vectors = learned.detach(), vectors.detach()

@@ -42,7 +42,12 @@ def start_logging(keep_stdout_clear: bool = False) -> None:
 def error_summary(record: Mapping[str, Any]) -> str:
     """The RMSEs of a metrics record, in a line."""
     errors = [(name, record[f"{name}_rmse"], unit) for name, unit in UNITS.items()]
-    return ", ".join(f"{name} {1000 * value:.2f} {unit}" for name, value, unit in errors if value is not None)
+    return ", ".join(f"{name} {thousandths(value)} {unit}" for name, value, unit in errors if value is not None)
+
+
+def thousandths(value: float | None) -> str | None:
+    """An error in the milli-units of UNITS."""
+    return None if value is None else f"{1000 * value:.2f}"
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

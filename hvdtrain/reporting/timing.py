@@ -1,6 +1,6 @@
 """Where an epoch's time went, and what to change if it was not the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 ACTIVITIES = ("data", "compute", "waiting", "update")
 
@@ -17,10 +17,17 @@ _ADVICE = {
 }
 
 
-def timing_record(seconds: Mapping[str, float], frames: int) -> dict[str, float]:
-    """Frames per second, and each activity's share of the time."""
+def mean_seconds(by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: sum(rank.get(name, 0) for rank in by_rank) / len(by_rank) for name in ACTIVITIES}
+
+
+def timing_record(by_rank: Sequence[Mapping[str, float]], frames: int) -> dict[str, float]:
+    """Frames per second, each activity's share of the time, and the range of the ranks' shares in the model."""
+    seconds = mean_seconds(by_rank)
     total = sum(seconds.values()) or float("inf")
-    return {"frames_per_second": frames / total} | {name: seconds.get(name, 0) / total for name in ACTIVITIES}
+    busy = [rank.get("compute", 0) / total for rank in by_rank]
+    shares = {name: spent / total for name, spent in seconds.items()}
+    return {"frames_per_second": frames / total} | shares | {"least_busy": min(busy), "most_busy": max(busy)}
 
 
 def advice(timing: Mapping[str, float]) -> str | None:

@@ -1,7 +1,9 @@
 """The epochs of a run: steps, validation, the best model, checkpoints and the final tests."""
 
+import json
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,15 @@ from hvdtrain.data.batches import BatchBuilder, built_ahead
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.errors import ExplainedError, Interruption
+from hvdtrain.files import write_atomically
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting import timing
 from hvdtrain.reporting.console import error_summary
+from hvdtrain.reporting.loggers import Loggers
+from hvdtrain.reporting.parity import ParitySample
 from hvdtrain.reporting.progress import Progress
+from hvdtrain.reporting.scoring import Scores
 from hvdtrain.training.evaluation import edges_per_batch, predict
 from hvdtrain.training.loss import prediction_errors
 from hvdtrain.training.metrics import Metrics
@@ -50,6 +56,7 @@ class Loop:
         self._stepper = Stepper(config, state, self._build, ranks, self._steps_per_epoch * config.training.epochs)
         self._last_save = time.monotonic()
         self._advised = False
+        self._loggers: Loggers | None = None
 
     def reason_to_finish(self) -> str | None:
         training, position = self._config.training, self._state.position
@@ -59,8 +66,9 @@ class Loop:
             return f"no better loss in {position.stale_epochs} epochs"
         return f"all {position.epoch} epochs are done" if position.epoch >= training.epochs else None
 
-    def run(self) -> None:
+    def run(self, loggers: Loggers | None) -> None:
         """Train to the end. A request to stop is raised as an Interruption, after a checkpoint."""
+        self._loggers = loggers
         try:
             while not self.reason_to_finish():
                 self._train_epoch()
@@ -78,8 +86,7 @@ class Loop:
         if self._ranks.is_writer:
             snapshot |= run_identity(self._config, self._dataset)
             snapshot["metrics_length"] = self._folder.metrics_length()
-            for record in closing_records:
-                self._folder.append_metrics(record)
+            self._write(closing_records)
             self._folder.metrics_length()
             self._folder.checkpoints.save(self._state.position.step, snapshot, self._config.training.keep_checkpoints)
         self._last_save = time.monotonic()
@@ -118,26 +125,23 @@ class Loop:
 
     def _end_epoch(self) -> None:
         state, position = self._state, self._state.position
-        epoch = position.epoch + 1
+        epoch, validation = position.epoch + 1, self._dataset.validation
         records = [self._training_record(epoch)]
         with state.ema.applied():
-            if validated := len(self._dataset.validation) > 0:
-                records.append(self._evaluate(self._dataset.validation, "validation", epoch))
+            if validated := len(validation) > 0:
+                scores, sample = Scores(validation.store, state.recipe.elements), ParitySample(validation)
+                records.append(self._evaluate(validation, "validation", epoch, [scores, sample]))
             loss = records[-1]["loss"]
             better = loss is not None and (position.best_loss is None or loss < position.best_loss)
             if self._ranks.is_writer and (better or not validated):
                 state.best_weights = state.copy_of_weights()
                 self.write_model()
-        position.best_loss, position.stale_epochs = (
-            (loss, 0) if better else (position.best_loss, position.stale_epochs + 1)
-        )
-        position.epoch, position.batch = epoch, 0
-        state.schedule.after_epoch(position.stale_epochs)
-        state.start_epoch()
-
+        if better and validated:
+            details = scores.summary(self._ranks) | {"epoch": epoch, "parity": sample.points(self._ranks)}
+            if self._ranks.is_writer:
+                write_atomically(self._folder.validation, json.dumps(details).encode())
+        self._write(records)
         if self._ranks.is_writer:
-            for record in records:
-                self._folder.append_metrics(record)
             self._folder.write_status("running", epoch, position.step)
         log.info(
             "Epoch %d/%d  %s RMSE: %s  (%.1f s)%s",
@@ -149,26 +153,55 @@ class Loop:
             "  best" if better and validated else "",
         )
 
+        position.epoch, position.batch = epoch, 0
+        position.best_loss = loss if better else position.best_loss
+        position.stale_epochs = 0 if better else position.stale_epochs + 1
+        state.schedule.after_epoch(position.stale_epochs)
+        if self._second_stage_is_due():
+            log.info("The second stage starts. Its loss is another one, so the best model is chosen anew.")
+            position.second_stage_step, position.best_loss, position.stale_epochs = position.step, None, 0
+            state.schedule.restart()
+        state.start_epoch()
+
+    def _second_stage_is_due(self) -> bool:
+        start, epochs, position = self._config.second_stage.start, self._config.training.epochs, self._state.position
+        if start is None or position.second_stage_step is not None or position.epoch >= epochs:
+            return False
+        return position.epoch >= (start if isinstance(start, int) else int(start * epochs)) or bool(
+            self.reason_to_finish()
+        )
+
+    def _write(self, records: Sequence[dict[str, Any]]) -> None:
+        if self._ranks.is_writer:
+            for record in records:
+                self._folder.append_metrics(record)
+        if self._loggers is not None:
+            self._loggers.write(records)
+
     def _training_record(self, epoch: int) -> dict[str, Any]:
         state = self._state
         head = {"epoch": epoch, "step": state.position.step, "split": "train"}
-        spent = state.stopwatch.mean_over(self._ranks)
+        spent = state.stopwatch.by_rank(self._ranks)
         rate = self._stepper.learning_rate(state.position.step - 1)
         errors = state.metrics.summary(self._ranks)
         shares = timing.timing_record(spent, errors["frames"])
         if epoch > 1 and not self._advised and (advice := timing.advice(shares)):  # the first epoch warms up
             log.warning("%s", advice)
             self._advised = True
-        return head | {"seconds": sum(spent.values()), "lr": rate} | errors | {"timing": shares}
+        return head | {"seconds": sum(timing.mean_seconds(spent).values()), "lr": rate} | errors | {"timing": shares}
 
-    def _evaluate(self, frames: FrameSet, split: str, epoch: int) -> dict[str, Any]:
+    def _evaluate(
+        self, frames: FrameSet, split: str, epoch: int, more: Sequence[Scores | ParitySample] = ()
+    ) -> dict[str, Any]:
         state, started = self._state, time.perf_counter()
         metrics = Metrics(state.recipe.elements, state.loss)
         reason = None
         limit = edges_per_batch(state.weights.flat.device, self._config.training.max_edges)
         parts = plan.micro_batches(frames[self._ranks.share(plan.costs(frames))], limit)
         for batch, prediction in predict(state.model, parts, self._build):
-            metrics.add(prediction_errors(prediction, batch).cpu().numpy(), batch)
+            errors = prediction_errors(prediction, batch).cpu().numpy()
+            for collector in (metrics, *more):
+                collector.add(errors, batch)
             if reason := self._stops.urgent_reason():  # a long validation must not use up the grace period
                 break
         reasons = self._ranks.gather(reason, patient=False)

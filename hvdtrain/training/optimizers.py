@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from hvdtrain.config.schema import OptimizerConfig, ScheduleConfig
+from hvdtrain.training.muon import Muon
 from hvdtrain.training.weights import FlatWeights
 
 
 def build_optimizer(config: OptimizerConfig, weights: FlatWeights) -> torch.optim.Optimizer:
+    if config.name == "muon":
+        return Muon([weights.flat], config.lr, config.weight_decay, weights)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.name]
     return kind([weights.flat], lr=config.lr, weight_decay=config.weight_decay, fused=True)
 
@@ -36,15 +39,19 @@ class Schedule:
         self._config = config
         self._plateau = 1.0
 
-    def fraction(self, step: int, total_steps: int) -> float:
-        """`step` counts from 0."""
+    def fraction(self, step: int, total_steps: int, second_stage_step: int | None) -> float:
+        """`step` counts from 0. A second stage starts from the top again, without a warm-up."""
         config = self._config
-        if step < config.warmup_steps:
+        top = config.warmup_steps if second_stage_step is None else second_stage_step
+        if step < top:
             return (step + 1) / config.warmup_steps * self._plateau
         if config.name != "cosine":
             return self._plateau
-        progress = (step - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
+        progress = (step - top) / max(1, total_steps - top)
         return config.floor + (1 - config.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def restart(self) -> None:
+        self._plateau = 1.0
 
     def after_epoch(self, stale_epochs: int) -> None:
         """`stale_epochs` have passed since the loss was last at its best."""

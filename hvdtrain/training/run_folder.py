@@ -26,6 +26,7 @@ class RunFolder:
         self.model = path / MODEL_FILE
         self.metrics = path / "metrics.jsonl"
         self.status = path / "status.json"
+        self.validation = path / "validation.json"
         self.stop_file = path / "STOP"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock: FileLock | None = None

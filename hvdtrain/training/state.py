@@ -1,6 +1,7 @@
 """Everything that changes while a run trains, which is what a checkpoint holds."""
 
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from hvdtrain.models.building import Recipe
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.saving import load_weights
 from hvdtrain.ranks import RankHooks
+from hvdtrain.reporting import timing
 from hvdtrain.training import optimizers
 from hvdtrain.training.loss import Loss
 from hvdtrain.training.metrics import Metrics
@@ -29,6 +31,7 @@ class Position:
     best_loss: float | None = None
     stale_epochs: int = 0
     skipped_in_a_row: int = 0
+    second_stage_step: int | None = None
     finished: bool = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,15 +56,15 @@ class Stopwatch:
         self.seconds[activity] += now - self._last  # type: ignore[assignment]
         self._last = now
 
-    def mean_over(self, ranks: RankHooks) -> dict[str, float]:
-        parts = ranks.gather(self.seconds, patient=False)
-        return {name: sum(part.get(name, 0) for part in parts) / len(parts) for name in parts[0]}
+    def by_rank(self, ranks: RankHooks) -> list[Any]:
+        return ranks.gather(self.seconds, patient=False)
 
 
 class TrainingState:
     def __init__(self, config: Config, recipe: Recipe, model: Potential) -> None:
         self.recipe, self.model = recipe, model
-        self.loss = Loss(config.loss)
+        self._losses = Loss(config.loss), Loss(config.second_loss)
+        self.logger_id = uuid.uuid4().hex[:12]
         self.weights = FlatWeights(model)
         self.optimizer = optimizers.build_optimizer(config.optimizer, self.weights)
         self.ema = MovingAverage(self.weights, config.training.ema_decay or 0.0)
@@ -69,6 +72,10 @@ class TrainingState:
         self.position = Position()
         self.best_weights: dict[str, Tensor] | None = None  # on the writing process
         self.start_epoch()
+
+    @property
+    def loss(self) -> Loss:
+        return self._losses[self.position.second_stage_step is not None]
 
     def start_epoch(self) -> None:
         self.metrics = Metrics(self.recipe.elements, self.loss)
@@ -104,8 +111,9 @@ class TrainingState:
             "schedule": self.schedule.state_dict(),
             "position": self.position.state_dict(),
             "best_weights": self.best_weights,
+            "logger_id": self.logger_id,
             "metrics": self.metrics.merged_state(ranks),
-            "seconds": self.stopwatch.mean_over(ranks),
+            "seconds": timing.mean_seconds(self.stopwatch.by_rank(ranks)),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -116,7 +124,7 @@ class TrainingState:
         self.schedule.load_state_dict(saved["schedule"])
         self.position.load_state_dict(saved["position"])
         self.best_weights = saved["best_weights"]
-        self.metrics.restore(saved["metrics"])
+        self.logger_id = saved["logger_id"]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

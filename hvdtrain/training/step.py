@@ -45,7 +45,10 @@ class Stepper:
         return [self._build(part, factors) for part in plan.micro_batches(share, self._config.training.max_edges)]
 
     def learning_rate(self, step: int) -> float:
-        return self._config.optimizer.lr * self._state.schedule.fraction(step, self._total_steps)
+        highest, second_stage_step = self._config.optimizer.lr, self._state.position.second_stage_step
+        if second_stage_step is not None:
+            highest = self._config.second_stage.lr or highest / 10
+        return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
     def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]]) -> StepResult:
         """`flags` is read as late as possible, and travels with the gradients."""

@@ -12,16 +12,16 @@ from hvdtrain.config.loading import ConfigSource, load_config
 from hvdtrain.config.values import seconds
 from hvdtrain.data.dataset import Dataset, load_dataset
 from hvdtrain.distributed.failures import describe
-from hvdtrain.errors import ExplainedError, Interruption
-from hvdtrain.models.building import Recipe, select_kernels
+from hvdtrain.errors import ExplainedError, InputError, Interruption
+from hvdtrain.models.building import select_kernels
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.console import start_logging
 from hvdtrain.reporting.data_summary import log_dataset
-from hvdtrain.training import resuming
+from hvdtrain.reporting.loggers import Loggers
 from hvdtrain.training.allocator import keep_freed_memory
-from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.setup import Origin
 from hvdtrain.training.state import TrainingState, is_out_of_memory
 from hvdtrain.training.stopping import StopRequests, catching_signals, slurm_time_left
 
@@ -55,6 +55,8 @@ class Trainer(RankHooks):
             keep_freed_memory()
             stops = self._stop_requests()
             saved = self._newest_checkpoint()
+            origin = Origin(self.config, saved, self)
+            self.config = origin.config
             self._earlier_status = self._folder.read_status()
             self._first_step = saved["position"]["step"] if saved else 0
             try:
@@ -62,8 +64,11 @@ class Trainer(RankHooks):
             except Interruption as stop:
                 position = saved["position"] if saved else {"epoch": 0, "step": 0}
                 return self._end("stopped", position["epoch"], position["step"], str(stop))
-            saved = saved or self._newest_checkpoint(create=True)
-            state = self._set_up(dataset, saved)
+            state = origin.state(dataset, self.device)
+            if not saved and self._newest_checkpoint(create=True):
+                raise InputError(
+                    f"Another job has just run in {self._folder.path}. Run the command again to resume it."
+                )
             loop, position = Loop(self.config, dataset, state, self, stops), state.position
 
             if position.finished and (reason := loop.reason_to_finish()):
@@ -73,7 +78,12 @@ class Trainer(RankHooks):
                 return self._end("finished", position.epoch, position.step, reason)
             try:
                 self._begin(loop, state, dataset, saved)
-                loop.run()
+                loggers = (
+                    Loggers(self.config, self._folder.path, state.logger_id, position.step) if self.is_writer else None
+                )
+                if loggers is not None:
+                    cleanup.callback(loggers.close)
+                loop.run(loggers)
             except Interruption as stop:
                 return self._end("stopped", position.epoch, position.step, str(stop))
             except BaseException as error:
@@ -93,26 +103,9 @@ class Trainer(RankHooks):
         if not self.is_writer or not (create or self._folder.path.exists()):
             return None
         self._folder.claim()
-        if saved := self._folder.checkpoints.load_newest():
-            resuming.require_same_config(saved, self.config)
-        else:
+        if not (saved := self._folder.checkpoints.load_newest()):
             self._folder.refuse_to_overwrite()
         return saved
-
-    def _set_up(self, dataset: Dataset, saved: dict[str, Any] | None) -> TrainingState:
-        config, statistics = self.config, dataset.statistics
-        recipe = Recipe.from_config(config.model, config.dtype, statistics.elements, statistics.average_neighbours)
-        model = recipe.build(config.seed)
-        require_exact(model.network, config)
-        model.reference_energies.copy_(torch.tensor(statistics.reference_energies, dtype=torch.float64))
-        model.scale.fill_(statistics.scale)
-        state = TrainingState(config, recipe, model.to(self.device))
-        if saved:
-            resuming.require_same_data(saved, config, dataset)
-            state.restore(saved)
-        self.distribute(*state.shared)
-        state.stopwatch.seconds.update(self.gather(saved and saved["seconds"])[0] or {})
-        return state
 
     def _begin(self, loop: Loop, state: TrainingState, dataset: Dataset, saved: dict[str, Any] | None) -> None:
         position = state.position

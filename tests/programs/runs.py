@@ -14,7 +14,7 @@ from hvdtrain.models.nequip import NequIP
 from tests import samples
 
 
-def scenarios(data):
+def scenarios(data, output):
     three = {"train": f"{data}/three.xyz", "validation": 0}
     return {
         "mixed": {},
@@ -30,6 +30,12 @@ def scenarios(data):
             "optimizer": {"name": "adamw", "weight_decay": 0.1},
             "training": {"clip_norm": 1e-4},
         },
+        "muon_zbl_two_stages": {
+            "model": {"zbl": True},
+            "optimizer": {"name": "muon", "weight_decay": 0.01},
+            "second_stage": {"start": 0.5, "energy": 50},
+        },
+        "fine_tuned": {"model": {"init_from": f"{output}/three_frames", "freeze": ["layers.0"]}},
         "mae": {"loss": {"kind": "mae"}, "training": {"epochs": 2, "ema_decay": None}},
     }
 
@@ -55,12 +61,12 @@ def poisoned(when):
 def main(data, output):
     if os.environ.get("HOROVOD_RANK") == "0":
         time.sleep(float(os.environ.get("LATE_START", 0)))
-    for name, sections in scenarios(data).items():
+    for name, sections in scenarios(data, output).items():
         hvdtrain.train(samples.config(data, output / name, **sections))
     with poisoned(lambda calls: True):
         hvdtrain.train(samples.config(data, output / "one_bad_frame"))
     with poisoned(lambda calls: calls > 5):
-        sections = scenarios(data)["three_frames"]
+        sections = scenarios(data, output)["three_frames"]
         sections["training"]["checkpoint_every"] = 1
         try:
             hvdtrain.train(samples.config(data, output / "diverged", **sections))

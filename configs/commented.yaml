@@ -1,0 +1,63 @@
+# Every section, at its defaults. docs/config.md has the few remaining keys.
+output: runs/first            # the run folder; the same command resumes from it
+seed: 0
+dtype: float32                # or float64
+device: auto                  # cpu, cuda, or GPU ids such as [2, 3]
+
+data:
+  train: [train.xyz]          # paths, globs or folders, in any supported format
+  validation: 0.1             # a fraction of train, or files; 0 for none
+  test: []                    # evaluated once, at the end
+  keys: {}                    # only for unusual names, as in {energy: corrected_energy}
+  units: {}                   # only if not eV and Å, as in {energy: kcal/mol, stress: GPa}
+  reference_energies: null    # {H: -13.6, ...} or a file; else isolated atoms in train, or a fit
+  cache: null                 # where prepared data is kept; all nodes must see it
+
+model:
+  name: nequip                # mace, or package.module:factory
+  cutoff: 5.0                 # Å
+  layers: 4
+  l_max: 2                    # 1 is faster, 3 is more accurate
+  features: 32                # fastest as a multiple of 16
+  parity: false
+  radial_hidden: [64, 64]
+  kernels: auto               # fused or torch
+  zbl: false                  # a fixed repulsion at short range
+  init_from: null             # a saved model to fine-tune
+  freeze: []
+
+loss:
+  energy: 1.0                 # per atom
+  forces: 1.0
+  stress: 0.0
+  kind: mse                   # mae or huber
+
+optimizer:
+  name: adam                  # adamw or muon
+  lr: 0.03
+  weight_decay: 0.0
+
+schedule:
+  name: cosine                # plateau or constant
+  warmup_steps: 20
+
+second_stage:
+  start: null                 # an epoch or a fraction; then also lr, energy, forces and stress
+
+training:
+  batch_size: 10              # frames per step, over all ranks
+  max_edges: null             # lowers memory without changing the result
+  epochs: 100
+  patience: null              # end after this many epochs without a better loss
+  ema_decay: 0.99
+  clip_norm: 0.05
+  checkpoint_every: 10m       # a duration, or a number of steps
+  max_time: null              # save and stop after this long
+
+logging:
+  tensorboard: false
+  wandb: null                 # a project's name
+
+cluster:
+  timeout: 10m                # for a rank that is late, frozen or cut off
+  interface: null             # such as ib0

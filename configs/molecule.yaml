@@ -1,0 +1,9 @@
+# A small molecule from a few hundred frames. Tried on acetylacetone (Batatia et al., arXiv:2205.06643).
+output: runs/molecule
+data:
+  train: train_300K.xyz
+  validation: 0.05
+  test: [test_MD_300K.xyz, test_MD_600K.xyz]
+loss: {energy: 20.0, forces: 1.0}
+optimizer: {name: muon, lr: 0.05, weight_decay: 0.001}
+training: {batch_size: 6, epochs: 400}

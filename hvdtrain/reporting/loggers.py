@@ -1,0 +1,75 @@
+"""TensorBoard and Weights & Biases. Each runs in a process of its own, so none can stall or crash training."""
+
+import contextlib
+import json
+import logging
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config.loading import as_dict
+from hvdtrain.config.schema import Config
+from hvdtrain.distributed.launchers import without_launch
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_FINISH = 30
+
+
+class Loggers:
+    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
+        """`step` is where the run resumes. What was logged after it is about to be logged again."""
+        start = {"folder": str(folder), "id": run_id, "step": step, "config": as_dict(config)}
+        self._loggers = [_Logger(name, folder, start) for name, wanted in config.logging if wanted]
+
+    def write(self, records: Sequence[dict[str, Any]]) -> None:
+        for logger in self._loggers:
+            logger.messages.put(records)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + SECONDS_TO_FINISH
+        for logger in self._loggers:
+            logger.messages.put(None)
+        for logger in self._loggers:
+            logger.finish(deadline)
+
+
+class _Logger:
+    def __init__(self, name: str, folder: Path, start: dict[str, Any]) -> None:
+        self._name, self._log_file = name, folder / f"{name}.log"
+        self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.messages.put(start)
+        self._process: subprocess.Popen | None = None
+        self._thread = threading.Thread(target=self._feed, daemon=True)
+        self._thread.start()
+
+    def _feed(self) -> None:
+        command = [sys.executable, "-m", "hvdtrain.reporting.logger_process", self._name]
+        with contextlib.suppress(OSError), self._log_file.open("a") as output:
+            # In its own session, so that Ctrl-C leaves it time to write the last epoch.
+            self._process = process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=without_launch(),
+                start_new_session=True,
+            )
+            with process:
+                assert process.stdin is not None
+                for message in iter(self.messages.get, None):
+                    process.stdin.write(json.dumps(message).encode() + b"\n")
+                    process.stdin.flush()
+        if self._process is None or self._process.returncode:
+            log.warning("The %s logger failed, and training goes on without it. See %s.", self._name, self._log_file)
+
+    def finish(self, deadline: float) -> None:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread.is_alive() and self._process is not None:
+            self._process.kill()
+            self._thread.join(5)

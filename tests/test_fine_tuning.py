@@ -1,0 +1,87 @@
+"""Fine-tuning, and the other options that serve accuracy: ZBL and Muon."""
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+from ase.calculators.singlepoint import SinglePointCalculator
+
+import hvdtrain
+from hvdtrain import InputError
+from hvdtrain.models.saving import SavedModel
+from hvdtrain.training.muon import orthogonalise
+from tests import harness, samples
+
+
+def tune(base, frames, folder, **sections):
+    data = {"train": samples.write(folder / "new.xyz", frames), "validation": 0}
+    return hvdtrain.train(
+        {"output": folder / "tuned", "dtype": "float64", "data": data} | sections, [f"model.init_from={base}"]
+    )
+
+
+def test_a_shift_of_the_energies_is_absorbed_and_an_absent_element_is_dropped(unbroken, tmp_path):
+    """The labels are the base model's own, in another level of theory's zero of energy."""
+    base, random = hvdtrain.Calculator(unbroken, "cpu"), np.random.RandomState(0)
+    frames = [samples.crystal(random) for _ in range(6)]
+    for atoms in frames:
+        energy = (
+            base.get_potential_energy(atoms) - 100 * (atoms.symbols == "Cu").sum() + 7 * (atoms.symbols == "Au").sum()
+        )
+        atoms.calc = SinglePointCalculator(atoms, energy=energy, forces=base.get_forces(atoms))
+    outcome = tune(unbroken, frames, tmp_path, optimizer={"lr": 1e-300}, training={"epochs": 1})
+    (record,) = harness.records(outcome.model.parent)
+    assert record["energy_rmse"] < 1e-6 and record["forces_rmse"] < 1e-6
+    assert SavedModel.read(outcome.model).recipe.elements == ["Cu", "Au"]
+
+
+def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, sample_data, tmp_path):
+    frames = ase.io.read(sample_data / "seven.xyz", ":")
+    for atoms in frames:
+        labels, atoms.symbols[atoms.symbols == "Au"] = atoms.calc.results, "Ag"
+        atoms.calc = SinglePointCalculator(atoms, **labels)
+    outcome = tune(unbroken, frames, tmp_path, model={"freeze": ["layers.0", "*.radial.*"]}, training={"epochs": 3})
+    old, new = SavedModel.read(unbroken), SavedModel.read(outcome.model)
+    assert new.recipe.elements == ["Li", "Cu", "Ag"] and new.recipe.settings == old.recipe.settings
+    for name in (name for name in old.weights if name.startswith("network.layers")):
+        assert torch.equal(old.weights[name], new.weights[name]) == ("layers.0" in name or "radial" in name), name
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"cutoff": 5}, r"model.cutoff is 5.0, but .* has 3.5"),
+        ({"freeze": ["layer0"]}, "Choose from embedding.* layers.0"),
+    ],
+)
+def test_refusals(unbroken, sample_data, tmp_path, model, message):
+    with pytest.raises(InputError, match=message):
+        tune(unbroken, ase.io.read(sample_data / "seven.xyz", ":"), tmp_path, model=model)
+    assert not (tmp_path / "tuned").exists()
+
+
+def test_zbl_follows_its_formula_and_ends_at_the_covalent_radii(sample_data, tmp_path):
+    for zbl in (True, False):
+        sections = {"model": {"zbl": zbl}, "optimizer": {"lr": 1e-300}, "training": {"epochs": 1}}
+        hvdtrain.train(samples.config(sample_data, tmp_path / str(zbl), **sections))
+    with_zbl, without = (hvdtrain.Calculator(tmp_path / name, "cpu") for name in ("True", "False"))
+
+    def added(distance, name="energy"):
+        return with_zbl.get_property(name, samples.dimer(distance)) - without.get_property(
+            name, samples.dimer(distance)
+        )
+
+    x = 0.2 * (29**0.23 + 79**0.23) / 0.4685
+    screening = np.dot([0.1818, 0.5099, 0.2802, 0.02817], np.exp(-x * np.array([3.2, 0.9423, 0.4029, 0.2016])))
+    assert added(0.2) == pytest.approx(14.4 * 29 * 79 / 0.2 * screening, rel=1e-3)
+    assert added(2.69) == pytest.approx(0, abs=1e-12) and added(2.6) > 0
+    assert np.linalg.norm(added(1.5, "forces")[1]) == pytest.approx((added(1.5 - 1e-5) - added(1.5 + 1e-5)) / 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 20), (1, 20, 8)])
+def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
+    matrices = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    inner = left.mT @ orthogonalise(1e-3 * matrices) @ right.mT
+    values = inner.diagonal(dim1=1, dim2=2)
+    assert torch.allclose(inner, torch.diag_embed(values), atol=1e-10) and 0.65 < values.min() <= values.max() < 1.25

@@ -34,6 +34,9 @@ model:
   - 2
   radial_basis: 8
   kernels: torch
+  zbl: false
+  init_from: null
+  freeze: []
 loss:
   energy: 1.0
   forces: 1.0
@@ -60,6 +63,15 @@ training:
   checkpoint_every: '10m'
   keep_checkpoints: 3
   max_time: null
+second_stage:
+  start: null
+  lr: null
+  energy: null
+  forces: null
+  stress: null
+logging:
+  tensorboard: false
+  wandb: null
 cluster:
   timeout: '10m'
   interface: null

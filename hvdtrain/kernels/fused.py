@@ -19,7 +19,7 @@ VALUES_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it sav
 
 def _is_wanted(node: Any) -> bool:
     """Whether the backward pass under way leads through `node`. torch's own operators ask the same."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 class Fused(Generated):
@@ -78,6 +78,6 @@ class Fused(Generated):
                 None if places is None else ctypes.c_void_p(places.data_ptr()),
                 (ctypes.c_void_p * len(arrays))(*(array.data_ptr() for array in arrays)),
             )
-            return (None, *results[1:]) if lean else results  # type: ignore[return-value]
+            return (None, *results[1:]) if lean else results  # type: ignore[arg-type]
 
         return differentiable(launch, inputs, output_shapes)

@@ -1,4 +1,4 @@
-# A periodic material with stress or virial labels. Tried on TiAl_tutorial.xyz of ACEpotentials.jl.
+# A periodic material with stress or virial labels.
 output: runs/material
 data:
   train: train.xyz

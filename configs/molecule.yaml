@@ -1,4 +1,4 @@
-# A small molecule from a few hundred frames. Tried on acetylacetone (Batatia et al., arXiv:2205.06643).
+# A small molecule from a few hundred frames. The files are acetylacetone's (Batatia et al., arXiv:2205.06643).
 output: runs/molecule
 data:
   train: train_300K.xyz

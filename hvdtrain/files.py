@@ -18,10 +18,15 @@ log = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Path.expanduser would raise for a name that is no user's."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def cache_folder(purpose: str) -> Path:
     """Where things that can be rebuilt are kept. The folder may not exist yet."""
     if chosen := os.environ.get("HVDTRAIN_CACHE"):
-        return Path(chosen).expanduser().absolute() / purpose
+        return user_path(chosen).absolute() / purpose
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain" / purpose
 
 

@@ -295,3 +295,12 @@ def test_nothing_to_read(tmp_path):
         with pytest.raises(InputError, match=message) as error:
             load(tmp_path / name)
         assert name in str(error.value)
+
+
+def test_common_remarks_do_not_hide_a_warning_about_units(check, write, frames, tmp_path, caplog):
+    frames[5].arrays["forces"] *= 23
+    for number, atoms in enumerate(frames):
+        path = write([atoms], f"{number}.xyz")
+        path.write_text(path.read_text().rstrip())
+    check(tmp_path / "*.xyz")
+    assert "5.xyz: forces are typically" in caplog.text and "3 more files" in caplog.text

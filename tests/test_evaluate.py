@@ -67,6 +67,8 @@ def test_predictions_are_in_input_order_and_the_same_on_three_ranks(unbroken, fi
             harness.assert_close(written.calc.results[name], calculator.get_property(name, given))
 
 
-def test_predictions_never_replace_an_input(unbroken, files, capsys):
-    assert main(["evaluate", str(unbroken), str(files / "a.xyz"), "--predictions", str(files / "a.xyz")]) == 2
-    assert "would overwrite the input" in capsys.readouterr().err
+def test_predictions_replace_only_earlier_predictions(unbroken, files, capsys):
+    names = ("a.xyz", "b.xyz", ".", "out.xyz", "out.xyz")
+    command = ["evaluate", str(unbroken), str(files / "a.xyz"), "--predictions"]
+    assert [main([*command, str(files / name)]) for name in names] == [2, 2, 2, 0, 0]
+    assert capsys.readouterr().err.count("would overwrite") == 3

@@ -58,7 +58,7 @@ def test_a_rank_that_raises_while_another_is_busy_ends_the_job_with_the_cause_fi
 
 
 @pytest.mark.parametrize(
-    ("override", "message"), [("model.cutof=4", "unknown key model.cutof"), ("data.train=no.xyz", "no file no.xyz")]
+    ("override", "message"), [("model.cutof=4", "unknown key model.cutof"), ("data.train=~no.xyz", "no file ~no.xyz")]
 )
 def test_wrong_input_is_reported_once_by_several_ranks(config, override, message):
     job = harness.Job(2, "hvdtrain", config, override).finish(1)  # horovodrun turns any status into 1

@@ -85,3 +85,11 @@ def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
     inner = left.mT @ orthogonalise(1e-3 * matrices) @ right.mT
     values = inner.diagonal(dim1=1, dim2=2)
     assert torch.allclose(inner, torch.diag_embed(values), atol=1e-10) and 0.65 < values.min() <= values.max() < 1.25
+
+
+def test_without_energies_the_reference_energies_stay(unbroken, tmp_path):
+    random = np.random.RandomState(0)
+    frames = [samples.labelled(samples.crystal(random), random, energy=False) for _ in range(4)]
+    outcome = tune(unbroken, frames, tmp_path, loss={"energy": 0}, training={"epochs": 1})
+    old, new = (SavedModel.read(path).weights["reference_energies"] for path in (unbroken, outcome.model))
+    assert torch.equal(old[1:], new)

@@ -304,3 +304,29 @@ def test_vasp_files_under_any_name_with_forces_on_fixed_atoms_and_cut_short(real
         (tmp_path / "cut").write_bytes(whole[: whole.rindex(mark) + 500])
         with pytest.raises(InputError, match=r"cut, frame \d+: .*cut short"):
             load(tmp_path / "cut")
+
+
+def test_a_labels_own_weight_in_a_trajectory(tmp_path):
+    frames = [on_calculator(atoms) for atoms in trajectory(2)]
+    frames[1].info["config_forces_weight"] = 0.0
+    ase.io.write(tmp_path / "a.traj", frames)
+    assert ["forces" in frame for frame in stored(load(tmp_path / "a.traj").train)] == [True, False]
+
+
+def test_an_npz_with_a_cell_in_capitals_is_periodic_and_a_short_label_is_refused(tmp_path):
+    arrays = dict(zip("RzEF", md17_arrays(trajectory(3)), strict=True)) | {"CELL": 4 * np.eye(3), "PBC": [1, 1, 0]}
+    np.savez(tmp_path / "a.npz", **arrays)
+    assert load(tmp_path / "a.npz").train.column("pbc").tolist() == [[True, True, False]] * 3
+    np.savez(tmp_path / "a.npz", **arrays, stress=np.zeros((2, 6)))
+    with pytest.raises(InputError, match="stress does not have a numeric row for each"):
+        load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("pattern", ["md/**/*.xyz", "md/", "*.xyz"])
+def test_per_file_patterns_match_what_the_same_glob_reads(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "md/deep").mkdir(parents=True)
+    for name in ("md/a.xyz", "md/deep/b.xyz"):
+        samples.write(tmp_path / name, trajectory(1))
+    train = load("md/**/*.xyz", per_file={pattern: {"units": {"energy": "meV"}}}).train
+    assert_close(train.column("energy"), [trajectory(1)[0].info["energy"] / 1000] * 2)

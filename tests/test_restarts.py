@@ -123,6 +123,8 @@ def test_a_finished_run_says_so_and_changes_nothing(train, run, caplog):
     before = contents(run)
     assert train(training={"epochs": 1}).state == "finished"
     assert contents(run) == before and "already finished" in caplog.text
+    (run / "STOP").touch()
+    assert train(training={"epochs": 1}).state == "finished" and contents(run) == before
 
 
 def test_the_best_model_and_patience_outlast_a_restart(train, run, sample_data, tmp_path):
@@ -253,3 +255,12 @@ def test_a_checkpoint_wins_over_init_from(train, run, unbroken, sample_data, tmp
     train(model={"init_from": base})
     assert "the run's own checkpoint wins" in caplog.text
     harness.assert_same_run(run, tmp_path / "reference")
+
+
+def test_moved_data_must_keep_its_units(train, sample_data, tmp_path):
+    in_mev = {"units": {"energy": "meV"}}
+    train(until=2, data={"per_file": {"train.xyz": in_mev}})
+    moved = shutil.copy(sample_data / "train.xyz", tmp_path / "moved.xyz")
+    with pytest.raises(InputError, match=r"data.per_file now reads .* but read .*meV"):
+        train(data={"train": moved, "per_file": {"train.xyz": in_mev}})
+    assert train(until=3, data={"train": moved, "per_file": {"moved.xyz": in_mev}}).step == 3

@@ -176,3 +176,9 @@ def test_crowded_frames_are_refused_before_their_edges_are_listed(tmp_path):
     (tmp_path / "a.xyz").write_text(f"60000\n{GOOD.splitlines()[1]}\n{rows}")
     with pytest.raises(InputError, match=r"frame 0: it would have about .*e\+(09|10) edges"):
         load(tmp_path / "a.xyz")
+
+
+def test_a_column_of_atomic_numbers_wins_over_atom_names(tmp_path):
+    text = GOOD.replace("species:S:1", "species:S:1:Z:I:1").replace("\nH ", "\nCA 6 ", 1).replace("\nH ", "\nHG 1 ")
+    (tmp_path / "a.xyz").write_text(text)
+    assert load(tmp_path / "a.xyz").statistics.elements == ["H", "C"]

@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
     from hvdtrain.jobs import HorovodRanks, before_ranks_meet
     from hvdtrain.reporting import data_check
+    from hvdtrain.training.setup import Origin
 
     rank_counts = arguments.ranks or [2, 4, 8]
     if not all(1 <= count <= 100_000 for count in rank_counts):
@@ -31,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             config = load_config(arguments.config, arguments.overrides)
         ranks = HorovodRanks()
         ranks.join_ranks("cpu", seconds(config.cluster.timeout), config.cluster.interface)
+        config = Origin(config, None, ranks).config  # a model to fine-tune brings its own cutoff
         dataset = load_dataset(config, ranks)
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)

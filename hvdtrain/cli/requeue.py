@@ -3,10 +3,10 @@
 import argparse
 import os
 import subprocess
-from pathlib import Path
 
 from hvdtrain.cli import train
 from hvdtrain.errors import ExplainedError, InputError
+from hvdtrain.files import user_path
 from hvdtrain.training.stopping import OUT_OF_TIME
 
 add_arguments = train.add_arguments
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not (job := os.environ.get("SLURM_JOB_ID")):
         raise InputError("`hvdtrain requeue` belongs in a SLURM batch script, after the training command.")
-    status = RunFolder(Path(load_config(arguments.config, arguments.overrides).output).expanduser()).read_status()
+    status = RunFolder(user_path(load_config(arguments.config, arguments.overrides).output)).read_status()
     if status.get("state") != "stopped" or status.get("reason") not in OUT_OF_TIME:
         print(f"Not requeueing: the run is {status.get('state', 'not started')} ({status.get('reason')}).")
         return 0

@@ -5,7 +5,6 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from pydantic_core import ErrorDetails
 from hvdtrain.config.schema import Config, ReadingConfig, Section
 from hvdtrain.config.yaml_reader import KeyPath, YamlDocument
 from hvdtrain.errors import InputError
+from hvdtrain.files import user_path
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -32,7 +32,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Mapping):
         origin, content = "config", _plain(source)
     else:
-        origin, document = str(source), YamlDocument.read(Path(source).expanduser())
+        origin, document = str(source), YamlDocument.read(user_path(source))
         content = {} if document.value is None else document.value
         places = {key: f"{origin}, line {line}" for key, line in document.lines.items()}
         if not isinstance(content, dict):

@@ -129,7 +129,7 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_mace(cls, value: Any) -> Any:
-        is_mace = isinstance(value, dict) and value.get("name") == "mace"
+        is_mace = isinstance(value, dict) and value.get("name") == "mace" and not value.get("init_from")
         return {"layers": 2, "l_max": 1, "radial_hidden": [64, 64, 64]} | value if is_mace else value
 
     @field_validator("name")

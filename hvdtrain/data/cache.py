@@ -19,7 +19,7 @@ from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, settings_for
 from hvdtrain.data.store import INDEX_ROW, STORE_VERSION, TABLES, Store, is_whole
 from hvdtrain.errors import InputError, Interruption
-from hvdtrain.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, flush_to_disk
+from hvdtrain.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, flush_to_disk, user_path
 from hvdtrain.ranks import RankHooks, on_writer
 from hvdtrain.reporting.progress import Progress
 
@@ -34,7 +34,7 @@ class DataCache:
     ) -> None:
         """`heartbeat` is called often during long work, and may raise Interruption."""
         self._data, self._cutoff, self._ranks, self._heartbeat = data, cutoff, ranks, heartbeat
-        self._root = Path(data.cache).expanduser() if data.cache else cache_folder("data")
+        self._root = user_path(data.cache) if data.cache else cache_folder("data")
 
     def open(self, patterns: Sequence[str]) -> Store:
         """The frames of these files. Every rank must call this."""

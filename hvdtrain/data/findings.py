@@ -1,7 +1,10 @@
 """What is legal in the data but probably not meant."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +23,7 @@ _LARGEST_BINDING_ENERGY = 15.0  # eV/atom
 _CLOSE_PAIR = 0.5  # Å
 _LARGE_FORCE = 100.0  # eV/Å
 _ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
-_MOST_FILES_NAMED = 5
+_MOST_FILES_NAMED = 3
 
 
 def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
@@ -46,10 +49,15 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
 
 
 def about_files(stores: Sequence[Store]) -> Iterator[str]:
-    by_file = [warning for store in stores for warning in _about_each_file(store.frames())]
-    yield from by_file[:_MOST_FILES_NAMED]
-    if len(by_file) > _MOST_FILES_NAMED:
-        yield f"There are {len(by_file) - _MOST_FILES_NAMED} more warnings of these kinds about other files."
+    """A few of each kind, so that a common one cannot hide the others."""
+    by_kind = defaultdict(list)
+    for store in stores:
+        for path, warning in _about_each_file(store.frames()):
+            by_kind[re.sub(r"[\d.,+e]", "", warning)].append(f"{path}: {warning}")
+    for warnings in by_kind.values():
+        yield from warnings[:_MOST_FILES_NAMED]
+        if len(warnings) > _MOST_FILES_NAMED:
+            yield f"The same holds for {len(warnings) - _MOST_FILES_NAMED:,} more files."
 
 
 def shared_frames(dataset: Dataset) -> dict[tuple[str, str], int]:
@@ -77,21 +85,21 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
     return {problem: rows for problem, rows in found.items() if len(rows)}
 
 
-def _about_each_file(frames: FrameSet) -> Iterator[str]:
+def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:
     for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
         for remark, count in notes["remarks"].items():
-            yield f"{path}: {count:,} frames {remark}."
+            yield path, f"{count:,} frames {remark}."
     for path, own in frames.by_file():
         labelled, closest = own.column("labelled"), own.column("closest_pair")
         forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[labelled[:, 1]]
         if (typical := _median(forces)) > _TYPICAL_FORCE:
-            yield f"{path}: forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
+            yield path, f"forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
         stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own[labelled[:, 2]].chunks()]
         if (typical := _median(np.concatenate([[], *stress]))) > _TYPICAL_STRESS:
-            yield f"{path}: stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
+            yield path, f"stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
         typical = _median(closest[np.isfinite(closest)])
         if typical < _TYPICAL_CLOSEST_PAIR[0] or typical > _TYPICAL_CLOSEST_PAIR[1]:
-            yield f"{path}: the closest atoms are typically {typical:.3g} Å apart. Check data.units.length."
+            yield path, f"the closest atoms are typically {typical:.3g} Å apart. Check data.units.length."
 
 
 def _median(values: np.ndarray) -> float:

@@ -13,6 +13,7 @@ from hvdtrain.config.schema import DataConfig, ReadingConfig
 from hvdtrain.data.readers import deepmd
 from hvdtrain.data.readers.folders import search_folder
 from hvdtrain.errors import InputError
+from hvdtrain.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,10 @@ def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
 
 
 def matches(path: Path, pattern: str) -> bool:
-    wanted = Path(pattern).expanduser()
-    return path == wanted or any(fnmatch.fnmatchcase(name, str(wanted)) for name in (str(path), path.name))
+    wanted = user_path(pattern)
+    forms = (str(wanted), str(wanted).replace("**/", ""))  # as in a glob, ** may stand for no folder
+    names = (path.name, *map(str, (path, *path.parents[:-1])))
+    return path == wanted or any(fnmatch.fnmatchcase(name, form) for name in names for form in forms)
 
 
 def hash_blocks(source: Source) -> list[tuple[Path, int]]:
@@ -86,7 +89,7 @@ def _unset(name: str) -> object:
 
 
 def _expand(pattern: str) -> Iterator[Path]:
-    literal = Path(pattern).expanduser()
+    literal = user_path(pattern)
     paths = [literal]
     if not os.path.lexists(literal):  # a name may itself hold [ or *
         paths = sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207

@@ -1,6 +1,7 @@
 """A saved model as an ASE calculator."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -39,6 +40,10 @@ class Calculator(ase_calculator.Calculator):
         saved = SavedModel.read(model, trust_code)
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
+        gpu = re.fullmatch(r"cuda(?::(\d+))?", str(device))
+        if str(device) != "cpu" and not (gpu and int(gpu[1] or 0) < torch.cuda.device_count()):
+            gpus = torch.cuda.device_count()
+            raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
         self._device, self._dtype = torch.device(device), saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)

@@ -16,7 +16,7 @@ from hvdtrain.data.batches import BatchBuilder, species_table
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.requirements import require_known_elements, require_named_keys
 from hvdtrain.data.store import FrameSet
-from hvdtrain.deploy.predictions import as_extended_xyz
+from hvdtrain.deploy.predictions import as_extended_xyz, holds_predictions
 from hvdtrain.errors import InputError
 from hvdtrain.files import atomic_writer
 from hvdtrain.models.building import select_kernels
@@ -40,8 +40,8 @@ def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[st
 def evaluate(model: SavedModel, config: Config, ranks: RankHooks, output: Path | None) -> dict[str, Any]:
     device = ranks.join_ranks(config.device, seconds(config.cluster.timeout), config.cluster.interface)
     frames = _frames(model, config, ranks)
-    if output is not None and output.exists() and any(map(output.samefile, frames.store.paths)):
-        raise InputError(f"The predictions would overwrite the input {output}. Choose another name.")
+    if output is not None and ranks.is_writer:
+        _require_free(output, frames.store.paths)
     recipe, potential = model.recipe, model.build().to(device)
     select_kernels(potential, config.model.kernels)
     build = BatchBuilder(recipe.elements, recipe.cutoff, recipe.torch_dtype, device)
@@ -63,6 +63,14 @@ def evaluate(model: SavedModel, config: Config, ranks: RankHooks, output: Path |
                 file.writelines(text.encode() for _, text in sorted(item for items in gathered for item in items))
             progress.advance(len(part))
     return scores.summary(ranks)
+
+
+def _require_free(output: Path, inputs: Sequence[Path]) -> None:
+    """Only earlier predictions may be replaced: `--predictions test/*.xyz` makes a labelled file the output."""
+    if not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it.")
+    if output.exists() and (any(map(output.samefile, inputs)) or not holds_predictions(output)):
+        raise InputError(f"The predictions would overwrite {output}. Choose another name.")
 
 
 def _frames(model: SavedModel, config: Config, ranks: RankHooks) -> FrameSet:

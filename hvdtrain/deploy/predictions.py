@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -9,6 +10,14 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.potential import Prediction
+
+
+def holds_predictions(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(65_536)
+    return not start or b" predicted_for=" in start
 
 
 def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[int, str]]:
@@ -30,7 +39,7 @@ def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[
             "label_energy": has_energy and _numbers(entry["energy"]),
             "label_stress": has_stress and _numbers(voigt_6_to_full_3x3_stress(entry["stress"])),
             "config_type": store.config_types[entry["config_type"]],
-            "source": store.locate(row),
+            "predicted_for": store.locate(row),
             "pbc": " ".join("FT"[int(periodic)] for periodic in entry["pbc"]),
         }
         header = " ".join(f"{key}={_quoted(str(value))}" for key, value in entries.items() if value)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hvdtrain import tensor_files
 from hvdtrain.errors import InputError
-from hvdtrain.files import write_atomically
+from hvdtrain.files import user_path, write_atomically
 from hvdtrain.models.building import Recipe
 from hvdtrain.models.potential import Potential
 
@@ -33,7 +33,7 @@ class SavedModel:
     @classmethod
     def read(cls, location: str | os.PathLike[str], trust_code: bool = False) -> "SavedModel":
         """From a model file, or from the run folder that holds one."""
-        path = Path(location).expanduser()
+        path = user_path(location)
         path = path / MODEL_FILE if path.is_dir() else path
         try:
             content = path.read_bytes()

@@ -71,7 +71,8 @@ def load_base(model: Potential, base: SavedModel) -> None:
         embedding = old.mean(0) + _NEW_ELEMENT_SPREAD * fresh["network.embedding"]
         for row, symbol in enumerate(model.elements):
             if symbol in base.recipe.elements:
-                embedding[row] = old[base.recipe.elements.index(symbol)]
+                place = base.recipe.elements.index(symbol)
+                embedding[row], fresh["reference_energies"][row] = old[place], weights["reference_energies"][place]
         weights |= {name: fresh[name] for name in fresh if name.startswith(("reference_energies", "repulsion."))}
         weights["network.embedding"] = embedding
     load_weights(model, weights, base.recipe)
@@ -82,10 +83,13 @@ def refit_reference_energies(
 ) -> None:
     """Fit those that are not given to what the network leaves unexplained, so that its knowledge is kept."""
     statistics, device = dataset.statistics, model.scale.device
-    places = [model.elements.index(symbol) for symbol in statistics.elements]
-    model.reference_energies[places] = torch.tensor(statistics.reference_energies, dtype=torch.float64, device=device)
-    free = [s for s, origin in zip(statistics.elements, statistics.reference_origins, strict=True) if origin == FITTED]
-    frames = dataset.train[dataset.train.column("labelled")[:, 0]]
+    frames, free = dataset.train[dataset.train.column("labelled")[:, 0]], []
+    for symbol, energy, origin in zip(
+        statistics.elements, statistics.reference_energies, statistics.reference_origins, strict=True
+    ):
+        if origin != FITTED or len(frames):  # with no energy to fit, the base's value stays
+            model.reference_energies[model.elements.index(symbol)] = energy
+        free += [symbol] if origin == FITTED else []
     if not free or not len(frames):
         return
     rare = np.isin(frames.rows, list(frames.first_frames_by_element().values()))

@@ -4,7 +4,6 @@ import json
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import as_dict
@@ -15,7 +14,7 @@ from hvdtrain.data.batches import BatchBuilder, built_ahead
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.errors import ExplainedError, Interruption
-from hvdtrain.files import write_atomically
+from hvdtrain.files import user_path, write_atomically
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting import timing
@@ -49,7 +48,7 @@ class Loop:
             ranks,
             stops,
         )
-        self._folder = RunFolder(Path(config.output).expanduser())
+        self._folder = RunFolder(user_path(config.output))
         recipe = state.recipe
         self._build = BatchBuilder(recipe.elements, recipe.cutoff, recipe.torch_dtype, state.weights.flat.device)
         self._steps_per_epoch = plan.steps_per_epoch(dataset.train, config.training.batch_size)

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 from hvdtrain.config.loading import all_keys, as_dict, is_section
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.sources import settings_for
+from hvdtrain.data.store import FrameSet
 from hvdtrain.errors import InputError
 
 # These decide where, how fast or how long a run goes. Data is compared by content, so its files may move.
@@ -18,6 +21,7 @@ _MAY_CHANGE = (
     "data.train",
     "data.test",
     "data.cache",
+    "data.per_file",  # its effect on each file is compared instead
     "model.kernels",
     "model.init_from",
     "training.epochs",
@@ -31,10 +35,21 @@ _MAY_CHANGE = (
 
 def run_identity(config: Config, dataset: Dataset) -> dict[str, Any]:
     data = {
-        name: {"digest": split.store.digest, "frames": len(split), "first_file": str(split.store.paths[0])}
+        name: {
+            "digest": split.store.digest,
+            "frames": len(split),
+            "reading": _reading(split, config),
+            "first_file": str(split.store.paths[0]),
+        }
         for name, split in (("train", dataset.train), ("validation", dataset.validation))
     }
     return {"config": as_dict(config), "data": data}
+
+
+def _reading(split: FrameSet, config: Config) -> list[list[Any]]:
+    """The keys and units of the split's files, as pairs of settings and how many files in a row have them."""
+    settings = (settings_for(path, config.data).model_dump(exclude_defaults=True) for path in split.store.paths)
+    return [[same, len(list(files))] for same, files in groupby(settings)]
 
 
 def require_same_config(saved: Mapping[str, Any], config: Config) -> None:
@@ -63,6 +78,9 @@ def require_same_data(saved: Mapping[str, Any], config: Config, dataset: Dataset
                 f"the content of data.{name} has changed, from {old['frames']} frames ({old['first_file']}) to "
                 f"{new['frames']} ({new['first_file']})",
             )
+        if old["reading"] != new["reading"]:
+            now, then = (" and ".join(f"{count} with {how}" for how, count in side["reading"]) for side in (new, old))
+            raise _refusal(config, f"data.per_file now reads the files of data.{name} as {now}, but read {then}")
 
 
 def _refusal(config: Config, problem: str) -> InputError:

@@ -13,6 +13,7 @@ from hvdtrain.config.values import seconds
 from hvdtrain.data.dataset import Dataset, load_dataset
 from hvdtrain.distributed.failures import describe
 from hvdtrain.errors import ExplainedError, InputError, Interruption
+from hvdtrain.files import user_path
 from hvdtrain.models.building import select_kernels
 from hvdtrain.ranks import RankHooks
 from hvdtrain.reporting.console import start_logging
@@ -22,7 +23,7 @@ from hvdtrain.training.allocator import keep_freed_memory
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.setup import Origin
-from hvdtrain.training.state import TrainingState, is_out_of_memory
+from hvdtrain.training.state import Position, TrainingState, is_out_of_memory
 from hvdtrain.training.stopping import StopRequests, catching_signals, slurm_time_left
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Trainer(RankHooks):
         start_logging()
         self.config = config = load_config(config)
         self.device = self.join_ranks(config.device, seconds(config.cluster.timeout), config.cluster.interface)
-        self._folder = RunFolder(Path(config.output).expanduser())
+        self._folder = RunFolder(user_path(config.output))
 
     def train(self) -> Outcome:
         """Train, or resume, until the run is finished or is asked to stop."""
@@ -62,8 +63,7 @@ class Trainer(RankHooks):
             try:
                 dataset = load_dataset(self.config, self, stops.interrupt_if_urgent)
             except Interruption as stop:
-                position = saved["position"] if saved else {"epoch": 0, "step": 0}
-                return self._end("stopped", position["epoch"], position["step"], str(stop))
+                return self._end_before_start(saved, str(stop))
             state = origin.state(dataset, self.device)
             if not saved and self._newest_checkpoint(create=True):
                 raise InputError(
@@ -78,10 +78,9 @@ class Trainer(RankHooks):
                 return self._end("finished", position.epoch, position.step, reason)
             try:
                 self._begin(loop, state, dataset, saved)
-                loggers = (
-                    Loggers(self.config, self._folder.path, state.logger_id, position.step) if self.is_writer else None
-                )
-                if loggers is not None:
+                loggers = None
+                if self.is_writer:
+                    loggers = Loggers(self.config, self._folder.path, state.logger_id, position.step)
                     cleanup.callback(loggers.close)
                 loop.run(loggers)
             except Interruption as stop:
@@ -144,6 +143,12 @@ class Trainer(RankHooks):
             with contextlib.suppress(ExplainedError):  # a full disk may be the very failure
                 self._folder.write_status("failed", epoch, step, describe(error))
         return error
+
+    def _end_before_start(self, saved: dict[str, Any] | None, reason: str) -> Outcome:
+        """A finished run stays finished."""
+        position = self.gather(saved["position"] if saved else Position().state_dict())[0]
+        state = "finished" if position["finished"] else "stopped"
+        return self._end(state, position["epoch"], position["step"], reason)
 
     def _end(self, state: str, epoch: int, step: int, reason: str) -> Outcome:
         folder = self._folder

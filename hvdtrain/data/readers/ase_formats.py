@@ -74,12 +74,16 @@ def _from_atoms(atoms: Atoms, standard: bool) -> RawFrame:
     for key, value in [*results.items(), *atoms.info.items()]:
         if value is None:
             continue
-        per_atom = "force" in str(key).lower() or (np.ndim(value) == 2 if isinstance(value, np.ndarray) else False)
-        per_atom = per_atom and not any(word in str(key).lower() for word in ("stress", "virial"))
-        target = arrays if per_atom else values
+        target = arrays if _is_per_atom(str(key).lower(), value) else values
         # A label both on the calculator and beside it gets a second spelling, so that the two are compared.
         target[str(key).swapcase() if key in target else str(key)] = value
     return RawFrame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, values, arrays, standard)
+
+
+def _is_per_atom(key: str, value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.ndim == 2:
+        return "stress" not in key and "virial" not in key
+    return "force" in key and not np.isscalar(value)  # config_forces_weight is one number
 
 
 def _is_cut_short(path: Path, format_name: str, count: int, last: RawFrame | None) -> bool:

@@ -150,18 +150,18 @@ def _odd(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _atomic_numbers(symbols: Sequence[str] | None, numbers: Sequence[str] | None) -> np.ndarray:
-    try:
-        if symbols is not None:
-            return np.array([_ELEMENTS[symbol] for symbol in symbols])
-    except KeyError as error:
-        if numbers is None:
-            raise FrameError(
-                f"the species {error.args[0]!r:.40} is no chemical symbol. Write symbols, or add a column Z:I:1 of "
-                "atomic numbers."
-            ) from None
-    if numbers is None or not all(isinstance(z, str) and re.fullmatch("[0-9]{1,3}", z) for z in numbers):
+    """A column of atomic numbers wins, as in ASE: beside it, species may be names such as CA for a carbon."""
+    if numbers is not None and all(isinstance(z, str) and re.fullmatch("[0-9]{1,3}", z) for z in numbers):
+        return np.array(numbers, dtype=int)
+    if symbols is None:
         raise FrameError("Properties must have species:S:1, or atomic numbers as Z:I:1. Correct that.")
-    return np.array(numbers, dtype=int)
+    try:
+        return np.array([_ELEMENTS[symbol] for symbol in symbols])
+    except KeyError as error:
+        raise FrameError(
+            f"the species {error.args[0]!r:.40} is no chemical symbol. Write symbols, or add a column Z:I:1 of "
+            "atomic numbers."
+        ) from None
 
 
 def _cut_short(found: int, count: int) -> FrameError:

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
 
 _POSITIONS = ("R", "coords", "positions")
 _NUMBERS = ("z", "Z", "nuclear_charges", "atomic_numbers")
 _UNITS = {"e_unit": "energy_unit", "r_unit": "length_unit"}
 _CONVENTIONS = {"energy": ("e", "energies"), "forces": ("f",)}
+_LABELS = {key for table in (CONVENTIONAL_KEYS, _CONVENTIONS) for keys in table.values() for key in keys}
 
 
 def read(path: Path) -> Iterator[RawFrame]:
@@ -29,6 +31,7 @@ def read(path: Path) -> Iterator[RawFrame]:
 
 
 def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
+    stored = {key.lower() if key.lower() in ("cell", "pbc") else key: array for key, array in stored.items()}
     positions, numbers = (next((key for key in keys if key in stored), "") for keys in (_POSITIONS, _NUMBERS))
     shapes = ", ".join(f"{key} {array.shape}" for key, array in stored.items())
     if not (positions and numbers and stored[positions].is_numeric and len(stored[positions].shape) == 3):
@@ -45,7 +48,7 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
     }
     units = {_UNITS[key]: _text(stored.pop(key).whole()) for key in _UNITS if key in stored}
     for key, array in stored.items():
-        needed = key in single or key.lower() in ("energy", "forces", *_CONVENTIONS["energy"], *_CONVENTIONS["forces"])
+        needed = key in single or key.lower() in _LABELS
         if needed and not (array.shape[:1] == (count,) and array.is_numeric):
             raise FrameError(f"{key} does not have a numeric row for each of the {count} frames: {shapes}. Correct it.")
     streams = {key: array.rows() for key, array in stored.items() if array.shape[:1] == (count,) and array.is_numeric}

@@ -59,9 +59,8 @@ def examples(
     generator = torch.Generator().manual_seed(0)
     channels = layout.channels
     species = torch.tensor([1, 0, 1, 1], device=device)
-    pairs = torch.tensor(
-        [[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]], device=device
-    )  # an atom's own image, a repeat, a lone atom
+    # With an atom's own image, a repeated pair and a lone atom.
+    pairs = torch.tensor([[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]], device=device)
     atoms, count = len(species), pairs.shape[1]
 
     def random(*shape: int, scale: float = 1.0) -> Tensor:

@@ -41,13 +41,8 @@ class Loop:
     def __init__(
         self, config: Config, dataset: Dataset, state: TrainingState, ranks: RankHooks, stops: StopRequests
     ) -> None:
-        self._config, self._dataset, self._state, self._ranks, self._stops = (
-            config,
-            dataset,
-            state,
-            ranks,
-            stops,
-        )
+        self._config, self._dataset, self._state = config, dataset, state
+        self._ranks, self._stops = ranks, stops
         self._folder = RunFolder(user_path(config.output))
         recipe = state.recipe
         self._build = BatchBuilder(recipe.elements, recipe.cutoff, recipe.torch_dtype, state.weights.flat.device)
@@ -86,7 +81,7 @@ class Loop:
             snapshot |= run_identity(self._config, self._dataset)
             snapshot["metrics_length"] = self._folder.metrics_length()
             self._write(closing_records)
-            self._folder.metrics_length()
+            self._folder.flush_metrics()  # so that no checkpoint is ahead of them after a power cut
             self._folder.checkpoints.save(self._state.position.step, snapshot, self._config.training.keep_checkpoints)
         self._last_save = time.monotonic()
 

@@ -94,12 +94,13 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def metrics_length(self) -> int:
-        """In bytes, all of which are on the disk when this returns."""
-        if not self.metrics.exists():
-            return 0
-        with explained_write(self.metrics):
-            flush_to_disk(self.metrics)
-        return self.metrics.stat().st_size
+        """In bytes."""
+        return self.metrics.stat().st_size if self.metrics.exists() else 0
+
+    def flush_metrics(self) -> None:
+        if self.metrics.exists():
+            with explained_write(self.metrics):
+                flush_to_disk(self.metrics)
 
     def rewind_metrics(self, length: int) -> None:
         """Drop the lines written after the checkpoint, since they are about to be written again."""

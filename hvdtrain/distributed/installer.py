@@ -114,13 +114,19 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
             host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
             environment |= cuda_toolkit.toolkit_environment(scratch)
             environment["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -ccbin {host_compiler}"
-        environment.setdefault("MAKEFLAGS", f"-j{min(len(usable_cores()), _MOST_JOBS)}")
+        environment["MAKEFLAGS"] = _make_flags(environment.get("MAKEFLAGS", ""))
         source = horovod_source.fetch(scratch, nccl)
         options = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
         _run_build([*pip_command(), "wheel", "-v", *options, "-w", str(scratch), str(source)], environment, log_file)
         built = next(scratch.glob("horovod-*.whl"))
         write_atomically(folder / built.name, built.read_bytes())
     return folder / built.name
+
+
+def _make_flags(inherited: str) -> str:
+    """Keeps a job count that the user chose. A calling make exports empty flags, on which Horovod starts 8 jobs."""
+    chosen = re.search(r"(?:-j|--jobs=)\s*(\d+)", inherited)
+    return f"-j{chosen[1] if chosen else min(len(usable_cores()), _MOST_JOBS)}"
 
 
 def _run_build(command: list[str], environment: dict[str, str], log_file: Path) -> None:

@@ -14,7 +14,7 @@ FRAMES_PER_RANK = 8
 RANK_COUNTS = [2**power for power in range(1, 11)]
 LATENCY = 50e-6  # seconds per hop of the ring: TCP between nodes
 BANDWIDTH = 1.25e9  # bytes per second: 10 Gbit/s
-NEGOTIATION = 2.5e-3  # seconds: half of Horovod's cycle on a CPU
+NEGOTIATION = 1e-3  # seconds: one of Horovod's cycles
 
 _STEPS = 40
 

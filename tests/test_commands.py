@@ -7,6 +7,7 @@ import torch
 
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
+from hvdtrain.distributed import installer
 from hvdtrain.distributed.diagnosis import describe_machine
 from tests import harness
 
@@ -67,3 +68,9 @@ def test_nccl_needs_a_cuda_torch(capsys, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     assert main(["install-horovod", "--nccl"]) == 2
     assert "needs a CUDA build of torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("inherited", "jobs"), [("", 3), (" -- ARGS=-x", 3), ("w -j5 --jobserver-auth=3,4", 5)])
+def test_the_build_starts_a_compiler_per_core_unless_told(monkeypatch, inherited, jobs):
+    monkeypatch.setattr(installer, "usable_cores", lambda: [0, 1, 2])
+    assert installer._make_flags(inherited) == f"-j{jobs}"

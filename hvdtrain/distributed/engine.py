@@ -131,9 +131,6 @@ def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | Non
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(max(1, round(timeout)))
     # Horovod names the missing ranks when a collective has waited this long.
     os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(max(1, round(timeout / 2)))
-    if not torch.cuda.device_count():
-        # Horovod's thread wakes this often, in ms, and on a CPU it takes that time from the model.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     if not hvd.is_initialized():
         from hvdtrain.distributed.rendezvous import meeting
 

@@ -41,7 +41,7 @@ _SWITCHES = {
     "HOROVOD_WITHOUT_MXNET": "1",
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled libraries' older minimum
 }
-_MOST_JOBS = 8  # each compiler takes over 1 GB, and login nodes are shared
+_MOST_JOBS = 8  # each compiler takes nearly 2 GB, and login nodes are shared
 
 
 def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:

@@ -12,7 +12,16 @@ import psutil
 CUTOFF = 5.0
 _BOTH = {"layers": 4, "features": 32, "radial_hidden": [64, 64]}
 MODELS = {"S": _BOTH | {"l_max": 1, "parity": True}, "M": _BOTH | {"l_max": 2, "parity": False}}
-_FILES = {"3bpa": "3bpa/train_300K.xyz", "mptrj": "materials/mptrj-random-1k.xyz"}
+REPOSITORY = Path(__file__).parents[1]
+MACE_PYTHON = REPOSITORY / ".venv-mace/bin/python"
+_FILES = {
+    "3bpa": "3bpa/train_300K.xyz",
+    "acac": "acac/train_300K.xyz",
+    "acac at 300 K": "acac/test_MD_300K.xyz",
+    "acac at 600 K": "acac/test_MD_600K.xyz",
+    "mptrj": "materials/mptrj-random-1k.xyz",
+    "tial": "materials/TiAl_tutorial.xyz",
+}
 
 
 def data_file(name: str) -> Path:
@@ -22,9 +31,14 @@ def data_file(name: str) -> Path:
     return path
 
 
+def horovodrun(ranks: int) -> list[object]:
+    """What goes before a command to run it on that many ranks."""
+    return [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", ranks]
+
+
 def run_job(command: Sequence[object], folder: Path, threads: int = 1) -> tuple[str, int]:
     """The job's output, and the largest peak resident memory of any of its processes, in bytes."""
-    root = str(Path(__file__).parents[1])
+    root = str(REPOSITORY)
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": root}
     peak = 0
     with (folder / "log").open("w") as log:

@@ -16,9 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import epochs, projection, step_time
-from benchmarks.common import MODELS
-
-MACE_PYTHON = Path(__file__).parents[1] / ".venv-mace/bin/python"
+from benchmarks.common import MACE_PYTHON, MODELS
 
 
 def steps(names: list[str], device: str) -> dict[str, Any]:

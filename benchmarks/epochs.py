@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ase.io
 import yaml
 
-from benchmarks.common import CUTOFF, MODELS, data_file, run_job
+from benchmarks.common import CUTOFF, MODELS, data_file, horovodrun, run_job
 
 
 class Epoch(NamedTuple):
@@ -29,7 +29,7 @@ def hvdtrain_epoch(ranks: int, config: dict[str, Any], python: str = sys.executa
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.yaml").write_text(json.dumps(config | {"output": "run"}))
-        launcher = [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", ranks] if ranks > 1 else []
+        launcher = horovodrun(ranks) if ranks > 1 else []
         _, memory = run_job([*launcher, python, "-m", "hvdtrain", "config.yaml"], folder)
         records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     train = [record for record in records if record["split"] == "train"]
@@ -142,5 +142,10 @@ def mace_epochs(python: Path, device: str) -> tuple[float, float]:
             f"--eval_interval=1 --default_dtype=float32 --device={device} --plot=False"
         )
         output, _ = run_job([python, "-m", "mace.cli.run_train", *options.split()], folder)
+    return ours, statistics.median(mace_epoch_seconds(output))
+
+
+def mace_epoch_seconds(output: str) -> list[float]:
+    """From the times in the log of `mace_run_train`."""
     ends = [datetime.fromisoformat(stamp) for stamp in re.findall(r"(?m)^(\S+ \S+) INFO: Epoch \d+:", output)]
-    return ours, statistics.median((end - start).total_seconds() for start, end in pairwise(ends))
+    return [(end - start).total_seconds() for start, end in pairwise(ends)]

@@ -8,6 +8,7 @@ A million frames take 3 GB as text and about twice that while they are prepared.
 import argparse
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -18,8 +19,10 @@ import numpy as np
 import psutil
 from ase.build import bulk
 
-from benchmarks.common import memory
+from benchmarks.common import horovodrun, memory
 from hvdtrain.reporting.console import table
+
+_TURNS = 3
 
 
 def generate(path: Path, count: int) -> None:
@@ -78,14 +81,14 @@ def launch(ranks: int, data: Path, scratch: Path, cold: bool) -> dict[str, float
         "training": {"batch_size": 4, "max_time": "1s"},
     }
     (scratch / "config.yaml").write_text(json.dumps(config))
-    command = ["horovodrun", "--gloo", "-np", str(ranks), sys.executable, "-m", "benchmarks.prepare", "--rank"]
-    started, peak = time.time(), 0
+    command = [*horovodrun(ranks), sys.executable, "-m", "benchmarks.prepare", "--rank", scratch]
+    started, peak, next_search = time.time(), 0, 0.0
     with (scratch / "log").open("w") as log:
-        job = psutil.Popen([*command, str(scratch)], stdout=log, stderr=subprocess.STDOUT)
+        job = psutil.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
         workers: list[psutil.Process] = []
         while job.poll() is None:
-            if time.time() - started < 30:
-                workers = job.children(recursive=True)
+            if time.time() > next_search:  # seldom, since a search takes CPU time from the ranks
+                workers, next_search = job.children(recursive=True), time.time() + 2
             peak = max([peak, *(memory(worker, "RssAnon") for worker in workers)])
             time.sleep(0.1)
     output = (scratch / "log").read_text()
@@ -98,6 +101,12 @@ def launch(ranks: int, data: Path, scratch: Path, cold: bool) -> dict[str, float
         "private": peak,
         "copies": sum(fact["store_pss"] for fact in facts) / facts[0]["store_size"],
     }
+
+
+def read_with_ase(data: Path, frames: int) -> dict[str, float]:
+    started = time.time()
+    assert sum(1 for _ in ase.io.iread(data)) == frames
+    return {"read": time.time() - started}
 
 
 def main() -> None:
@@ -113,10 +122,14 @@ def main() -> None:
     scratch.mkdir(parents=True, exist_ok=True)
     data = scratch / "frames.xyz"
     generate(data, few)
-    started = time.time()
-    assert sum(1 for _ in ase.io.iread(data)) == few
-    ase_seconds = time.time() - started
-    one, two = launch(1, data, scratch, cold=True), launch(2, data, scratch, cold=True)
+    turns = [
+        (read_with_ase(data, few), launch(1, data, scratch, cold=True), launch(2, data, scratch, cold=True))
+        for _ in range(_TURNS)
+    ]
+    by_ase, one, two = (
+        {name: statistics.median(run[name] for run in runs) for name in runs[0]} for runs in zip(*turns, strict=True)
+    )
+    ase_seconds = by_ase["read"]
     generate(data, many)
     large, warm = launch(2, data, scratch, cold=True), launch(2, data, scratch, cold=False)
     four = launch(4, data, scratch, cold=False)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -22,6 +23,8 @@ from benchmarks.common import CUTOFF, MODELS, data_file
 from benchmarks.nequip_peer import build_peer, copy_weights, peer_batch
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
+from hvdtrain.kernels.fused import Fused
+from hvdtrain.kernels.twin import Twin
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.allocator import keep_freed_memory
@@ -114,13 +117,18 @@ def median_step_seconds(model: str, names: Sequence[str], device: str, rounds: i
 def dense_flops(model: str) -> int:
     """Of a step's matrix products. The fused kernels' own arithmetic is not counted."""
     step = training_step(*contender(OURS, model, torch.float32, "cpu"))
-    with FlopCounterMode(display=False) as counter:
+    # The counter sees only torch's own products.
+    with FlopCounterMode(display=False) as counter, mock.patch.object(Fused, "product", Twin.product):
         step()
     return counter.get_total_flops()
 
 
 def peak_flops() -> float:
-    """The best rate of a large float32 product on one thread."""
+    """The best rate of a large float32 product on one thread, by MKL or by oneDNN."""
     torch.set_num_threads(1)
     matrix = torch.rand(2048, 2048)
-    return 2 * 2048**3 / min(_seconds(lambda: matrix @ matrix) for _ in range(8))
+    products = [
+        lambda: matrix @ matrix,
+        lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""),
+    ]
+    return 2 * 2048**3 / min(_seconds(product) for product in products * 8)

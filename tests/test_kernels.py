@@ -119,6 +119,16 @@ def test_derivatives_match_finite_differences(kernels, check):
         check(lambda *inputs, run=example.run: run(kernels, inputs), example.inputs, fast_mode=True)
 
 
+def test_the_product_matches_numpy_across_tiles_blocks_and_strides(kernels):
+    random = np.random.RandomState(0)
+    for _ in range(60):
+        rows, depth, columns = random.randint(220), random.randint(300), 4 * random.randint(1, 12)
+        left = random.randn(depth, rows).T if random.rand() < 0.5 else random.randn(rows, depth)
+        right = random.randn(columns, depth).T if random.rand() < 0.5 else random.randn(depth, columns)
+        actual = kernels.product(torch.from_numpy(left), torch.from_numpy(right), even_if_slower=True)
+        np.testing.assert_allclose(actual, left @ right, rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_the_number_of_threads_changes_no_bit(kernels, threads, monkeypatch):
     def results(count):

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
 from hvdtrain.errors import InputError
 
 _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
@@ -53,12 +53,14 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
 def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:
     """The frames that have an energy, and what is left of it per atom after the reference energies."""
     frames = _with_energy(frames)
-    numbers = [atomic_numbers[symbol] for symbol in elements]
-    parts = [
-        (chunk.column("energy") - counts[:, numbers] @ energies) / chunk.column("atoms")
-        for chunk, counts in frames.compositions()
-    ]
-    return frames, np.concatenate([np.zeros(0), *parts])
+    by_number = np.zeros(ELEMENT_SLOTS)
+    by_number[[atomic_numbers[symbol] for symbol in elements]] = energies
+    parts = [np.zeros(0)]
+    for chunk in frames.chunks():
+        atoms, numbers = chunk.column("atoms"), chunk.store.numbers[chunk.store.atom_rows(chunk.rows)]
+        totals = np.add.reduceat(by_number[numbers], np.cumsum(atoms) - atoms)
+        parts.append((chunk.column("energy") - totals) / atoms)
+    return frames, np.concatenate(parts)
 
 
 def _with_energy(frames: FrameSet) -> FrameSet:

@@ -1,6 +1,7 @@
-"""Makes the three phases of a kernel one function that torch can differentiate twice."""
+"""Makes kernels into functions that torch can differentiate twice."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,32 @@ Launch = Callable[[str, Sequence[Tensor], Shapes], tuple[Tensor, ...]]
 
 def differentiable(launch: Launch, inputs: Sequence[Tensor], output_shapes: Shapes) -> tuple[Tensor, ...]:
     return _Forward.apply(launch, output_shapes, *inputs)
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the backward pass under way leads through `node`. torch's own operators ask the same."""
+    return node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
+
+
+class Product(torch.autograd.Function):
+    """`left @ right`, worked out by `multiply`."""
+
+    @staticmethod
+    def forward(ctx: Any, multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+        ctx.multiply = multiply
+        ctx.save_for_backward(left, right)
+        return multiply(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        run = partial(Product.apply, ctx.multiply) if torch.is_grad_enabled() else ctx.multiply
+        (to_left, _), (to_right, _) = ctx.next_functions
+        return (
+            None,
+            run(gradient, right.T) if is_wanted(to_left) else None,
+            run(left.T, gradient) if is_wanted(to_right) else None,
+        )
 
 
 class _Forward(torch.autograd.Function):

@@ -41,7 +41,7 @@ def library_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real
         f"#define CHANNELS {layout.channels}",
         f"#define L_MAX {layout.l_max}",
         f"#define HARMONICS {(layout.l_max + 1) ** 2}",
-        files(__package__).joinpath("support.h").read_text(),
+        *(files(__package__).joinpath(name).read_text() for name in ("support.h", "product.h")),
         *_row_by_row("expand", formulas.expansion(layout), by_channel=False),
         *_row_by_row("silu", formulas.silu(), by_channel=False),
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdtrain.kernels.autograd import Shapes, differentiable
+from hvdtrain.kernels.autograd import Product, Shapes, differentiable, is_wanted
 from hvdtrain.kernels.build import load_library
 from hvdtrain.kernels.c_source import LEAN, library_source
 from hvdtrain.kernels.generated import Generated
@@ -15,11 +15,7 @@ from hvdtrain.kernels.harmonics import nonzero_terms
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
 
 VALUES_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
-
-
-def _is_wanted(node: Any) -> bool:
-    """Whether the backward pass under way leads through `node`. torch's own operators ask the same."""
-    return torch._C._will_engine_execute_node(node)
+_SMALLEST_OWN_PRODUCT = 2_000_000  # multiplications; below that, the call from Python costs more than it saves
 
 
 class Fused(Generated):
@@ -39,6 +35,23 @@ class Fused(Generated):
     def description(self) -> str:
         serial = "" if self._library.uses_threads() else ", on one thread as they were built without OpenMP"
         return f"fused C kernels{serial}"
+
+    def product(self, left: Tensor, right: Tensor, even_if_slower: bool = False) -> Tensor:
+        pays = left.numel() * right.shape[1] >= _SMALLEST_OWN_PRODUCT and self._library.product_is_faster()
+        return Product.apply(self._multiply, left, right) if pays or even_if_slower else left @ right
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        depth, columns = right.shape
+        suits = left.dtype == right.dtype == self.dtype and left.is_cpu and right.is_cpu and left.shape[1] == depth > 0
+        if not suits or columns % self._library.product_lanes():
+            return left @ right
+        right, result = right.contiguous(), left.new_empty(len(left), columns)
+        self._library.product(
+            (ctypes.c_int64 * 5)(len(left), depth, columns, *left.stride()),
+            torch.get_num_threads(),
+            *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (left, right, result)),
+        )
+        return result
 
     def mix_by_species(
         self, layer: LayerLayout, index: Tensor, features: Sequence[Tensor], tables: Sequence[Tensor]
@@ -70,7 +83,7 @@ class Fused(Generated):
         def launch(phase: str, tensors: Sequence[Tensor], shapes: Shapes) -> tuple[Tensor, ...]:
             results = tuple(torch.empty(shape, dtype=dtype, device="cpu") for shape in shapes)
             arrays = [*(tensor.contiguous() for tensor in tensors), *results]
-            lean = geometry is not None and phase != "forward" and not _is_wanted(geometry)
+            lean = geometry is not None and phase != "forward" and not is_wanted(geometry)
             getattr(self._library, f"{name}_{phase}{LEAN if lean else ''}")(
                 ctypes.c_int64(rows),
                 ctypes.c_int64(others),

@@ -89,6 +89,8 @@ def examples(
 
     yield Example("expansion", lambda kernels, x: kernels.expand(x[0]), [random(19, 3, scale=0.4)])
     yield Example("SiLU", lambda kernels, x: [kernels.silu(x[0])], [random(5, 7, scale=4)])
+    factors = [random(13, channels), random(channels, 7 * channels)]
+    yield Example("product", lambda kernels, x: [kernels.product(x[0], x[1], even_if_slower=True)], factors)
     for layer in dict.fromkeys(layout.layers):
         yield from of_layer(layer)
 

@@ -39,6 +39,10 @@ class Twin:
         x, y, z = (vectors / length).unbind(1)
         return basis, torch.stack(spherical_harmonics(x, y, z, self.layout.l_max), dim=1)
 
+    def product(self, left: Tensor, right: Tensor, even_if_slower: bool = False) -> Tensor:
+        """A subclass with its own product uses that where it pays, or `even_if_slower`."""
+        return left @ right
+
     def silu(self, values: Tensor) -> Tensor:
         return silu(values)
 

@@ -66,16 +66,16 @@ class Layer(nn.Module):
     def forward(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> Sequence[Tensor]:
         weights = around.basis
         for n, (matrix, scale) in enumerate(zip(self.radial, self._radial_scales, strict=True)):
-            weights = (kernels.silu(weights) if n else weights) @ (matrix * scale)
-        sent = [block @ matrix for block, matrix in zip(features, self.mix_in.values(), strict=True)]
+            weights = kernels.product(kernels.silu(weights) if n else weights, matrix * scale)
+        sent = [kernels.product(block, matrix) for block, matrix in zip(features, self.mix_in.values(), strict=True)]
         messages = kernels.convolve(
             self.layout, around.coefficients, around.graph.pair_index, around.harmonics, weights, sent
         )
         kept = self._connect_to_self(features, around, kernels)
         updated = []
         for block, (name, matrix) in zip(messages, self.mix_out.items(), strict=True):
-            scaled = matrix * len(matrix) ** -0.5
-            updated.append(torch.addmm(kept[name], block, scaled) if name in kept else block @ scaled)
+            mixed = kernels.product(block, matrix * len(matrix) ** -0.5)
+            updated.append(mixed + kept[name] if name in kept else mixed)
         return kernels.gate(self.layout, updated)
 
     def _connect_to_self(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> dict[str, Tensor]:

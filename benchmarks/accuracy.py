@@ -1,6 +1,6 @@
-"""Trains the shipped configs on real data, on two cores, and prints their test errors. Run `make peers` first.
+"""Trains the shipped configs on real data, and prints their test errors. Run `make peers` first.
 
-HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--parts molecule mace material fine-tune]
+HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--parts molecule mace material fine-tune]
 """
 
 import argparse
@@ -22,12 +22,12 @@ BUDGET_SECONDS = 1800
 _ACAC_TESTS = ("acac at 300 K", "acac at 600 K")
 
 
-def train(config: str, folder: Path, *overrides: str) -> float:
-    """Runs a file of configs/ on two ranks, and gives the seconds from launch to exit."""
+def train(config: str, folder: Path, cores: int, *overrides: str) -> float:
+    """Runs a file of configs/ with a rank on each core, and gives the seconds from launch to exit."""
     folder.mkdir(parents=True)
     started = time.monotonic()
     command = [sys.executable, "-m", "hvdtrain", REPOSITORY / "configs" / config, "output=run", *overrides]
-    run_job([*horovodrun(2), *command], folder)
+    run_job([*horovodrun(cores), *command] if cores > 1 else command, folder)
     return time.monotonic() - started
 
 
@@ -42,8 +42,8 @@ def molecule_errors(labelled: Path, energies: list[float], forces: list[np.ndarr
     return f"{1e3 * np.mean(energy**2) ** 0.5:.2f} meV per molecule, {1e3 * np.mean(force**2) ** 0.5:.1f} meV/Å"
 
 
-def molecule(folder: Path) -> Iterator[str]:
-    seconds = train("molecule.yaml", folder, path_key("data.train", data_file("acac")), "data.test=[]")
+def molecule(folder: Path, cores: int) -> Iterator[str]:
+    seconds = train("molecule.yaml", folder, cores, path_key("data.train", data_file("acac")), "data.test=[]")
     yield f"hvdtrain, {seconds / 60:.1f} minutes"
     calculator = Calculator(folder / "run/model.safetensors")
     for name in _ACAC_TESTS:
@@ -54,25 +54,25 @@ def molecule(folder: Path) -> Iterator[str]:
         yield f"{name}: {molecule_errors(data_file(name), *map(list, zip(*results, strict=True)))}"
 
 
-def mace(folder: Path) -> Iterator[str]:
-    """The recipe of MACE's README, with a model and a batch that suit two cores, and as many epochs as fit."""
+def mace(folder: Path, cores: int) -> Iterator[str]:
+    """The recipe of MACE's README, with a model and a batch that suit a CPU, and as many epochs as fit."""
     folder.mkdir(parents=True)
     options = (
         "--valid_fraction=0.05 --energy_key=energy --forces_key=forces --E0s=average --hidden_irreps=32x0e+32x1o "
         "--r_max=5.0 --batch_size=5 --ema --ema_decay=0.99 --amsgrad --default_dtype=float32 --plot=False"
     )
     command = [MACE_PYTHON, "-m", "mace.cli.run_train", f"--train_file={data_file('acac')}", *options.split()]
-    output, _ = run_job([*command, "--name=trial", "--max_num_epochs=4"], folder, threads=2)
+    output, _ = run_job([*command, "--name=trial", "--max_num_epochs=3"], folder, threads=cores)
     epochs = int(BUDGET_SECONDS / statistics.median(mace_epoch_seconds(output)))
     started = time.monotonic()
     stages = [f"--max_num_epochs={epochs}", "--stage_two", f"--start_stage_two={int(0.8 * epochs)}"]
-    run_job([*command, "--name=peer", *stages], folder, threads=2)
+    run_job([*command, "--name=peer", *stages], folder, threads=cores)
     yield f"mace_run_train, {epochs} epochs, {(time.monotonic() - started) / 60:.1f} minutes"
     for name in _ACAC_TESTS:
         scratch = folder / name
         scratch.mkdir()
         files = ["--model=../peer_stagetwo.model", f"--configs={data_file(name)}", "--output=predicted.xyz"]
-        run_job([MACE_PYTHON, "-m", "mace.cli.eval_configs", *files, "--default_dtype=float64"], scratch, threads=2)
+        run_job([MACE_PYTHON, "-m", "mace.cli.eval_configs", *files, "--default_dtype=float64"], scratch, cores)
         frames = ase.io.read(scratch / "predicted.xyz", ":")
         energies, forces = [f.info["MACE_energy"] for f in frames], [f.arrays["MACE_forces"] for f in frames]
         yield f"{name}: {molecule_errors(data_file(name), energies, forces)}"
@@ -98,23 +98,23 @@ def tial_errors(run: Path, test: Path) -> Iterator[str]:
         yield f"{run.name}, {errors['frames']} {name}: {energy:.1f} meV/atom, {forces:.1f} meV/Å, {stress:.1f} meV/Å³"
 
 
-def material(folder: Path) -> Iterator[str]:
+def material(folder: Path, cores: int) -> Iterator[str]:
     frames = path_key("data.train", write_tial(folder / "train.xyz", False))
     for config in ("minimal", "material"):
-        yield f"{config}, {train(f'{config}.yaml', folder / config, frames) / 60:.1f} minutes"
+        yield f"{config}, {train(f'{config}.yaml', folder / config, cores, frames) / 60:.1f} minutes"
         yield from tial_errors(folder / config, write_tial(folder / "test.xyz", True))
 
 
-def fine_tune(folder: Path) -> Iterator[str]:
+def fine_tune(folder: Path, cores: int) -> Iterator[str]:
     """From the small cells to the hot ones. The run from scratch has the first model's settings and as many steps."""
     small, hot = (
         path_key("data.train", write_tial(folder / f"{kind}.xyz", False, kind)) for kind in ("FLD_TiAl", "TiAl_T5000")
     )
-    train("material.yaml", folder / "first", small)
+    train("material.yaml", folder / "first", cores, small)
     equal = (hot, "data.validation=0", "training.epochs=30", "training.batch_size=2")
     first = path_key("model.init_from", folder / "first/run/model.safetensors")
-    train("fine-tune.yaml", folder / "fine-tuned", first, *equal)
-    train("material.yaml", folder / "from scratch", *equal)
+    train("fine-tune.yaml", folder / "fine-tuned", cores, first, *equal)
+    train("material.yaml", folder / "from scratch", cores, *equal)
     for name in ("first", "fine-tuned", "from scratch"):
         yield from tial_errors(folder / name, write_tial(folder / "test.xyz", True, "TiAl_T5000"))
 
@@ -125,13 +125,14 @@ PARTS = {"molecule": molecule, "mace": mace, "material": material, "fine-tune": 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     folders = {part: arguments.output.absolute() / part for part in arguments.parts}
     if used := [str(folder) for folder in folders.values() if folder.exists()]:
         sys.exit(f"Remove {', '.join(used)} first: a resumed run would give a wrong time.")
     for part, folder in folders.items():
-        for line in PARTS[part](folder):
+        for line in PARTS[part](folder, arguments.cores):
             print(line, flush=True)
 
 

@@ -4,6 +4,9 @@ data:
   train: train_300K.xyz
   validation: 0.05
   test: [test_MD_300K.xyz, test_MD_600K.xyz]
-loss: {energy: 20.0, forces: 1.0}
-optimizer: {name: muon, lr: 0.05, weight_decay: 0.001}
-training: {batch_size: 6, epochs: 400}
+model:
+  radial_basis: 5             # smoother functions of the distance, which few frames can pin down
+loss: {energy: 5.0, forces: 1.0}
+optimizer: {name: muon, lr: 0.008, weight_decay: 0.01}
+training: {batch_size: 10, epochs: 370}
+second_stage: {start: 0.8, energy: 200.0}

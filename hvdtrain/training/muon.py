@@ -52,12 +52,24 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values moved to about 1."""
+    """Each matrix with its singular values moved to about 1.
+
+    The Newton–Schulz iteration runs on the small Gram matrices, so the long side enters only two products.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     linear, cubic, quintic = _NEWTON_SCHULZ
-    result = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-9)
-    for _ in range(_ITERATIONS):
-        gram = result @ result.mT
-        result = torch.baddbmm(result, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), result, beta=linear)
-    return result
+    scaled = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-9)
+
+    def factor_for(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        return factor
+
+    gram = scaled @ scaled.mT
+    total = factor = factor_for(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = factor_for(gram)
+        total = factor @ total
+    return total @ scaled

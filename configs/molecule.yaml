@@ -8,5 +8,5 @@ model:
   radial_basis: 5             # smoother functions of the distance, which few frames can pin down
 loss: {energy: 5.0, forces: 1.0}
 optimizer: {name: muon, lr: 0.008, weight_decay: 0.01}
-training: {batch_size: 10, epochs: 480}
+training: {batch_size: 10, epochs: 420}
 second_stage: {start: 0.8, energy: 200.0}

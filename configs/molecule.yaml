@@ -7,6 +7,5 @@ data:
 model:
   radial_basis: 5             # smoother functions of the distance, which few frames can pin down
 loss: {energy: 5.0, forces: 1.0}
-optimizer: {name: muon, lr: 0.008, weight_decay: 0.01}
-training: {batch_size: 10, epochs: 420}
-second_stage: {start: 0.8, energy: 200.0}
+optimizer: {name: muon, lr: 0.006, weight_decay: 0.02}
+training: {batch_size: 10, epochs: 370}

@@ -78,16 +78,19 @@ def mace(folder: Path, cores: int) -> Iterator[str]:
         yield f"{name}: {molecule_errors(data_file(name), energies, forces)}"
 
 
-def write_tial(path: Path, for_test: bool, config_type: str = "") -> Path:
+def tial_frames(for_test: bool, config_type: str = "") -> list[str]:
     """Every fifth frame is a test frame. The text is copied, so that no label passes through another writer."""
     lines, frames = data_file("tial").read_text().splitlines(keepends=True), []
     while lines:
         length = int(lines[0]) + 2
         frames.append("".join(lines[:length]))
         del lines[:length]
-    chosen = [text for i, text in enumerate(frames) if (i % 5 == 4) == for_test and f"type={config_type}" in text]
+    return [text for i, text in enumerate(frames) if (i % 5 == 4) == for_test and f"type={config_type}" in text]
+
+
+def write(path: Path, frames: list[str]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(chosen))
+    path.write_text("".join(frames))
     return path
 
 
@@ -99,24 +102,26 @@ def tial_errors(run: Path, test: Path) -> Iterator[str]:
 
 
 def material(folder: Path, cores: int) -> Iterator[str]:
-    frames = path_key("data.train", write_tial(folder / "train.xyz", False))
+    frames = path_key("data.train", write(folder / "train.xyz", tial_frames(False)))
     for config in ("minimal", "material"):
         yield f"{config}, {train(f'{config}.yaml', folder / config, cores, frames) / 60:.1f} minutes"
-        yield from tial_errors(folder / config, write_tial(folder / "test.xyz", True))
+        yield from tial_errors(folder / config, write(folder / "test.xyz", tial_frames(True)))
 
 
 def fine_tune(folder: Path, cores: int) -> Iterator[str]:
-    """From the small cells to the hot ones. The run from scratch has the first model's settings and as many steps."""
-    small, hot = (
-        path_key("data.train", write_tial(folder / f"{kind}.xyz", False, kind)) for kind in ("FLD_TiAl", "TiAl_T5000")
-    )
-    train("material.yaml", folder / "first", cores, small)
-    equal = (hot, "data.validation=0", "training.epochs=30", "training.batch_size=2")
-    first = path_key("model.init_from", folder / "first/run/model.safetensors")
-    train("fine-tune.yaml", folder / "fine-tuned", cores, first, *equal)
+    """On half of the hot cells: from scratch, from a model of the small cells, and from one that saw the other half."""
+    small, hot = tial_frames(False, "FLD_TiAl"), tial_frames(False, "TiAl_T5000")
+    test = write(folder / "test.xyz", tial_frames(True, "TiAl_T5000"))
+    new = path_key("data.train", write(folder / "new.xyz", hot[1::2]))
+    equal = (new, "data.validation=0", "training.epochs=60", "training.batch_size=2")
     train("material.yaml", folder / "from scratch", cores, *equal)
-    for name in ("first", "fine-tuned", "from scratch"):
-        yield from tial_errors(folder / name, write_tial(folder / "test.xyz", True, "TiAl_T5000"))
+    yield from tial_errors(folder / "from scratch", test)
+    for name, frames in {"small and hot": small + hot[::2], "small": small}.items():
+        first, tuned = folder / name, folder / f"{name}, fine-tuned"
+        train("material.yaml", first, cores, path_key("data.train", write(folder / f"{name}.xyz", frames)))
+        train("fine-tune.yaml", tuned, cores, path_key("model.init_from", first / "run/model.safetensors"), *equal)
+        yield from tial_errors(first, test)
+        yield from tial_errors(tuned, test)
 
 
 PARTS = {"molecule": molecule, "mace": mace, "material": material, "fine-tune": fine_tune}

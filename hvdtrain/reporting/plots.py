@@ -38,6 +38,7 @@ def parity(points: dict[str, list[list[float]]]) -> bytes:
         axes.plot(*pairs.T, ".", markersize=4, alpha=0.5)
         axes.set(title=f"{name} ({UNITS[name].removeprefix('m')})", xlabel="label", ylabel="prediction")
         axes.locator_params(nbins=4)
+        axes.ticklabel_format(useOffset=False)  # total energies are large, and an offset is easily misread
     return _png(figure)
 
 

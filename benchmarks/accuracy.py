@@ -109,19 +109,22 @@ def material(folder: Path, cores: int) -> Iterator[str]:
 
 
 def fine_tune(folder: Path, cores: int) -> Iterator[str]:
-    """On half of the hot cells: from scratch, from a model of the small cells, and from one that saw the other half."""
-    small, hot = tial_frames(False, "FLD_TiAl"), tial_frames(False, "TiAl_T5000")
-    test = write(folder / "test.xyz", tial_frames(True, "TiAl_T5000"))
-    new = path_key("data.train", write(folder / "new.xyz", hot[1::2]))
-    equal = (new, "data.validation=0", "training.epochs=60", "training.batch_size=2")
-    train("material.yaml", folder / "from scratch", cores, *equal)
-    yield from tial_errors(folder / "from scratch", test)
-    for name, frames in {"small and hot": small + hot[::2], "small": small}.items():
-        first, tuned = folder / name, folder / f"{name}, fine-tuned"
-        train("material.yaml", first, cores, path_key("data.train", write(folder / f"{name}.xyz", frames)))
-        train("fine-tune.yaml", tuned, cores, path_key("model.init_from", first / "run/model.safetensors"), *equal)
-        yield from tial_errors(first, test)
-        yield from tial_errors(tuned, test)
+    """To frames like the first model's, and to others. From scratch has that model's settings and as many steps."""
+    frames, small, hot = (tial_frames(False, kind) for kind in ("", "FLD_TiAl", "TiAl_T5000"))
+    cases = {
+        "alike": ([text for i, text in enumerate(frames) if i % 4], frames[::4], tial_frames(True)),
+        "unlike": (small, hot, tial_frames(True, "TiAl_T5000")),
+    }
+    for case, (old, new, test) in cases.items():
+        here = folder / case
+        train("material.yaml", here / "first", cores, path_key("data.train", write(here / "old.xyz", old)))
+        first = path_key("model.init_from", here / "first/run/model.safetensors")
+        equal = [path_key("data.train", write(here / "new.xyz", new)), "data.validation=0"]
+        equal += ["training.epochs=30", "training.batch_size=2"]
+        train("fine-tune.yaml", here / "fine-tuned", cores, first, *equal)
+        train("material.yaml", here / "from scratch", cores, *equal)
+        for name in ("first", "fine-tuned", "from scratch"):
+            yield from (f"{case}, {line}" for line in tial_errors(here / name, write(here / "test.xyz", test)))
 
 
 PARTS = {"molecule": molecule, "mace": mace, "material": material, "fine-tune": fine_tune}

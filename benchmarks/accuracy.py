@@ -5,7 +5,6 @@ HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--parts m
 
 import argparse
 import json
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -62,8 +61,8 @@ def mace(folder: Path, cores: int) -> Iterator[str]:
         "--r_max=5.0 --batch_size=5 --ema --ema_decay=0.99 --amsgrad --default_dtype=float32 --plot=False"
     )
     command = [MACE_PYTHON, "-m", "mace.cli.run_train", f"--train_file={data_file('acac')}", *options.split()]
-    output, _ = run_job([*command, "--name=trial", "--max_num_epochs=3"], folder, threads=cores)
-    epochs = int(BUDGET_SECONDS / statistics.median(mace_epoch_seconds(output)))
+    output, _ = run_job([*command, "--name=trial", "--max_num_epochs=4"], folder, threads=cores)
+    epochs = int(BUDGET_SECONDS / min(mace_epoch_seconds(output)))  # the first epochs include warming up
     started = time.monotonic()
     stages = [f"--max_num_epochs={epochs}", "--stage_two", f"--start_stage_two={int(0.8 * epochs)}"]
     run_job([*command, "--name=peer", *stages], folder, threads=cores)

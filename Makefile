@@ -9,12 +9,14 @@ demo: setup
 	cd demo && horovodrun --gloo -np 2 hvdtrain config.yaml output="$$PWD/run"
 
 test: setup
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
+	.venv/bin/deptry --no-ansi hvdtrain
 
 setup: .venv/ready
 

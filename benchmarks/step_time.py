@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
+from operator import itemgetter
 from typing import Any
 from unittest import mock
 
@@ -23,8 +24,8 @@ from benchmarks.common import CUTOFF, MODELS, data_file
 from benchmarks.nequip_peer import build_peer, copy_weights, peer_batch
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.fused import Fused
-from hvdtrain.kernels.twin import Twin
+from hvdtrain.kernels.c_kernels import CKernels
+from hvdtrain.kernels.reference import ReferenceKernels
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.allocator import keep_freed_memory
@@ -48,7 +49,7 @@ def contender(name: str, model: str, dtype: torch.dtype, device: str) -> tuple[n
         copy_weights(peer, network := NequIP(ELEMENTS, CUTOFF, **settings))
         potential, graph = Potential(network, ELEMENTS, CUTOFF).to(device), graph.map(lambda tensor: tensor.to(device))
         network.use_kernels("fused")
-        return potential, lambda: potential(graph)[1:3]
+        return potential, lambda: itemgetter("energy", "forces")(potential(graph))
     if name == OPEN_EQUIVARIANCE:
         from nequip.model import modify
 
@@ -118,7 +119,7 @@ def dense_flops(model: str) -> int:
     """Of a step's matrix products. The fused kernels' own arithmetic is not counted."""
     step = training_step(*contender(OURS, model, torch.float32, "cpu"))
     # The counter sees only torch's own products.
-    with FlopCounterMode(display=False) as counter, mock.patch.object(Fused, "product", Twin.product):
+    with FlopCounterMode(display=False) as counter, mock.patch.object(CKernels, "product", ReferenceKernels.product):
         step()
     return counter.get_total_flops()
 

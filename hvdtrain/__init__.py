@@ -10,17 +10,16 @@ if TYPE_CHECKING:
     from hvdtrain.deploy.calculator import Calculator
     from hvdtrain.distributed.mixin import HorovodMixin
     from hvdtrain.distributed.sampler import BalancedBatchSampler
-    from hvdtrain.errors import InputError
-    from hvdtrain.jobs import train
-    from hvdtrain.training.trainer import Trainer
+    from hvdtrain.jobs import Trainer, train
+    from hvdtrain.runtime.errors import InputError
 
 # Imported on first use, so that commands which need no torch start at once.
 _HOMES = {
     "BalancedBatchSampler": "distributed.sampler",
     "Calculator": "deploy.calculator",
     "HorovodMixin": "distributed.mixin",
-    "InputError": "errors",
-    "Trainer": "training.trainer",
+    "InputError": "runtime.errors",
+    "Trainer": "jobs",
     "train": "jobs",
 }
 

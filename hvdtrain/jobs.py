@@ -1,22 +1,50 @@
-"""Putting the trainer and the mixin together."""
+"""Putting a run together: its config, its ranks, and what is shown of it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from hvdtrain.config.loading import ConfigSource, load_config
+from hvdtrain.config.schema import Config
+from hvdtrain.config.values import seconds
+from hvdtrain.distributed.devices import DeviceChoice
+from hvdtrain.distributed.engine import DEFAULT_TIMEOUT
 from hvdtrain.distributed.failures import failing_together
-from hvdtrain.distributed.mixin import HorovodMixin
-from hvdtrain.errors import ExplainedError, InputError
-from hvdtrain.ranks import RankHooks
-from hvdtrain.training.trainer import Outcome, Trainer
+from hvdtrain.distributed.horovod_ranks import join_ranks, single_process
+from hvdtrain.distributed.mixin import HorovodMixin, RankMethods
+from hvdtrain.reporting.console import start_logging
+from hvdtrain.reporting.loggers import Loggers
+from hvdtrain.reporting.training_log import TrainingLog
+from hvdtrain.runtime.errors import ExplainedError, InputError
+from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.training.run import Outcome, Run
+
+
+class Trainer(RankMethods):
+    """Trains on one process. With HorovodMixin before it, on many, with the same result."""
+
+    def __init__(self, config: ConfigSource) -> None:
+        start_logging()
+        self.config = config = load_config(config)
+        self.device = self.join_ranks(config.device, seconds(config.cluster.timeout), config.cluster.interface)
+
+    def join_ranks(
+        self, device: DeviceChoice = "auto", timeout: float = DEFAULT_TIMEOUT, interface: str | None = None
+    ) -> torch.device:
+        return self._use_ranks(single_process(device))
+
+    def train(self) -> Outcome:
+        """Train, or resume, until the run is finished or is asked to stop."""
+        run = Run(self.config, self._job_ranks, [TrainingLog(), Loggers()] if self.is_writer else [])
+        try:
+            return run.train()
+        finally:
+            self.config = run.config
 
 
 class HorovodTrainer(HorovodMixin, Trainer):
     pass
-
-
-class HorovodRanks(HorovodMixin, RankHooks):
-    """The ranks of a job that trains nothing."""
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Outcome:
@@ -27,6 +55,11 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Outcome:
         return HorovodTrainer(config).train()
 
 
+def ranks_for(config: Config, device: DeviceChoice) -> Ranks:
+    """For a job that trains nothing."""
+    return join_ranks(device, seconds(config.cluster.timeout), config.cluster.interface)
+
+
 @contextlib.contextmanager
 def before_ranks_meet() -> Iterator[None]:
     """If the input is wrong, the ranks meet all the same, so that they can report it just once."""
@@ -34,5 +67,5 @@ def before_ranks_meet() -> Iterator[None]:
         yield
     except InputError:
         with contextlib.suppress(ExplainedError):
-            HorovodRanks().join_ranks("cpu", timeout=60)
+            join_ranks("cpu", timeout=60)
         raise

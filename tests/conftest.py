@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import hvdtrain
 from tests import samples
@@ -13,9 +14,12 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
-    """A private cache, and this Python's commands first on the path."""
+    """A private cache, this Python's commands first on the path, and one thread, since tests run side by side."""
+    root = tmp_path_factory.getbasetemp()
+    torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HVDTRAIN_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         logging.getLogger("hvdtrain").setLevel(logging.INFO)

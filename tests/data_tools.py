@@ -4,7 +4,7 @@ import numpy as np
 
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
-from hvdtrain.ranks import RankHooks
+from hvdtrain.runtime.ranks import SingleProcess
 
 
 def data_config(train, loss=None, cutoff=3.5, **data):
@@ -13,7 +13,7 @@ def data_config(train, loss=None, cutoff=3.5, **data):
 
 
 def load(train, **settings):
-    return load_dataset(data_config(train, **settings), RankHooks())
+    return load_dataset(data_config(train, **settings), SingleProcess())
 
 
 def stored(frames):
@@ -22,7 +22,7 @@ def stored(frames):
     for row in frames.rows:
         entry, atoms = frames.store.index[row], frames.store.atom_rows(np.array([row]))
         table = frames.store.atoms[atoms]
-        labels = {"energy": entry["energy"], "forces": table["force"], "stress": entry["stress"]}
+        labels = {"energy": entry["energy"], "forces": table["forces"], "stress": entry["stress"]}
         result.append(
             {"numbers": frames.store.numbers[atoms], "positions": table["position"]}
             | {"cell": entry["cell"], "pbc": entry["pbc"].astype(int)}

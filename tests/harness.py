@@ -25,10 +25,11 @@ class Job:
     def __init__(self, ranks, *command, cwd=None, env=None):
         self._marker = uuid.uuid4().hex
         launcher = [] if ranks is None else ["horovodrun", "--gloo", "-np", str(ranks)]
+        environment = os.environ | {"HVDTRAIN_TEST_JOB": self._marker} | (env or {})
         self.process = subprocess.Popen(
             [*launcher, *map(str, command)],
             cwd=cwd,
-            env=os.environ | {"HVDTRAIN_TEST_JOB": self._marker} | (env or {}),
+            env={name: value for name, value in environment.items() if value is not None},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -111,11 +112,26 @@ def assert_close(actual, expected, tolerance=TOLERANCE, where=""):
         assert float(actual) == pytest.approx(float(expected), rel=0, abs=tolerance), where
 
 
-def assert_same_run(run, reference):
+def assert_same_moments(actual, expected, tolerance):
+    """An optimizer's running squares can be far smaller than any absolute tolerance, so each is held to its size."""
+    assert actual.keys() == expected.keys()
+    for moment, values in expected.items():
+        if not isinstance(values, dict):
+            assert_close(actual[moment], values, 0, moment)
+            continue
+        sizes = {name: float(tensor.abs().max()) for name, tensor in values.items()}
+        for name, size in sizes.items():  # the floor is for a gradient that is rounding error alone
+            limit = 100 * tolerance * max(size, 1e-6 * max(sizes.values()))
+            assert_close(actual[moment][name], values[name], limit, f"{moment}.{name}")
+
+
+def assert_same_run(run, reference, tolerance=TOLERANCE):
     """The same weights, EMA, optimizer, best model, metrics and status."""
     assert_close(status(run), status(reference), where="status")
-    assert_close(records(run), records(reference), where="metrics")
-    assert_close(*(load_model((path / "model.safetensors").read_bytes()) for path in (run, reference)), where="model")
+    assert_close(records(run), records(reference), tolerance, "metrics")
+    models = (load_model((path / "model.safetensors").read_bytes()) for path in (run, reference))
+    assert_close(*models, tolerance, "model")
     ours, theirs = last_checkpoint(run), last_checkpoint(reference)
     for part in ("weights", "ema", "optimizer", "schedule", "position"):
-        assert_close(ours[part], theirs[part], where=part)
+        assert_close(ours[part], theirs[part], tolerance, part)
+    assert_same_moments(ours["optimizer"], theirs["optimizer"], tolerance)

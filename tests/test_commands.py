@@ -7,8 +7,8 @@ import torch
 
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
-from hvdtrain.distributed import installer
-from hvdtrain.distributed.diagnosis import describe_machine
+from hvdtrain.install import installer
+from hvdtrain.reporting.doctor import describe_machine
 from tests import harness
 
 

@@ -8,7 +8,7 @@ from hvdtrain import InputError
 from hvdtrain.config.loading import as_yaml, load_config
 from hvdtrain.config.reference import key_tables
 from hvdtrain.config.values import seconds, unit_factor
-from hvdtrain.config.yaml_reader import YamlDocument
+from hvdtrain.config.yaml_reader import read_yaml
 
 BASE = "output: run\ndata:\n  train: a.xyz\n"
 
@@ -58,6 +58,7 @@ def test_files_saved_on_windows(load, encoding):
         ("seed: !!python/object/apply:os.getpid []\n", r"line 4: the tag .* is not supported"),
         ("seed: " + "[" * 5000, r"line 4: nested deeper"),
         ("seed: &a [*a]\n", r"line 4: with aliases expanded"),
+        ("a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, r"line 5: nested deeper"),
         ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(29)), "aliases expanded"),
         ("#" * 5_000_000, "too large for a config"),
     ],
@@ -66,6 +67,11 @@ def test_files_saved_on_windows(load, encoding):
 def test_refusals_give_the_line_and_the_cure(load, text, message):
     with pytest.raises(InputError, match=message):
         load(BASE + text)
+
+
+def test_merged_sections_may_be_overridden(load):
+    config = load(BASE + "loss: &first {energy: 2, forces: 3}\nsecond_stage: {<<: *first, forces: 4, start: 1}\n")
+    assert config.second_stage.weights == {"energy": 2, "forces": 4}
 
 
 def test_required_keys(load):
@@ -108,7 +114,7 @@ def test_random_json_reads_as_json_does():
 
     for _ in range(300):
         expected = value(4)
-        assert YamlDocument(json.dumps(expected), "test").value == expected
+        assert read_yaml(json.dumps(expected), "test")[0] == expected
 
 
 def test_random_damage_is_read_or_refused_but_never_crashes(load):

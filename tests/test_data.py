@@ -280,7 +280,7 @@ def test_a_split_by_fraction_keeps_rare_elements_in_training(sample_data):
     frames, seen = load(sample_data / "train.xyz").train, set()
     for seed in range(30):
         train, validation = split_off(frames, 0.8, seed)
-        assert list(train.first_frames_by_element()) == [3, 29, 79] and train.label_counts().all()
+        assert list(train.first_frames_by_element()) == [3, 29, 79] and train.column("labelled").any(axis=0).all()
         assert (len(validation), sorted([*train.rows, *validation.rows])) == (18, list(range(23)))
         seen.add(tuple(train.rows))
     assert len(seen) > 20

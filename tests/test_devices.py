@@ -1,5 +1,7 @@
 """Device choice and placement. Fake tensors have CUDA devices, and raise on a mismatch, without a GPU."""
 
+import json
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -10,6 +12,7 @@ from hvdtrain.distributed import devices, runstats
 from hvdtrain.distributed.engine import import_horovod
 from hvdtrain.distributed.gradients import ThroughHost, compression_for
 from tests import harness, samples
+from tests.programs.pretend_gpus import pretend_gpus
 
 
 def states_on(*names):
@@ -87,6 +90,22 @@ def test_cuda_gradients_go_through_the_host_if_horovod_has_no_gpu_operations(cap
     with FakeTensorMode():
         staged, context = ThroughHost.compress(torch.ones(3, device="cuda:1"))
         assert (staged.device.type, str(ThroughHost.decompress(staged, context).device)) == ("cpu", "cuda:1")
+
+
+def test_metrics_state_and_checkpoints_land_on_each_ranks_own_gpu(sample_data, tmp_path, unbroken):
+    """Real ranks and a whole run, on GPUs that are pretended."""
+    assert "2 on cuda" in harness.python_job(2, "tests.programs.on_own_gpu", sample_data, tmp_path).finish().stdout
+    for rank in (0, 1):
+        own = [f"cuda:{rank}"]
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert found == {"broadcast": [own, [[1], [1]]], "mean": [own, 1.5], "resumed": own}
+    harness.assert_same_run(tmp_path / "run", unbroken)
+
+
+@pytest.mark.parametrize("wrong", [lambda x: x + x.to("cuda:0"), lambda x: x + x.cpu(), lambda x: x[1:].exp().numpy()])
+def test_pretended_gpus_refuse_what_real_ones_do(wrong):
+    with pretend_gpus(2), pytest.raises(RuntimeError, match="cuda:1"):
+        wrong(torch.ones(3, device="cuda:1"))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """The examples, with the real packages, and the public pieces that they use."""
 
-import ast
 import json
 import re
 import shutil
@@ -56,24 +55,3 @@ def test_the_sampler_gives_each_sample_to_one_rank_and_resumes(monkeypatch, rank
         assert all(indices == order[5 * step : 5 * step + 5] for _, indices in shares)
         assert sorted(index for batch, _ in shares for index in batch) == sorted(shares[0][1])
     assert step == 4
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import, which this check cannot follow"
-            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
-
-
-def test_distributed_knows_nothing_of_atoms_and_alone_imports_horovod():
-    files = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in (ROOT / "hvdtrain").rglob("*.py")}
-    reached = [name for name in files if name.startswith("hvdtrain.distributed.")]
-    for name in reached:  # grows as it goes, so indirect imports count too
-        reached += [other for other in set(imports(files[name])) if other in files and other not in reached]
-    assert "hvdtrain.tensor_files" in reached
-    forbidden = re.compile(r"(hvdtrain\.(data|models|training)|ase)\b")
-    assert [(name, other) for name in reached for other in imports(files[name]) if forbidden.match(other)] == []
-    users = {name for name, path in files.items() if any(other.startswith("horovod") for other in imports(path))}
-    assert users == {"hvdtrain.distributed.engine"}

@@ -1,4 +1,4 @@
-"""Fine-tuning, and the other options that serve accuracy: ZBL and Muon."""
+"""Fine-tuning, and the ZBL repulsion."""
 
 import ase.io
 import numpy as np
@@ -9,7 +9,6 @@ from ase.calculators.singlepoint import SinglePointCalculator
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.training.muon import orthogonalise
 from tests import harness, samples
 
 
@@ -35,12 +34,25 @@ def test_a_shift_of_the_energies_is_absorbed_and_an_absent_element_is_dropped(un
     assert SavedModel.read(outcome.model).recipe.elements == ["Cu", "Au"]
 
 
-def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, sample_data, tmp_path):
-    frames = ase.io.read(sample_data / "seven.xyz", ":")
+def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
+    """Silver is the base model's gold under another name, so there is an embedding that fits the labels."""
+    base, random = hvdtrain.Calculator(unbroken, "cpu"), np.random.RandomState(0)
+    frames = [samples.crystal(random) for _ in range(8)] + [samples.dimer(2.3, "LiCu")]
     for atoms in frames:
-        labels, atoms.symbols[atoms.symbols == "Au"] = atoms.calc.results, "Ag"
+        labels = {name: base.get_property(name, atoms) for name in ("energy", "forces")}
+        atoms.symbols[atoms.symbols == "Au"] = "Ag"
         atoms.calc = SinglePointCalculator(atoms, **labels)
-    outcome = tune(unbroken, frames, tmp_path, model={"freeze": ["layers.0", "*.radial.*"]}, training={"epochs": 3})
+    sections = {"model": {"freeze": ["layers.0", "*.radial.*"]}, "schedule": {"warmup_steps": 5}}
+    outcome = tune(unbroken, frames, tmp_path, training={"epochs": 80}, **sections)
+    first, *_, last = (record["elements"]["Ag"]["forces_rmse"] for record in harness.records(outcome.model.parent))
+    assert last < first / 5
+    start = tune(
+        unbroken, frames, tmp_path, output=tmp_path / "start", optimizer={"lr": 1e-300}, training={"epochs": 1}
+    )
+    gold, before, after = (
+        SavedModel.read(path).weights["network.embedding"][2] for path in (unbroken, start.model, outcome.model)
+    )
+    assert (after - gold).norm() < 0.9 * (before - gold).norm()
     old, new = SavedModel.read(unbroken), SavedModel.read(outcome.model)
     assert new.recipe.elements == ["Li", "Cu", "Ag"] and new.recipe.settings == old.recipe.settings
     for name in (name for name in old.weights if name.startswith("network.layers")):
@@ -76,15 +88,6 @@ def test_zbl_follows_its_formula_and_ends_at_the_covalent_radii(sample_data, tmp
     assert added(0.2) == pytest.approx(14.4 * 29 * 79 / 0.2 * screening, rel=1e-3)
     assert added(2.69) == pytest.approx(0, abs=1e-12) and added(2.6) > 0
     assert np.linalg.norm(added(1.5, "forces")[1]) == pytest.approx((added(1.5 - 1e-5) - added(1.5 + 1e-5)) / 2e-5)
-
-
-@pytest.mark.parametrize("shape", [(3, 8, 20), (1, 20, 8)])
-def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
-    matrices = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    inner = left.mT @ orthogonalise(1e-3 * matrices) @ right.mT
-    values = inner.diagonal(dim1=1, dim2=2)
-    assert torch.allclose(inner, torch.diag_embed(values), atol=1e-10) and 0.65 < values.min() <= values.max() < 1.25
 
 
 def test_without_energies_the_reference_energies_stay(unbroken, tmp_path):

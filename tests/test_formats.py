@@ -23,7 +23,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.store import FrameSet
-from hvdtrain.ranks import RankHooks
+from hvdtrain.runtime.ranks import SingleProcess
 from tests import samples
 from tests.data_tools import data_config, expected, load, stored
 from tests.harness import assert_close
@@ -286,7 +286,7 @@ def test_every_real_file_equals_an_independent_reading(real_data):
     assert len(paths) >= 18
     data = data_config("unused", per_file={"*.npz": {"units": {"energy": "kcal/mol"}}}).data
     for path in paths:
-        store = DataCache(data, 5.0, RankHooks()).open([str(path)])
+        store = DataCache(data, 5.0, SingleProcess()).open([str(path)])
         frames = stored(FrameSet(store, np.arange(len(store.index))))
         assert_close(frames, independent_reading(path), 1e-10, path.name)
 

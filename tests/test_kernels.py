@@ -1,4 +1,4 @@
-"""The kernels against e3nn, finite differences and their twin; and how they are built and chosen."""
+"""The kernels against e3nn, finite differences and plain torch; and how they are built and chosen."""
 
 import logging
 import pickle
@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from hvdtrain.errors import InputError
-from hvdtrain.kernels import build, fused
+from hvdtrain.kernels import build, c_kernels
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
 from hvdtrain.kernels.layout import Layout
+from hvdtrain.kernels.reference import ReferenceKernels
 from hvdtrain.kernels.selection import examples, select_kernels, three_phases
-from hvdtrain.kernels.twin import Twin
+from hvdtrain.runtime.errors import InputError
 
 LAYOUT = Layout.plan(layers=3, l_max=2, parity=True, channels=4, radial_basis=8)
 TINY = Layout.plan(layers=1, l_max=0, parity=False, channels=2, radial_basis=2)
@@ -36,7 +36,7 @@ def o3():
 @pytest.fixture(scope="module")
 def kernels():
     """Built directly, so that these tests do not lean on the start-up check."""
-    return fused.Fused(LAYOUT, coefficients_of(LAYOUT), torch.float64)
+    return c_kernels.CKernels(LAYOUT, coefficients_of(LAYOUT), torch.float64)
 
 
 @pytest.fixture
@@ -58,13 +58,27 @@ def test_harmonics_match_e3nn(o3):
     torch.testing.assert_close(torch.stack(spherical_harmonics(*units.T, 3), 1), expected, rtol=0, atol=1e-13)
 
 
-def test_coefficients_match_e3nn_up_to_one_sign_each(o3):
+def test_coefficients_are_e3nns_with_a_fixed_sign_and_no_rotation_changes_them(o3):
     triples = Layout.plan(layers=5, l_max=3, parity=True, channels=1, radial_basis=1).degrees
     assert (3, 3, 3) in triples
     for degrees in triples:
         expected = o3.wigner_3j(*degrees, dtype=torch.float64).numpy() * np.sqrt(2 * degrees[2] + 1)
         actual = clebsch_gordan(degrees)
         np.testing.assert_allclose(actual * np.sign((actual * expected).sum()), expected, atol=1e-13)
+        assert actual.ravel()[actual.ravel() != 0][0] > 0
+        turned = np.einsum("ijk,ia,jb,kc->abc", actual, *map(rotation_of_harmonics, degrees))
+        np.testing.assert_allclose(turned, actual, atol=1e-12)
+
+
+def rotation_of_harmonics(degree):
+    random = np.random.RandomState(0)
+    rotation, points = np.linalg.qr(random.normal(size=(3, 3))).Q, random.normal(size=(3, 40))
+    points /= np.linalg.norm(points, axis=0)
+    before, after = (
+        np.stack(spherical_harmonics(*side, degree)[degree**2 :], axis=1)
+        for side in (points, np.linalg.det(rotation) * rotation @ points)
+    )
+    return np.linalg.lstsq(before, after, rcond=None)[0]
 
 
 def test_paths_that_cannot_reach_the_energy_are_left_out():
@@ -73,7 +87,7 @@ def test_paths_that_cannot_reach_the_energy_are_left_out():
     assert targets == ["0e 1o", "0e 1e 1o", "0e 1o", "0e"]
 
 
-@pytest.mark.parametrize("kind", ["twin", "fused"])
+@pytest.mark.parametrize("kind", ["reference", "fused"])
 def test_the_convolution_matches_e3nns_tensor_product(o3, kernels, kind):
     generator = torch.Generator().manual_seed(0)
     layer, channels, atoms, pairs = LAYOUT.layers[1], LAYOUT.channels, 6, 40
@@ -105,7 +119,7 @@ def test_the_convolution_matches_e3nns_tensor_product(o3, kernels, kind):
         harmonics = o3.spherical_harmonics([0, 1, 2], direction, normalize=True, normalization="component")
         expected.index_add_(0, receiver, product(their_features[sender], harmonics, their_weights))
 
-    chosen = kernels if kind == "fused" else Twin(LAYOUT)
+    chosen = kernels if kind == "fused" else ReferenceKernels(LAYOUT)
     blocks = [block.flatten(0, 1) for block in features]
     sums = chosen.convolve(layer, coefficients, index, chosen.expand(vectors)[1], weights.flatten(1), blocks)
     actual = torch.cat([block.unflatten(0, (atoms, -1)).mT.flatten(1) for block in sums], dim=1)
@@ -136,12 +150,12 @@ def test_the_number_of_threads_changes_no_bit(kernels, threads, monkeypatch):
         cases = examples(LAYOUT, coefficients_of(LAYOUT), torch.float64)
         return [result for example in cases for result in three_phases(kernels, example)]
 
-    monkeypatch.setattr(fused, "VALUES_PER_THREAD", 1)
+    monkeypatch.setattr(c_kernels, "VALUES_PER_THREAD", 1)
     torch.testing.assert_close(results(threads), results(1), rtol=0, atol=0)
 
 
 def test_float32_silu_is_accurate_and_keeps_a_nan():
-    kernels = fused.Fused(TINY, coefficients_of(TINY), torch.float32)
+    kernels = c_kernels.CKernels(TINY, coefficients_of(TINY), torch.float32)
     values = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e6, 1e30, torch.nan])])
     expected = torch.nn.functional.silu(values.double())
     torch.testing.assert_close(kernels.silu(values).double(), expected, rtol=5e-7, atol=1e-25, equal_nan=True)
@@ -161,7 +175,7 @@ def test_choosing_kernels_leaves_the_random_state_alone_and_works_without_gradie
     state = torch.get_rng_state()
     with torch.inference_mode():
         chosen = select_kernels("auto", TINY, coefficients_of(TINY), DOUBLE)
-    assert isinstance(chosen, fused.Fused)
+    assert isinstance(chosen, c_kernels.CKernels)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -221,16 +235,16 @@ def test_the_fallback_is_announced_or_refused(fault, message, empty_cache, tmp_p
     elif fault == "failing compiler":
         use_compiler("echo 'error: out of luck' >&2; exit 1", tmp_path, monkeypatch)
     elif fault == "wrong results":
-        source = fused.library_source
-        monkeypatch.setattr(fused, "library_source", lambda *a: source(*a).replace("(1 + expo", "(2 + expo"))
+        source = c_kernels.library_source
+        monkeypatch.setattr(c_kernels, "library_source", lambda *a: source(*a).replace("(1 + expo", "(2 + expo"))
     elif fault == "unusable cache":
         empty_cache.parent.write_text("a file in the folder's place")
     arguments = TINY, coefficients_of(TINY), DOUBLE.to("meta" if fault == "other device" else "cpu")
 
     with caplog.at_level(logging.WARNING):
-        assert type(select_kernels("torch", *arguments)) is Twin
+        assert type(select_kernels("torch", *arguments)) is ReferenceKernels
         assert not caplog.records
-        assert type(select_kernels("auto", *arguments)) is Twin
+        assert type(select_kernels("auto", *arguments)) is ReferenceKernels
     (warning,) = caplog.messages
     assert message in warning
     with pytest.raises(InputError, match=message):

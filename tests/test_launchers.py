@@ -16,7 +16,7 @@ from hvdtrain.cli import main
 from hvdtrain.distributed import network
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.rendezvous import horovod_variables
-from hvdtrain.files import cache_folder
+from hvdtrain.runtime.files import cache_folder
 from tests import harness, samples, slurm_cluster
 
 SCRIPT = Path(__file__).parents[1] / "slurm/cpu-nodes.sbatch"
@@ -38,16 +38,16 @@ def test_mpirun(config, tmp_path, unbroken):
     harness.assert_same_run(tmp_path / "run", unbroken)
 
 
-def test_torchrun_past_a_stale_card_with_a_server_that_is_gone_once_ranks_have_met(config, tmp_path):
+def test_torchrun_past_a_stale_address_file_with_a_server_that_is_gone_once_ranks_have_met(config, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "MASTER_ADDR": "127.0.0.1"}
     launch = detect_launch(variables | {"MASTER_PORT": str(port), "RANK": "0", "WORLD_SIZE": "2"})
-    card = cache_folder("rendezvous") / f"{launch.job}.json"
-    card.parent.mkdir(exist_ok=True)
+    address_file = cache_folder("rendezvous") / f"{launch.job}.json"
+    address_file.parent.mkdir(exist_ok=True)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        card.write_text(json.dumps({"address": "127.0.0.1", "port": closed.getsockname()[1], "token": "old"}))
+        address_file.write_text(json.dumps({"address": "127.0.0.1", "port": closed.getsockname()[1], "token": "old"}))
         options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m"]
         job = harness.Job(None, "torchrun", *options, "hvdtrain", config(training={"epochs": 100_000}))
         harness.wait_until(lambda: harness.status(tmp_path / "run").get("epoch") or job.process.poll() is not None)
@@ -55,7 +55,7 @@ def test_torchrun_past_a_stale_card_with_a_server_that_is_gone_once_ranks_have_m
     listening = [c.laddr for p in ranks for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     (tmp_path / "run/STOP").touch()
     assert "Processes: 2" in job.finish().stdout
-    assert len(ranks) == 2 and listening == [] and not card.exists()
+    assert len(ranks) == 2 and listening == [] and not address_file.exists()
 
 
 def test_ranks_are_numbered_within_and_across_unequal_nodes():

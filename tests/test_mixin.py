@@ -18,7 +18,7 @@ RANKS = 3
 def output(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixin")
     harness.python_job(
-        RANKS, "tests.programs.plain_trainer", folder, env={"HOROVOD_TIMELINE": str(folder / "timeline.json")}
+        RANKS, "tests.programs.plain_trainer", folder, env={"HOROVOD_TIMELINE": str(folder / "timeline.json"), "OMP_NUM_THREADS": None}
     ).finish()
     return folder
 
@@ -60,6 +60,5 @@ def test_metrics_read_after_every_batch_and_twice_count_nothing_twice(results):
 
 
 def test_local_ranks_divide_the_cores(results):
-    if "OMP_NUM_THREADS" not in os.environ:
-        assert all(result["threads"] <= max(1, len(os.sched_getaffinity(0)) // RANKS) for result in results)
+    assert all(result["threads"] <= max(1, len(os.sched_getaffinity(0)) // RANKS) for result in results)
     assert len({result["threads"] for result in results}) == 1

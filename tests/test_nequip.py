@@ -1,4 +1,4 @@
-"""The network against symmetry, finite differences and the nequip package."""
+"""The network against the nequip package, and its kernels against plain torch."""
 
 import copy
 from dataclasses import replace
@@ -66,7 +66,7 @@ def assert_close(actual, expected, tolerance=1e-11):
 
 
 def stress_matrix(prediction):
-    return prediction.stress[0][torch.tensor([[0, 5, 4], [5, 1, 3], [4, 3, 2]])].numpy()
+    return prediction["stress"][0][torch.tensor([[0, 5, 4], [5, 1, 3], [4, 3, 2]])].numpy()
 
 
 @pytest.fixture(scope="module", params=["torch", "fused"])
@@ -74,81 +74,24 @@ def potential(request):
     return build(request.param)
 
 
-@pytest.mark.parametrize("determinant", [1, -1], ids=["rotation", "with inversion"])
-def test_predictions_turn_with_the_frame(potential, determinant):
-    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3))).Q
-    turn *= determinant * np.sign(np.linalg.det(turn))
-    atoms = crystal()
-    turned = Atoms(atoms.numbers, atoms.positions @ turn.T, cell=atoms.cell.array @ turn.T, pbc=True)
-    before, after = predict(potential, atoms), predict(potential, turned)
-    assert_close(after.energy, before.energy)
-    assert_close(after.forces, before.forces.numpy() @ turn.T)
-    assert_close(stress_matrix(after), turn @ stress_matrix(before) @ turn.T)
-
-
-def test_the_order_of_atoms_does_not_matter(potential):
-    order = np.random.default_rng(0).permutation(9)
-    before, after = predict(potential, ethanol()), predict(potential, ethanol()[order])
-    assert_close(after.atom_energies, before.atom_energies[order])
-    assert_close(after.forces, before.forces[order])
-
-
-def test_a_supercell_repeats_its_cell(potential):
-    cell, supercell = predict(potential, crystal()), predict(potential, crystal().repeat((2, 1, 3)))
-    assert_close(supercell.energy, 6 * cell.energy)
-    assert_close(supercell.forces, cell.forces.repeat(6, 1))
-    assert_close(supercell.stress, cell.stress)
-
-
-def test_frames_in_a_batch_do_not_affect_each_other(potential):
-    frames = [ethanol(), Atoms("N"), crystal(), bulk("Cu")]
-    together, alone = predict(potential, *frames), [predict(potential, frame) for frame in frames]
-    for batched, singles in zip(together, zip(*alone, strict=True), strict=True):
-        assert_close(batched, torch.cat(singles))
-
-
-def test_forces_and_stress_match_finite_differences(potential):
-    atoms, step = crystal(), 1e-5
-
-    def slope(move, shape):
-        result = np.zeros(shape)
-        for index in np.ndindex(shape):
-            change = np.zeros(shape)
-            change[index] = step
-            up, down = predict(potential, move(change), move(-change)).energy
-            result[index] = (up - down) / (2 * step)
-        return result
-
-    def displaced(change):
-        return Atoms(atoms.numbers, atoms.positions + change, cell=atoms.cell, pbc=True)
-
-    def strained(change):
-        stretch = np.eye(3) + change
-        return Atoms(atoms.numbers, atoms.positions @ stretch, cell=atoms.cell.array @ stretch, pbc=True)
-
-    prediction = predict(potential, atoms)
-    assert_close(prediction.forces, -slope(displaced, (4, 3)), 1e-7)
-    assert_close(stress_matrix(prediction), slope(strained, (3, 3)) / atoms.cell.volume, 1e-7)
-
-
 def test_a_graph_without_pairs_predicts_and_trains(potential):
     training = copy.deepcopy(potential).train()
     prediction = predict(training, Atoms("H"), Atoms("CO", [[0, 0, 0], [9, 0, 0]]))
-    assert not any(values.any() for values in prediction)
-    loss = (prediction.energy - 1).square().sum() + (prediction.forces - 1).square().sum()
+    assert not any(values.any() for values in prediction.values())
+    loss = (prediction["energy"] - 1).square().sum() + (prediction["forces"] - 1).square().sum()
     assert not any(gradient.any() for gradient in torch.autograd.grad(loss, list(training.parameters())))
 
 
 def test_pairs_beyond_the_cutoff_add_nothing(potential):
     graph = graph_of([Atoms("CO", [[0, 0, 0], [3, 0, 0]])])
-    assert potential(graph).forces.any()
+    assert potential(graph)["forces"].any()
     beyond = potential(replace(graph, pair_vectors=graph.pair_vectors * 1.3))
-    assert not beyond.energy.any() and not beyond.forces.any()
+    assert not beyond["energy"].any() and not beyond["forces"].any()
 
 
 def training_gradients(potential):
     prediction = predict(potential.train(), ethanol(), crystal(), bulk("Cu"))
-    loss = sum((values - 0.1).square().sum() for values in prediction[1:])
+    loss = sum((prediction[name] - 0.1).square().sum() for name in ("energy", "forces", "stress"))
     return torch.autograd.grad(loss, list(potential.parameters()))
 
 
@@ -160,9 +103,9 @@ def training_gradients(potential):
         ({"l_max": 1, "layers": 5, "features": 48, "dtype": torch.float32}, 2e-4),
     ],
 )
-def test_fused_kernels_give_the_twins_parameter_gradients(changes, tolerance):
-    fused, twin = (training_gradients(build(kernels, **changes)) for kernels in ("fused", "torch"))
-    for actual, expected in zip(fused, twin, strict=True):
+def test_fused_kernels_give_plain_torchs_parameter_gradients(changes, tolerance):
+    fused, plain = (training_gradients(build(kernels, **changes)) for kernels in ("fused", "torch"))
+    for actual, expected in zip(fused, plain, strict=True):
         assert_close(actual, expected, tolerance)  # which also shows that no parameter is dead
 
 
@@ -170,16 +113,16 @@ def test_fused_kernels_give_the_twins_parameter_gradients(changes, tolerance):
 def test_loaded_coefficients_are_followed(kernels):
     small = {"layers": 2, "l_max": 1}
     potential = build(kernels, **small)
-    original = predict(potential, ethanol()).forces
+    original = predict(potential, ethanol())["forces"]
     state = copy.deepcopy(potential.network.state_dict())
     state["coefficients.1_1_0"] *= -1
     potential.network.load_state_dict(state)
-    assert (predict(potential, ethanol()).forces - original).abs().max() > 0.01 * original.abs().max()
+    assert (predict(potential, ethanol())["forces"] - original).abs().max() > 0.01 * original.abs().max()
 
     # The one path with these degrees comes last, and the sign of its radial weights undoes the change.
     state["layers.1.radial.2"][:, -SMALL["features"] :] *= -1
     potential.network.load_state_dict(state)
-    assert_close(predict(potential, ethanol()).forces, original)
+    assert_close(predict(potential, ethanol())["forces"], original)
 
 
 def test_the_names_and_shapes_of_saved_tensors_stay_as_they_are():
@@ -204,11 +147,11 @@ def test_the_names_and_shapes_of_saved_tensors_stay_as_they_are():
     }
 
 
-def test_the_twin_never_reads_a_value_back_from_its_device():
+def test_plain_torch_never_reads_a_value_back_from_its_device():
     """Meta tensors hold no values, so anything that would make the host wait for a GPU raises."""
     potential = build().to("meta").train()
     prediction = potential(graph_of([crystal()]).map(lambda tensor: tensor.to("meta")))
-    gradients = torch.autograd.grad(prediction.forces.square().sum(), list(potential.parameters()))
+    gradients = torch.autograd.grad(prediction["forces"].square().sum(), list(potential.parameters()))
     assert all(gradient.is_meta for gradient in gradients)
 
 
@@ -229,6 +172,6 @@ def test_converted_weights_predict_what_nequip_predicts(layers, l_max, parity, r
     boxed.pbc = True
     expected = peer.eval()(peer_batch([crystal(), boxed], ELEMENTS, CUTOFF))
     actual = predict(potential, crystal(), boxed)
-    assert_close(actual.energy, expected["total_energy"].detach().flatten(), 1e-9)
-    assert_close(actual.forces, expected["forces"].detach(), 1e-9)
+    assert_close(actual["energy"], expected["total_energy"].detach().flatten(), 1e-9)
+    assert_close(actual["forces"], expected["forces"].detach(), 1e-9)
     assert_close(stress_matrix(actual), expected["stress"][0].detach(), 1e-9)

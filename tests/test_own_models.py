@@ -60,7 +60,7 @@ def test_a_batch_norm_that_cannot_be_synchronised_is_refused():
     from e3nn.nn import BatchNorm
 
     with pytest.raises(InputError, match=r"0 \(BatchNorm\) takes statistics over the batch in its own way"):
-        batchnorm.synchronise(torch.nn.Sequential(BatchNorm("2x0e")))
+        batchnorm.synchronise(None, torch.nn.Sequential(BatchNorm("2x0e")))
 
 
 def test_a_module_in_the_working_directory_is_only_imported_with_consent(sample_data, tmp_path, monkeypatch, capsys):
@@ -97,15 +97,17 @@ def test_mace_through_the_command_line_on_1_and_2_ranks(mace_python, sample_data
     harness.Job(None, mace_python, "-m", "tests.programs.mace_check", tmp_path / "2", sample_data / "one.xyz").finish()
 
 
-def test_a_saved_nequip_predicts_the_same_under_both_versions_of_e3nn(mace_python, sample_data, tmp_path):
-    config = samples.config(
-        sample_data, tmp_path, model={"l_max": 2, "layers": 3, "kernels": "torch"}, training={"epochs": 1}
-    )
-    model = hvdtrain.train(config).model
+def test_both_versions_of_e3nn_make_the_same_new_model_and_a_saved_one_needs_neither(
+    mace_python, sample_data, tmp_path
+):
+    """The signs of their coefficients differ."""
+    sections = {"model": {"l_max": 2, "layers": 3, "kernels": "torch"}, "training": {"epochs": 1}}
+    here = hvdtrain.train(samples.config(sample_data, tmp_path / "here", **sections)).model
     code = (
-        "import sys, ase.io, hvdtrain, importlib.metadata as m; assert m.version('e3nn') == '0.4.4'\n"
-        "print(hvdtrain.Calculator(sys.argv[1], 'cpu', 'torch').get_forces(ase.io.read(sys.argv[2])).tolist())"
+        "import json, sys, hvdtrain\n"
+        "hvdtrain.Calculator(sys.argv[1], 'cpu', 'torch'); assert 'e3nn' not in sys.modules\n"
+        "hvdtrain.train(json.loads(sys.argv[2])); assert sys.modules['e3nn'].__version__ == '0.4.4'"
     )
-    there = harness.Job(None, mace_python, "-c", code, model, sample_data / "one.xyz").finish().stdout
-    here = hvdtrain.Calculator(model, "cpu", "torch").get_forces(ase.io.read(sample_data / "one.xyz"))
-    harness.assert_close(np.array(json.loads(there)), here, 1e-12)
+    there = json.dumps(samples.config(sample_data, tmp_path / "there", **sections))
+    harness.Job(None, mace_python, "-c", code, here, there).finish()
+    harness.assert_same_run(tmp_path / "there", tmp_path / "here", 1e-12)

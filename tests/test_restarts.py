@@ -14,7 +14,7 @@ from horovod.runner.common.util import safe_shell_exec
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.errors import ExplainedError
+from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.training import stopping
 from hvdtrain.training.step import Stepper
 from tests import harness, samples

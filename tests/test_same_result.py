@@ -29,11 +29,20 @@ def launches(sample_data, tmp_path_factory):
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
-    harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario)
+    tolerance = 2e-5 if scenario == "float32" else harness.TOLERANCE
+    harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario, tolerance)
+
+
+def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):
+    state = harness.last_checkpoint(launches[None].output / "clipped")["optimizer"]
+    assert all(values.max() < harness.TOLERANCE for values in state["exp_avg_sq"].values())
+    changed = state | {"exp_avg_sq": {name: 1.0001 * values for name, values in state["exp_avg_sq"].items()}}
+    with pytest.raises(AssertionError, match="exp_avg_sq"):
+        harness.assert_same_moments(changed, state, harness.TOLERANCE)
 
 
 def test_the_compared_runs_are_long_enough_and_learn(launches):
-    for scenario in ("mixed", "three_frames"):
+    for scenario in ("mixed", "three_frames", "float32"):
         train = harness.records(launches[None].output / scenario, "train")
         assert train[-1]["step"] >= 30
         assert train[-1]["loss"] < train[0]["loss"]

@@ -10,15 +10,14 @@ import torch
 
 import hvdtrain
 from hvdtrain.config.loading import load_config
-from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
 from hvdtrain.graph import Graph
-from hvdtrain.models.building import Recipe
+from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.ranks import RankHooks
-from hvdtrain.reporting import timing
+from hvdtrain.reporting import training_log
+from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
@@ -37,7 +36,7 @@ def loss_by_hand(model, frames, penalty):
         graph = Graph.join([species], [find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 3.5)], torch.float64)
         prediction = model(graph, torch.tensor([atoms.cell.volume or 1.0], dtype=torch.float64))
         for name, label in atoms.calc.results.items():
-            error = (getattr(prediction, name) - torch.tensor(label, dtype=torch.float64)).flatten()
+            error = (prediction[name] - torch.tensor(label, dtype=torch.float64)).flatten()
             terms[name].append(atoms.info.get("weight", 1) * penalty(error / (len(atoms) if name == "energy" else 1)))
     weights = {"energy": 2, "forces": 1, "stress": 3}
     return sum(weights[name] * torch.cat(parts).mean() for name, parts in terms.items() if parts)
@@ -101,7 +100,7 @@ def test_the_calculator_names_an_unknown_element_and_has_no_stress_for_a_molecul
 def test_each_epoch_shows_where_time_went_and_slow_data_gets_advice_once(sample_data, tmp_path, monkeypatch, caplog):
     real_prepare = Stepper.prepare
     monkeypatch.setattr(Stepper, "prepare", lambda *arguments: time.sleep(0.1) or real_prepare(*arguments))
-    monkeypatch.setattr(timing, "_DOMINANT_SHARE", 0.01)  # so that a slow machine cannot hide the delay
+    monkeypatch.setattr(training_log, "_DOMINANT_SHARE", 0.01)  # so that a slow machine cannot hide the delay
     hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 3}))
     for record in harness.records(tmp_path, "train"):
         assert record["timing"].pop("frames_per_second") == pytest.approx(23 / record["seconds"])
@@ -112,17 +111,17 @@ def test_each_epoch_shows_where_time_went_and_slow_data_gets_advice_once(sample_
 
 
 def test_advice_follows_the_dominant_share():
-    assert "training.batch_size" in timing.advice({"data": 0.1, "waiting": 0.5})
-    assert timing.advice({"data": 0.1, "waiting": 0.1}) is None
+    assert "training.batch_size" in training_log.advice({"data": 0.1, "waiting": 0.5})
+    assert training_log.advice({"data": 0.1, "waiting": 0.1}) is None
 
 
 def test_forward_and_backward_never_read_a_value_back(sample_data):
     """Meta tensors have no values, so whatever would make a GPU wait for the host raises."""
     config = load_config(samples.config(sample_data, "unused"))
-    dataset = load_dataset(config, RankHooks())
-    recipe = Recipe.from_config(config.model, "float32", dataset.statistics.elements, 10.0)
+    dataset = load_dataset(config, SingleProcess())
+    recipe = Recipe.from_config(config, dataset.statistics.elements, 10.0)
     state = TrainingState(config, recipe, recipe.build().to("meta"))
-    build = BatchBuilder(recipe.elements, recipe.cutoff, torch.float32, torch.device("meta"))
-    stepper = Stepper(config, state, build, RankHooks(), total_steps=1)
+    build = recipe.batch_builder(torch.device("meta"))
+    stepper = Stepper(config, state, build, SingleProcess(), total_steps=1)
     gradient, (errors,) = stepper._gradient(stepper.prepare(dataset.train))
     assert gradient.is_meta and errors.is_meta and gradient.shape == state.weights.flat.shape

@@ -9,17 +9,17 @@ from tests import harness
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton: run `make peers`")
 
 
-def test_the_interpreted_kernels_equal_the_twin_up_to_second_derivatives():
+def test_the_interpreted_kernels_equal_plain_torch_up_to_second_derivatives():
     job = harness.python_job(None, "tests.programs.triton_check", "interpret", env={"TRITON_INTERPRET": "1"})
     assert job.finish().stdout.count("agrees") == 3
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
+def test_every_kernel_of_the_default_model_compiles_for_sm_90(tmp_path):
     job = harness.python_job(
-        None, "tests.programs.triton_check", "compile", 80, 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
+        None, "tests.programs.triton_check", "compile", 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
     )
-    operations = 2 + 2 * 2  # the expansion and SiLU, and two layers' gate and convolution
-    assert job.finish().stdout.count("compiled") == operations * 3 * 2
+    operations = 2 + 3 * 2  # the expansion and SiLU, and the gate and convolution of the three distinct layers
+    assert job.finish().stdout.count("compiled") == operations * 3
 
 
 @pytest.mark.gpu

@@ -11,8 +11,8 @@ from pathlib import Path
 from hvdtrain import __version__
 from hvdtrain.cli import check, doctor, evaluate, init, install_horovod, lammps, report, requeue, train
 from hvdtrain.distributed.launchers import is_one_of_several
-from hvdtrain.errors import ExplainedError, InputError, show
 from hvdtrain.reporting.console import start_logging
+from hvdtrain.runtime.errors import ExplainedError, InputError, show
 
 _COMMANDS = {
     "init": init,

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from hvdtrain.cli import train
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.config.loading import load_config
-    from hvdtrain.config.values import seconds
     from hvdtrain.data.dataset import load_dataset
     from hvdtrain.distributed.failures import failing_together
-    from hvdtrain.jobs import HorovodRanks, before_ranks_meet
+    from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.reporting import data_check
-    from hvdtrain.training.setup import Origin
+    from hvdtrain.training.starting_point import StartingPoint
 
     rank_counts = arguments.ranks or [2, 4, 8]
     if not all(1 <= count <= 100_000 for count in rank_counts):
@@ -30,9 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     with failing_together():
         with before_ranks_meet():
             config = load_config(arguments.config, arguments.overrides)
-        ranks = HorovodRanks()
-        ranks.join_ranks("cpu", seconds(config.cluster.timeout), config.cluster.interface)
-        config = Origin(config, None, ranks).config  # a model to fine-tune brings its own cutoff
+        ranks = ranks_for(config, "cpu")
+        config = StartingPoint(config, None).config  # a model to fine-tune brings its own cutoff
         dataset = load_dataset(config, ranks)
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)

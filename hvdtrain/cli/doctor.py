@@ -9,15 +9,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hvdtrain.distributed import diagnosis
     from hvdtrain.distributed.launchers import is_first_rank, is_one_of_several
+    from hvdtrain.reporting import doctor
 
     if is_first_rank():
-        print(diagnosis.describe_machine(), flush=True)
+        print(doctor.describe_machine(), flush=True)
     if not is_one_of_several():
-        print(diagnosis.prove_two_ranks())
+        print(doctor.prove_two_ranks())
         return 0
-    rows = diagnosis.try_collective(arguments.gpus or "auto", arguments.interface)
+    rows = doctor.try_collective(arguments.gpus or "auto", arguments.interface)
     if is_first_rank():
         print(rows)
     return 0

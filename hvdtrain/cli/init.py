@@ -5,7 +5,7 @@ import shlex
 from importlib import resources
 from pathlib import Path
 
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 _FRAMES = {"train.xyz": 200, "test.xyz": 40}
 

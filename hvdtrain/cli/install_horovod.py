@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hvdtrain.distributed.diagnosis import prove_two_ranks
-    from hvdtrain.distributed.installer import install_horovod
+    from hvdtrain.install.installer import install_horovod
+    from hvdtrain.reporting.doctor import prove_two_ranks
 
     install_horovod(arguments.nccl, arguments.mpi, arguments.rebuild)
     print(prove_two_ranks())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hvdtrain.cli.evaluate import add_model_arguments
 from hvdtrain.distributed.launchers import is_one_of_several
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ import os
 import subprocess
 
 from hvdtrain.cli import train
-from hvdtrain.errors import ExplainedError, InputError
-from hvdtrain.files import user_path
+from hvdtrain.runtime.errors import ExplainedError, InputError
+from hvdtrain.runtime.files import user_path
 from hvdtrain.training.stopping import OUT_OF_TIME
 
 add_arguments = train.add_arguments

@@ -5,7 +5,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import yaml
@@ -14,43 +14,46 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from hvdtrain.config.schema import Config, ReadingConfig, Section
-from hvdtrain.config.yaml_reader import KeyPath, YamlDocument
-from hvdtrain.errors import InputError
-from hvdtrain.files import user_path
+from hvdtrain.config.yaml_reader import KeyPath, read_yaml
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import user_path
+from hvdtrain.runtime.text import USER_TEXT
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+S = TypeVar("S", bound=Section)
 
+MAX_BYTES = 4_000_000
 _MOST_PROBLEMS_SHOWN = 10
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    places: dict[KeyPath, str] = {}
+    locations: dict[KeyPath, str] = {}
     if isinstance(source, Config):
         if not overrides:
             return source
-        source = as_dict(source)
+        source = source.model_dump(exclude_unset=True, warnings=False)
     if isinstance(source, Mapping):
-        origin, content = "config", _plain(source)
+        where, content = "config", _plain(source)
     else:
-        origin, document = str(source), YamlDocument.read(user_path(source))
-        content = {} if document.value is None else document.value
-        places = {key: f"{origin}, line {line}" for key, line in document.lines.items()}
+        where, (content, lines) = str(source), read_yaml(_text_of(source), str(source))
+        content = {} if content is None else content
+        locations = {key: f"{where}, line {line}" for key, line in lines.items()}
         if not isinstance(content, dict):
             raise InputError(
-                f"{origin} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
+                f"{where} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
             )
     for override in overrides:
         key = _apply(override, content)
-        places = {other: place for other, place in places.items() if other[: len(key)] != key}
+        locations = {other: place for other, place in locations.items() if other[: len(key)] != key}
         for depth in range(1, len(key) + 1):
-            places.setdefault(key[:depth], f"argument {override}")
+            locations.setdefault(key[:depth], f"argument {override}")
     try:
         return Config.model_validate({"data": {}} | content)
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and the spelling is the cause.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        lines = [_explain(problem, origin, places) for problem in problems[:_MOST_PROBLEMS_SHOWN]]
-        raise InputError("\n".join(lines)) from None
+        messages = [_explain(problem, where, locations) for problem in problems[:_MOST_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(messages)) from None
 
 
 def as_dict(config: Section) -> dict[str, Any]:
@@ -71,6 +74,38 @@ def all_keys(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tu
 
 def is_section(field: FieldInfo) -> bool:
     return isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+
+
+def default_values() -> dict[str, Any]:
+    """By dotted key."""
+    keys = ((path, field) for path, field in all_keys() if not (is_section(field) or field.is_required()))
+    return {".".join(path): field.default for path, field in keys}
+
+
+def with_defaults(section: S, defaults: Mapping[str, Any], prefix: str = "") -> S:
+    """With other defaults, given by dotted key, for the keys that the user has not set."""
+    values = {}
+    for name, value in section:
+        if isinstance(value, Section):
+            value = with_defaults(value, defaults, f"{prefix}{name}.")
+        elif name not in section.model_fields_set:
+            value = defaults.get(prefix + name, value)
+        values[name] = value
+    return section.model_construct(section.model_fields_set, **values)
+
+
+def _text_of(source: str | os.PathLike[str]) -> str:
+    try:
+        with user_path(source).open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the config {source}: {error.strerror}. Check the path, or write an example with "
+            "`hvdtrain init DIR`."
+        ) from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{source} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?")
+    return content.decode(USER_TEXT).rstrip("\x1a")  # Ctrl-Z ends DOS files
 
 
 class _Dumper(yaml.SafeDumper):
@@ -106,25 +141,25 @@ def _apply(override: str, content: dict[str, Any]) -> KeyPath:
         content = content[section]
         if not isinstance(content, dict):
             raise InputError(f"argument {override}: {section} is a value and has no keys. Set it whole.")
-    content[name] = YamlDocument(text, f"argument {override}").value
+    content[name] = read_yaml(text, f"argument {override}")[0]
     return (*sections, name)
 
 
-def _explain(problem: ErrorDetails, origin: str, places: dict[KeyPath, str]) -> str:
+def _explain(problem: ErrorDetails, where: str, locations: dict[KeyPath, str]) -> str:
     key = tuple(map(str, problem["loc"]))
-    place = next((places[key[:depth]] for depth in range(len(key), 0, -1) if key[:depth] in places), origin)
+    location = next((locations[key[:depth]] for depth in range(len(key), 0, -1) if key[:depth] in locations), where)
     name = ".".join(key)
     if problem["type"] == "extra_forbidden":
-        return f"{place}: unknown key {_visible(name)}. {_suggestion(key)}"
+        return f"{location}: unknown key {_visible(name)}. {_suggestion(key)}"
     if problem["type"] == "missing":
-        return f"{place}: {name} is required. Add it to the config, or pass {name}=... as an argument."
+        return f"{location}: {name} is required. Add it to the config, or pass {name}=... as an argument."
     if problem["type"] == "model_type":
         rule = "must be a section of indented `key: value` lines"
     else:
         rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     quoted_number = isinstance(problem["input"], str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", problem["input"])
     cure = " Write a number without quotes." if quoted_number else ""
-    return f"{place}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}.{cure}"
+    return f"{location}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}.{cure}"
 
 
 def _visible(text: str) -> str:

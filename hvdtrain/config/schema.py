@@ -2,13 +2,23 @@
 
 import json
 import math
-import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from hvdtrain.config import values
 from hvdtrain.config.values import Count, CountOrZero, Duration, Paths, Switch
+from hvdtrain.targets import TARGETS, Target
 
 
 class Section(BaseModel):
@@ -26,13 +36,27 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-class KeysConfig(Section):
-    energy: str | None = None
-    """Name of the total energy in the files. Null takes `energy`, `REF_energy` or `dft_energy`."""
-    forces: str | None = None
-    """Name of the forces. Null takes `forces` or `force`, also after `REF_` or `dft_`."""
-    stress: str | None = None
-    """Name of the stress. Null takes `stress`, also after `REF_` or `dft_`."""
+def _key_for_each_target(kind: Any, field: Callable[[Target], Any]) -> Any:
+    fields: dict[str, Any] = {target.name: (kind, field(target)) for target in TARGETS}
+    return create_model("TargetKeys", __base__=Section, **fields)
+
+
+def _name_in_files(target: Target) -> Any:
+    names = " or ".join(f"`{name}`" for name in (target.name, *target.aliases))
+    return Field(None, description=f"Name of the {target.meaning}. Null takes {names}, also after `REF_` or `dft_`.")
+
+
+_NamesInFiles = _key_for_each_target(str | None, _name_in_files)
+_LossWeights = _key_for_each_target(
+    float, lambda t: Field(t.loss_weight, ge=0, description=f"Weight of the errors of the {t.name}, in {t.unit}.")
+)
+_NewLossWeights = _key_for_each_target(
+    float | None, lambda t: Field(None, ge=0, description=f"The new `loss.{t.name}`; null keeps it.")
+)
+_ANY_TARGET = " or ".join(target.name for target in TARGETS)
+
+
+class KeysConfig(_NamesInFiles):  # type: ignore[valid-type, misc]
     virial: str | None = None
     """Name of the virial. Null takes `virial` or `virials`, also after `REF_` or `dft_`."""
     weight: str | None = None
@@ -93,11 +117,6 @@ class DataConfig(ReadingConfig):
         return {values.element(symbol): float(energy) for symbol, energy in value.items()}
 
 
-class MaceOptions(Section):
-    correlation: Count = Field(default=3, le=4)
-    max_ell: CountOrZero = Field(default=3, le=3)
-
-
 class ModelConfig(Section):
     name: str = "nequip"
     """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
@@ -118,7 +137,8 @@ class ModelConfig(Section):
     radial_basis: Count = Field(default=8, le=256)
     """Bessel functions of the distance."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
-    """`auto` takes the fused kernels and says so if it must fall back to plain torch; `fused` insists."""
+    """`auto` takes the fused kernels and says so if it must fall back to plain torch. `fused` insists, and
+    is refused for a model that has none."""
     zbl: Switch = False
     """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
     init_from: str | None = None
@@ -126,51 +146,30 @@ class ModelConfig(Section):
     freeze: list[str] = []
     """Parameters that are not trained, by name or pattern, as in `[embedding, layers.0]`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_of_mace(cls, value: Any) -> Any:
-        is_mace = isinstance(value, dict) and value.get("name") == "mace" and not value.get("init_from")
-        return {"layers": 2, "l_max": 1, "radial_hidden": [64, 64, 64]} | value if is_mace else value
-
-    @field_validator("name")
-    @classmethod
-    def _built_in_or_factory(cls, name: str) -> str:
-        if name not in ("nequip", "mace") and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
-            raise ValueError("must be nequip, mace, or of the form package.module:factory")
-        return name
-
     @field_validator("options")
     @classmethod
-    def _options_of_this_model(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    def _can_be_saved(cls, options: dict[str, Any]) -> dict[str, Any]:
         try:
             json.dumps(options)
-            if info.data.get("name") == "mace":
-                MaceOptions(**options)
-        except TypeError:
+        except (TypeError, ValueError):
             raise ValueError("must hold only numbers, text, lists and mappings, since it is saved") from None
-        except ValueError:
-            raise ValueError("of mace may hold correlation (1 to 4) and max_ell (0 to 3)") from None
-        if info.data.get("name") == "nequip" and options:
-            raise ValueError("must be empty for nequip, whose settings are keys of model itself")
         return options
 
 
-class LossConfig(Section):
-    energy: float = Field(default=1.0, ge=0)
-    """Weight of the error of the energy per atom."""
-    forces: float = Field(default=1.0, ge=0)
-    """Weight of the error of a force component."""
-    stress: float = Field(default=0.0, ge=0)
-    """Weight of the error of a stress component."""
+class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
     kind: Literal["mse", "mae", "huber"] = "mse"
     """How an error is penalised."""
     huber_delta: float = Field(default=0.01, gt=0)
     """Where the Huber loss turns from quadratic to linear."""
 
+    @property
+    def weights(self) -> dict[str, float]:
+        return {target.name: getattr(self, target.name) for target in TARGETS}
+
     @model_validator(mode="after")
     def _something_to_learn(self) -> "LossConfig":
-        if not (self.energy or self.forces or self.stress):
-            raise ValueError("must give energy, forces or stress a weight above zero")
+        if not any(self.weights.values()):
+            raise ValueError(f"must give {_ANY_TARGET} a weight above zero")
         return self
 
 
@@ -196,18 +195,16 @@ class ScheduleConfig(Section):
     """Epochs without a better loss after which `plateau` acts."""
 
 
-class SecondStageConfig(Section):
+class SecondStageConfig(_NewLossWeights):  # type: ignore[valid-type, misc]
     start: int | float | None = None
-    """Switches to the settings below after this epoch, or this fraction of `training.epochs`, or sooner if
+    """Switches to this section's settings after this epoch, or this fraction of `training.epochs`, or sooner if
     `training.patience` runs out. Null for no second stage."""
     lr: float | None = Field(default=None, gt=0)
     """The learning rate from which the schedule starts again. Null is a tenth of `optimizer.lr`."""
-    energy: float | None = Field(default=None, ge=0)
-    """The new `loss.energy`; null keeps it."""
-    forces: float | None = Field(default=None, ge=0)
-    """The new `loss.forces`; null keeps it."""
-    stress: float | None = Field(default=None, ge=0)
-    """The new `loss.stress`; null keeps it."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return self.model_dump(include={target.name for target in TARGETS}, exclude_none=True)
 
     @field_validator("start", mode="plain")
     @classmethod
@@ -289,15 +286,13 @@ class Config(Section):
 
     @property
     def second_loss(self) -> LossConfig:
-        changes = self.second_stage.model_dump(include={"energy", "forces", "stress"}, exclude_none=True)
-        return self.loss.model_copy(update=changes)
+        return self.loss.model_copy(update=self.second_stage.weights)
 
     @field_validator("second_stage")
     @classmethod
     def _still_something_to_learn(cls, stage: SecondStageConfig, info: ValidationInfo) -> SecondStageConfig:
-        weights = {name: getattr(info.data.get("loss"), name, 1) for name in ("energy", "forces", "stress")}
-        if not any((weights | stage.model_dump(include=set(weights), exclude_none=True)).values()):
-            raise ValueError("must leave energy, forces or stress a weight above zero")
+        if "loss" in info.data and not any((info.data["loss"].weights | stage.weights).values()):
+            raise ValueError(f"must leave {_ANY_TARGET} a weight above zero")
         return stage
 
     @field_validator("device", mode="plain")

@@ -1,7 +1,7 @@
 """Turning stored frames into tensors, ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,6 +14,7 @@ from torch import Tensor
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
 from hvdtrain.graph import Graph
+from hvdtrain.targets import TARGETS, Target
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,28 +22,25 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Batch:
-    """Frames as a graph, with their labels in one flat list: energies, then forces, then stresses."""
+    """Frames as a graph, with their labels in one flat list, target by target."""
 
     frames: FrameSet
     graph: Graph
-    volumes: Tensor | None  # None when no stress is wanted
+    targets: list[Target]
+    volumes: Tensor | None  # None unless a target needs the cell
     atoms: Tensor  # (frames,)
-    targets: Tensor  # float64: eV/atom, eV/Å, eV/Å³; zero where there is no label
-    loss_weights: Tensor  # of each target; zero where there is no label
-    weights: np.ndarray  # of each target, as the files give them
-    labelled: np.ndarray  # of each target
-    quantities: np.ndarray  # of each target, its position in QUANTITIES
-    species: np.ndarray  # (atoms,)
-
-    def owners(self) -> np.ndarray:
-        """Of each target, the position of its frame."""
-        frames = np.arange(len(self.frames))
-        stresses = 0 if self.volumes is None else 6
-        return np.concatenate([frames, frames.repeat(3 * self.frames.column("atoms")), frames.repeat(stresses)])
+    labels: Tensor  # float64, in each target's unit; zero where there is none
+    loss_weights: Tensor  # zero where there is no label
+    # These describe each entry of `labels`.
+    weights: np.ndarray  # as the files give them
+    labelled: np.ndarray
+    target_index: np.ndarray  # in TARGETS
+    frame_index: np.ndarray  # in `frames`
+    species_index: np.ndarray  # of the entry's atom, or -1
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         volumes = None if self.volumes is None else change(self.volumes)
-        tensors = {name: change(getattr(self, name)) for name in ("atoms", "targets", "loss_weights")}
+        tensors = {name: change(getattr(self, name)) for name in ("atoms", "labels", "loss_weights")}
         return replace(self, graph=self.graph.map(change), volumes=volumes, **tensors)  # type: ignore[arg-type]
 
     def to(self, device: torch.device) -> "Batch":
@@ -57,14 +55,23 @@ def species_table(elements: Sequence[str]) -> np.ndarray:
 
 
 class BatchBuilder:
-    def __init__(self, elements: Sequence[str], cutoff: float, dtype: torch.dtype, device: torch.device) -> None:
-        self._species = species_table(elements)
+    def __init__(
+        self,
+        elements: Sequence[str],
+        cutoff: float,
+        dtype: torch.dtype,
+        targets: Sequence[Target],
+        device: torch.device,
+    ) -> None:
+        """`targets` are those that the model predicts."""
+        self._species, self._targets = species_table(elements), targets
         self._cutoff, self._dtype, self._device = cutoff, dtype, device
         # A GPU outruns one thread; on the CPU, more would only take cores from the model.
         self.threads = min(4, torch.get_num_threads()) if device.type == "cuda" else 1
 
-    def __call__(self, frames: FrameSet, factors: Sequence[float] = (1, 1, 1), stress: bool = False) -> Batch:
-        """`factors` multiply each quantity's weights in the loss. `stress` asks for stress even without a label."""
+    def __call__(self, frames: FrameSet, factors: Mapping[str, float] | None = None, everything: bool = False) -> Batch:
+        """`factors` multiply each target's weights in the loss. Stress costs extra, so it is left out of a batch
+        without such a label, unless `everything` is wanted."""
         store, index = frames.store, frames.store.index[frames.rows]
         rows = store.atom_rows(frames.rows)
         species, atoms = self._species[store.numbers[rows]], store.atoms[rows]
@@ -76,25 +83,35 @@ class BatchBuilder:
             for span, cell, pbc in zip(spans, index["cell"], index["pbc"], strict=True)
         ]
 
-        stress = stress or bool(index["labelled"][:, 2].any())
-        ones = np.ones(len(frames), dtype=np.int64)
-        sizes = np.concatenate([ones, 3 * index["atoms"], 6 * stress * ones])
-        labelled = np.repeat(index["labelled"].T.ravel(), sizes)
-        weights = np.repeat(index["weights"].T.ravel(), sizes)
-        quantities = np.repeat(np.arange(3).repeat(len(frames)), sizes)
-        targets = [index["energy"] / index["atoms"], atoms["force"], index["stress"][: stress * len(frames)]]
+        targets = [t for t in self._targets if everything or not t.needs_cell or frames.has(t).any()]
+        sizes = [frames.sizes(target) for target in targets]
+        counts = [int(size.sum()) for size in sizes]
+        frame_index = np.concatenate([np.arange(len(frames)).repeat(size) for size in sizes])
+        target_index = np.repeat([TARGETS.index(target) for target in targets], counts)
+        labelled, weights = (index[column][frame_index, target_index] for column in ("labelled", "weights"))
+        labels = [(atoms if target.per_atom else index)[target.name] for target in targets]
+        labels = [(v.T / index["atoms"]).T if t.extensive else v for t, v in zip(targets, labels, strict=True)]
+        scales = np.repeat([factors[target.name] if factors else 1.0 for target in targets], counts)
+        # An infinite volume gives a molecule a stress of zero, where a volume of zero would give NaN.
+        volumes = torch.from_numpy(np.where(index["volume"] > 0, index["volume"], np.inf))
         batch = Batch(
             frames=frames,
             graph=Graph.join([species[span] for span in spans], pairs, self._dtype),
-            # An infinite volume gives a molecule a stress of zero, where a volume of zero would give NaN.
-            volumes=torch.from_numpy(np.where(index["volume"] > 0, index["volume"], np.inf)) if stress else None,
+            targets=targets,
+            volumes=volumes if any(target.needs_cell for target in targets) else None,
             atoms=torch.from_numpy(index["atoms"].astype(np.float64)),
-            targets=torch.from_numpy(np.concatenate(targets, axis=None)),
-            loss_weights=torch.from_numpy(weights * labelled * np.take(factors, quantities)),
+            labels=torch.from_numpy(np.concatenate(labels, axis=None)),
+            loss_weights=torch.from_numpy(weights * labelled * scales),
             weights=weights,
             labelled=labelled,
-            quantities=quantities,
-            species=species,
+            target_index=target_index,
+            frame_index=frame_index,
+            species_index=np.concatenate(
+                [
+                    species.repeat(t.components) if t.per_atom else np.full(len(frames) * t.components, -1)
+                    for t in targets
+                ]
+            ),
         )
         if self._device.type != "cuda":
             return batch

@@ -18,10 +18,11 @@ from hvdtrain.config.schema import DataConfig, ReadingConfig
 from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, settings_for
 from hvdtrain.data.store import INDEX_ROW, STORE_VERSION, TABLES, Store, is_whole
-from hvdtrain.errors import InputError, Interruption
-from hvdtrain.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, flush_to_disk, user_path
-from hvdtrain.ranks import RankHooks, on_writer
-from hvdtrain.reporting.progress import Progress
+from hvdtrain.runtime.errors import InputError, Interruption
+from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, flush_to_disk, user_path
+from hvdtrain.runtime.progress import Progress
+from hvdtrain.runtime.ranks import Ranks, on_writer
+from hvdtrain.targets import TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _COPY_BYTES = INDEX_ROW.itemsize * 16_384
 
 class DataCache:
     def __init__(
-        self, data: DataConfig, cutoff: float, ranks: RankHooks, heartbeat: Callable[[], None] = lambda: None
+        self, data: DataConfig, cutoff: float, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
         """`heartbeat` is called often during long work, and may raise Interruption."""
         self._data, self._cutoff, self._ranks, self._heartbeat = data, cutoff, ranks, heartbeat
@@ -43,13 +44,21 @@ class DataCache:
         names = [[member.name for member, _ in hash_blocks(source)] for source in sources if source.path.is_dir()]
         settings = [settings_for(source.path, self._data) for source in sources]
         contents = self._digests(sources)
-        recipe = [STORE_VERSION, __version__, self._cutoff, contents, names, [s.model_dump() for s in settings]]
+        recipe = [
+            STORE_VERSION,
+            __version__,
+            repr(TARGETS),
+            self._cutoff,
+            contents,
+            names,
+            [s.model_dump() for s in settings],
+        ]
         folder = self._root / _digest(recipe)[:32]
 
         lock = FileLock(folder.with_suffix(".lock"))
         try:
-            if workshop := self._together(lambda: self._ranks.is_writer and self._claim(folder, lock))[0]:
-                self._build(Path(workshop), folder, sources, settings)
+            if build_directory := self._together(lambda: self._ranks.is_writer and self._claim(folder, lock))[0]:
+                self._build(Path(build_directory), folder, sources, settings)
         finally:
             lock.release()
         if not is_whole(folder):
@@ -95,40 +104,40 @@ class DataCache:
                 return None
             for leftover in (folder, *self._root.glob(f"{folder.name}.*{PARTIAL_SUFFIX}")):
                 shutil.rmtree(leftover, ignore_errors=True)
-            workshop = folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-            workshop.mkdir()
+            build_directory = folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+            build_directory.mkdir()
         except OSError as error:
             raise InputError(
                 f"Cannot write prepared data in {self._root}: {error.strerror}. Set data.cache to a writable folder."
             ) from None
-        return str(workshop)
+        return str(build_directory)
 
-    def _build(self, workshop: Path, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
+    def _build(self, build_directory: Path, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
         try:
-            visible = self._ranks.gather(_can_see(workshop))
+            visible = self._ranks.gather(_can_see(build_directory))
             if not all(visible):
                 raise self._not_shared()
             pieces = cut_into_pieces(sources, workers=len(visible))
-            with explained_write(workshop):
-                parts = self._together(lambda: self._parse_share(workshop, pieces, sources, settings))
+            with explained_write(build_directory):
+                parts = self._together(lambda: self._parse_share(build_directory, pieces, sources, settings))
             results = {place: result for part in parts for place, result in part}
             _raise_first_error(pieces, results, sources)
-            on_writer(self._ranks, lambda: _publish(workshop, folder, pieces, results, len(sources)))
+            on_writer(self._ranks, lambda: _publish(build_directory, folder, pieces, results, len(sources)))
             _can_see(folder)
         finally:
             if self._ranks.is_writer:
-                shutil.rmtree(workshop, ignore_errors=True)
+                shutil.rmtree(build_directory, ignore_errors=True)
 
     def _parse_share(
-        self, workshop: Path, pieces: list[Piece], sources: list[Source], settings: list[ReadingConfig]
+        self, build_directory: Path, pieces: list[Piece], sources: list[Source], settings: list[ReadingConfig]
     ) -> list[tuple[int, dict[str, Any]]]:
         mine = self._ranks.share(np.array([piece.size for piece in pieces])).tolist()
         part = uuid.uuid4().hex
         results = []
         total = sum(pieces[place].size for place in mine)
         with ExitStack() as stack:
-            progress = stack.enter_context(Progress("Preparing data", total, self._ranks.is_writer))
-            tables = {name: stack.enter_context((workshop / f"{part}.{name}").open("wb")) for name in TABLES}
+            progress = stack.enter_context(Progress("Preparing data", total, self._ranks.size))
+            tables = {name: stack.enter_context((build_directory / f"{part}.{name}").open("wb")) for name in TABLES}
             frames = 0
 
             def count(new_frames: int) -> None:
@@ -173,13 +182,15 @@ def _raise_first_error(pieces: list[Piece], results: dict[int, dict[str, Any]], 
             raise InputError(f"{source.path} is empty: it has no frame 0. Remove it from the config.")
 
 
-def _publish(workshop: Path, folder: Path, pieces: list[Piece], results: dict[int, dict[str, Any]], files: int) -> None:
+def _publish(
+    build_directory: Path, folder: Path, pieces: list[Piece], results: dict[int, dict[str, Any]], files: int
+) -> None:
     """Join the ranks' parts in input order, so that the store is the same whoever parsed what."""
     frames = [0] * files
     notes: list[dict[str, Counter[str]]] = [defaultdict(Counter) for _ in range(files)]
     config_types: dict[str, int] = {}
     atoms = 0
-    finished = workshop / "store"
+    finished = build_directory / "store"
     with explained_write(folder), ExitStack() as stack:
         finished.mkdir()
         tables = {name: stack.enter_context((finished / f"{name}.bin").open("wb")) for name in TABLES}
@@ -190,7 +201,7 @@ def _publish(workshop: Path, folder: Path, pieces: list[Piece], results: dict[in
                 notes[piece.source][topic].update(counts)
             renumbered = np.array([config_types.setdefault(n, len(config_types)) for n in result["config_types"]])
             for name, (start, end) in result["spans"].items():
-                with (workshop / f"{result['part']}.{name}").open("rb") as part:
+                with (build_directory / f"{result['part']}.{name}").open("rb") as part:
                     part.seek(start)
                     for offset in range(start, end, _COPY_BYTES):
                         block = bytearray(part.read(min(_COPY_BYTES, end - offset)))

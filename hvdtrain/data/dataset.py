@@ -12,8 +12,8 @@ from hvdtrain.data import reference_energies
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.requirements import require_known_elements, require_labels, require_named_keys
 from hvdtrain.data.store import FrameSet, Store
-from hvdtrain.errors import InputError
-from hvdtrain.ranks import RankHooks, on_writer
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.ranks import Ranks, on_writer
 
 FITTED = "a least-squares fit"
 
@@ -22,7 +22,7 @@ FITTED = "a least-squares fit"
 class Statistics:
     elements: list[str]
     reference_energies: list[float]
-    reference_origins: list[str]
+    reference_sources: list[str]
     residual_mean: float  # eV/atom, after the reference energies
     residual_rms: float
     scale: float  # of the network's output
@@ -45,7 +45,7 @@ class Dataset:
         return list({id(split.store): split.store for split in self.splits.values()}.values())
 
 
-def load_dataset(config: Config, ranks: RankHooks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
+def load_dataset(config: Config, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train = cache.open(data.train).frames()
@@ -57,21 +57,21 @@ def load_dataset(config: Config, ranks: RankHooks, heartbeat: Callable[[], None]
         train, validation = split_off(train, data.validation, config.seed)
     test = cache.open(data.test).frames() if data.test else train[:0]
 
-    given, origin = data.reference_energies, "the config"
+    given, source = data.reference_energies, "the config"
     if given is None:
         isolated = FrameSet(train.store, np.flatnonzero(train.store.index["isolated"]))
-        given, origin = reference_energies.from_isolated_atoms(isolated), "isolated atoms in data.train"
+        given, source = reference_energies.from_isolated_atoms(isolated), "isolated atoms in data.train"
     elif given == "fit":
         given = {}
     elif isinstance(given, str):
-        store, origin = cache.open([given]), given
+        store, source = cache.open([given]), given
         given = reference_energies.from_isolated_atoms(FrameSet(store, np.arange(len(store.index))))
 
     def examine() -> dict:
         require_named_keys([train.store, validation.store, test.store], data)
         require_labels(train, validation, config.loss, "loss")
         require_labels(train, validation, config.second_loss, "second_stage")
-        statistics = _statistics(train, given, origin)
+        statistics = _statistics(train, given, source)
         for held_out in (validation, test):
             require_known_elements(held_out, statistics.elements)
         return asdict(statistics)
@@ -95,18 +95,17 @@ def split_off(frames: FrameSet, fraction: float, seed: int) -> tuple[FrameSet, F
     return frames[~held_out[frames.rows]], frames[held_out[frames.rows]]
 
 
-def _statistics(train: FrameSet, known: dict[str, float], origin: str) -> Statistics:
+def _statistics(train: FrameSet, known: dict[str, float], source: str) -> Statistics:
     elements = [chemical_symbols[number] for number in train.first_frames_by_element()]
     energies = reference_energies.fit_the_rest(train, elements, known)
     residuals = reference_energies.residuals(train, elements, energies)[1]
     mean, spread = (float(residuals.mean()), float(residuals.std())) if len(residuals) else (0.0, 0.0)
-    force_rms = math.sqrt(train.column("force_squares").sum() / max(1, train.label_counts()[1]))
     return Statistics(
         elements=elements,
         reference_energies=energies.tolist(),
-        reference_origins=[origin if symbol in known else FITTED for symbol in elements],
+        reference_sources=[source if symbol in known else FITTED for symbol in elements],
         residual_mean=mean,
         residual_rms=math.hypot(mean, spread),
-        scale=next((scale for scale in (force_rms, spread) if scale > 1e-6), 1.0),
+        scale=next((scale for scale in (train.force_rms() or 0.0, spread) if scale > 1e-6), 1.0),
         average_neighbours=max(1.0, float(train.column("edges").sum() / train.column("atoms").sum())),
     )

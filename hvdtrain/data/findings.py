@@ -13,6 +13,7 @@ from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset, Statistics
 from hvdtrain.data.sources import matches
 from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.targets import FORCES, STRESS
 
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
 _TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
@@ -90,11 +91,11 @@ def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:
         for remark, count in notes["remarks"].items():
             yield path, f"{count:,} frames {remark}."
     for path, own in frames.by_file():
-        labelled, closest = own.column("labelled"), own.column("closest_pair")
-        forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[labelled[:, 1]]
+        closest = own.column("closest_pair")
+        forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[own.has(FORCES)]
         if (typical := _median(forces)) > _TYPICAL_FORCE:
             yield path, f"forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
-        stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own[labelled[:, 2]].chunks()]
+        stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own.having(STRESS).chunks()]
         if (typical := _median(np.concatenate([[], *stress]))) > _TYPICAL_STRESS:
             yield path, f"stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
         typical = _median(closest[np.isfinite(closest)])

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-QUANTITIES = ("energy", "forces", "stress")
-
 MAX_ATOMS = 1_000_000
 
 _AS_PLAIN_NUMBERS = str.maketrans("[]{},Dd−", "     ee-")
@@ -35,17 +33,15 @@ class RawFrame:
 
 @dataclass(slots=True)
 class Frame:
-    """In eV and Å, with stress as xx yy zz yz xz xy and ASE's sign. A missing label is None."""
+    """In eV and Å."""
 
     numbers: np.ndarray
     positions: np.ndarray
     cell: np.ndarray
     pbc: np.ndarray
     volume: float  # zero without a periodic cell
-    energy: float | None
-    forces: np.ndarray | None
-    stress: np.ndarray | None
-    weights: tuple[float, ...]  # one for each of QUANTITIES
+    labels: dict[str, Any]  # by target, of those that the frame has
+    weights: list[float]  # one for each of TARGETS
     config_type: str
 
     @property

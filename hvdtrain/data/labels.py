@@ -11,24 +11,15 @@ from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.config.values import unit_factor
 from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
 from hvdtrain.data.neighbours import cell_volume
+from hvdtrain.targets import STRESS, TARGETS, Target, with_prefixes
 
-
-def _with_prefixes(*names: str) -> tuple[str, ...]:
-    return tuple(prefix + name for prefix in ("", "ref_", "dft_") for name in names)
-
-
-CONVENTIONAL_KEYS = {
-    "energy": _with_prefixes("energy"),
-    "forces": _with_prefixes("forces", "force"),
-    "stress": _with_prefixes("stress"),
-    "virial": _with_prefixes("virial", "virials"),
+CONVENTIONAL_KEYS = {target.name: target.keys for target in TARGETS} | {
+    "virial": with_prefixes("virial", "virials"),
     "weight": ("weight", "config_weight"),
 }
-_OTHER_KEYS = {
+_PER_ATOM = {target.name for target in TARGETS if target.per_atom}
+_OTHER_KEYS = {f"{target.name}_weight": (f"config_{target.name}_weight",) for target in TARGETS} | {
     "config_type": ("config_type",),
-    "energy_weight": ("config_energy_weight",),
-    "forces_weight": ("config_forces_weight",),
-    "stress_weight": ("config_stress_weight",),
     "virial_weight": ("config_virials_weight",),
     "energy_unit": ("energy_unit",),
     "length_unit": ("length_unit",),
@@ -50,12 +41,10 @@ class Labeller:
     def __init__(self, settings: ReadingConfig) -> None:
         self._settings = settings
         units = settings.units
-        energy, length = (
-            unit_factor("energy", units.energy or "eV"),
-            unit_factor("length", units.length or "A"),
-        )
-        stress = unit_factor("stress", units.stress) if units.stress else energy / length**3
-        self._factors = {"energy": energy, "length": length, "stress": stress}
+        energy, length = unit_factor("energy", units.energy or "eV"), unit_factor("length", units.length or "A")
+        self._factors = {t.name: energy**t.energy_power / length**-t.length_power for t in TARGETS} | {"length": length}
+        if units.stress:
+            self._factors["stress"] = unit_factor("stress", units.stress)
         # Frames mostly repeat one set of keys, so matching is done once per set.
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
@@ -84,32 +73,25 @@ class Labeller:
 
         positions, cell = _geometry(raw, factors["length"])
         volume = cell_volume(cell) if any(raw.pbc.tolist()) else 0.0
-        energy = _scalar("energy", raw, keys, None)
-        forces = _label("forces", raw.arrays, keys, (positions.size,))
-        if forces is not None:
-            forces = forces.reshape(-1, 3) * (factors["energy"] / factors["length"])
-        stress, stress_source = self._stress(raw, keys, factors, volume)
-
-        weight = _weight("weight", raw, keys)
-        own = [_weight(f"{label}_weight", raw, keys) for label in ("energy", "forces", stress_source)]
-        # MACE writes zeros for a missing label and gives that label a weight of zero.
-        return Frame(
-            numbers=raw.numbers,
-            positions=positions,
-            cell=cell,
-            pbc=raw.pbc,
-            volume=volume,
-            energy=energy * factors["energy"] if energy is not None and own[0] else None,
-            forces=forces if own[1] else None,
-            stress=stress,
-            weights=tuple(weight * factor for factor in own),
-            config_type=str(raw.values[keys["config_type"][0]]) if "config_type" in keys else "",
-        )
+        frame_weight = _weight("weight", raw, keys)
+        labels, weights = {}, []
+        for target in TARGETS:
+            if target is STRESS:
+                value, source = self._stress(raw, keys, factors, volume)
+            else:
+                value, source = _plain_label(target, raw, keys, factors[target.name]), target.name
+            weight = _weight(f"{source}_weight", raw, keys)
+            weights.append(frame_weight * weight)
+            # MACE writes zeros for a missing label and gives that label a weight of zero.
+            if value is not None and weight and (volume or not target.needs_cell):
+                labels[target.name] = value
+        config_type = str(raw.values[keys["config_type"][0]]) if "config_type" in keys else ""
+        return Frame(raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type)
 
     def _match(self, raw: RawFrame) -> dict[str, list[str]]:
         matches = {}
         for label, names in (CONVENTIONAL_KEYS | _OTHER_KEYS).items():
-            present = raw.arrays if label == "forces" else raw.values
+            present = raw.arrays if label in _PER_ATOM else raw.values
             names += (raw.conventions or {}).get(label, ())
             chosen = getattr(self._settings.keys, label, None)
             if chosen in present:  # an exact name also settles between two that differ only in case
@@ -185,6 +167,17 @@ def _geometry(raw: RawFrame, length: float) -> tuple[np.ndarray, np.ndarray]:
     if not np.abs(both).max() < _LARGEST_COORDINATE:
         raise FrameError("a position or cell vector is NaN, infinite or beyond 1e8 Å. Remove the frame.")
     return both[:-3], both[-3:]
+
+
+def _plain_label(target: Target, raw: RawFrame, keys: dict[str, list[str]], factor: float) -> Any:
+    if target.per_atom:
+        value = _label(target.name, raw.arrays, keys, (len(raw.numbers) * target.components,))
+        return None if value is None else value.reshape(-1, *target.shape) * factor
+    if target.shape:
+        value = _label(target.name, raw.values, keys, target.shape)
+    else:
+        value = _scalar(target.name, raw, keys, None)
+    return None if value is None else value * factor
 
 
 def _scalar(label: str, raw: RawFrame, keys: dict[str, list[str]], default: Any) -> Any:

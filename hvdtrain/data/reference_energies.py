@@ -6,7 +6,8 @@ import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import ENERGY
 
 _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
 
@@ -14,8 +15,8 @@ _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
 def from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
     store = frames.store
     found: dict[str, list[int]] = defaultdict(list)
-    for row, entry in zip(frames.rows.tolist(), store.index[frames.rows], strict=True):
-        if entry["atoms"] != 1 or not entry["labelled"][0]:
+    for row, entry, has_energy in zip(frames.rows.tolist(), store.index[frames.rows], frames.has(ENERGY), strict=True):
+        if entry["atoms"] != 1 or not has_energy:
             raise InputError(
                 f"{store.locate(row)}: a reference energy needs a frame of one atom with an energy. Correct "
                 "the frame, or give data.reference_energies as numbers."
@@ -39,7 +40,7 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
     numbers = [atomic_numbers[symbol] for symbol in elements]
     # A running QR factor streams like normal equations, without squaring the condition number.
     factor = np.zeros((0, free.sum() + 1))
-    for chunk, counts in _with_energy(frames).compositions():
+    for chunk, counts in frames.having(ENERGY).compositions():
         atoms = chunk.column("atoms")
         fractions = counts[:, numbers] / atoms[:, None]
         rest = chunk.column("energy") / atoms - fractions @ energies
@@ -52,7 +53,7 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
 
 def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:
     """The frames that have an energy, and what is left of it per atom after the reference energies."""
-    frames = _with_energy(frames)
+    frames = frames.having(ENERGY)
     by_number = np.zeros(ELEMENT_SLOTS)
     by_number[[atomic_numbers[symbol] for symbol in elements]] = energies
     parts = [np.zeros(0)]
@@ -61,7 +62,3 @@ def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tu
         totals = np.add.reduceat(by_number[numbers], np.cumsum(atoms) - atoms)
         parts.append((chunk.column("energy") - totals) / atoms)
     return frames, np.concatenate(parts)
-
-
-def _with_energy(frames: FrameSet) -> FrameSet:
-    return frames[frames.column("labelled")[:, 0]]

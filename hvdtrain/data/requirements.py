@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import DataConfig, LossConfig
-from hvdtrain.data.frames import QUANTITIES
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.sources import settings_for
 from hvdtrain.data.store import FrameSet, Store
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import TARGETS
 
 
 def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool = True) -> None:
@@ -31,15 +31,13 @@ def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bo
 
 
 def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig, section: str) -> None:
-    for quantity, count in zip(QUANTITIES, train.label_counts(), strict=True):
-        if getattr(loss, quantity) and not count:
-            raise InputError(
-                f"{section}.{quantity} is {getattr(loss, quantity)}, but no training frame in "
-                f"{_names(train.store)} has {quantity}. {_keys_present(train.store.notes)} Name the right one "
-                f"in data.keys.{quantity}, or set {section}.{quantity}: 0."
-            )
-    scored = [getattr(loss, quantity) > 0 for quantity in QUANTITIES]
-    if len(validation) and not validation.label_counts()[scored].any():
+    trained = [target for target in TARGETS if loss.weights[target.name]]
+    for name in (target.name for target in trained if not train.has(target).any()):
+        raise InputError(
+            f"{section}.{name} is {loss.weights[name]}, but no training frame in {_names(train.store)} has {name}. "
+            f"{_keys_present(train.store.notes)} Name the right one in data.keys.{name}, or set {section}.{name}: 0."
+        )
+    if len(validation) and not any(validation.has(target).any() for target in trained):
         raise InputError(
             f"No validation frame in {_names(validation.store)} has a label that the loss uses. "
             f"{_keys_present(validation.store.notes)} Check data.keys and data.validation."

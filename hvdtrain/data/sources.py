@@ -12,8 +12,8 @@ from pathlib import Path
 from hvdtrain.config.schema import DataConfig, ReadingConfig
 from hvdtrain.data.readers import deepmd
 from hvdtrain.data.readers.folders import search_folder
-from hvdtrain.errors import InputError
-from hvdtrain.files import user_path
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import user_path
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ A store is a folder. `index.bin` has a row per frame, with all that planning and
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +16,10 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from hvdtrain.data.frames import QUANTITIES, Frame
+from hvdtrain.data.frames import Frame
+from hvdtrain.targets import FORCES, TARGETS, Target
 
-STORE_VERSION = 2
+STORE_VERSION = 3
 ELEMENT_SLOTS = len(chemical_symbols)
 
 INDEX_ROW = np.dtype(
@@ -27,24 +29,22 @@ INDEX_ROW = np.dtype(
         ("atoms", "<i4"),
         ("config_type", "<i4"),  # a position in about.json's list
         ("identity", "<u8"),  # a hash of the geometry
-        ("energy", "<f8"),
-        ("stress", "<f8", 6),
-        ("weights", "<f8", len(QUANTITIES)),
+        *((target.name, "<f8", target.shape) for target in TARGETS if not target.per_atom),
+        ("weights", "<f8", len(TARGETS)),
         ("cell", "<f8", (3, 3)),
         ("volume", "<f8"),
         ("force_squares", "<f8"),
         ("largest_force", "<f4"),
         ("closest_pair", "<f4"),
-        ("labelled", "?", len(QUANTITIES)),
+        ("labelled", "?", len(TARGETS)),
         ("pbc", "?", 3),
         ("isolated", "?"),
-        ("padding", "u1"),  # keeps rows aligned
-    ]
+    ],
+    align=True,
 )
-ATOM_ROW = np.dtype([("position", "<f8", 3), ("force", "<f8", 3)])
+ATOM_ROW = np.dtype([("position", "<f8", 3), *((t.name, "<f8", t.shape) for t in TARGETS if t.per_atom)])
 TABLES = {"index": INDEX_ROW, "numbers": np.dtype("u1"), "atoms": ATOM_ROW}
 
-_NO_STRESS = np.zeros(6)
 _CHUNK = 16_384  # frames; bounds the memory of a pass over the whole store
 
 
@@ -59,16 +59,18 @@ def table_rows(
         index[column] = [getattr(frame, column) for frame in frames]
     index["atoms"] = [len(frame.numbers) for frame in frames]
     index["isolated"] = [frame.is_isolated_atom for frame in frames]
-    index["labelled"] = [(f.energy is not None, f.forces is not None, f.stress is not None) for f in frames]
-    index["energy"] = [frame.energy or 0.0 for frame in frames]
-    index["stress"] = [_NO_STRESS if frame.stress is None else frame.stress for frame in frames]
+    index["labelled"] = [[target.name in frame.labels for target in TARGETS] for frame in frames]
 
     numbers = np.concatenate([frame.numbers for frame in frames]).astype(np.uint8)
     atoms = np.zeros(len(numbers), ATOM_ROW)
     atoms["position"] = positions = np.concatenate([frame.positions for frame in frames])
-    atoms["force"] = forces = np.concatenate(
-        [np.zeros_like(f.positions) if f.forces is None else f.forces for f in frames]
-    )
+    for target, labelled in zip(TARGETS, index["labelled"].T, strict=True):
+        if values := [frame.labels[target.name] for frame in frames if target.name in frame.labels]:
+            if target.per_atom:
+                atoms[target.name][labelled.repeat(index["atoms"])] = np.concatenate(values)
+            else:
+                index[target.name][labelled] = values
+    forces = atoms[FORCES.name]
     starts = np.cumsum(index["atoms"]) - index["atoms"]
     with np.errstate(over="ignore"):
         index["force_squares"] = np.add.reduceat(np.square(forces).ravel(), 3 * starts)
@@ -149,6 +151,22 @@ class FrameSet:
     def column(self, name: str) -> np.ndarray:
         return self.store.index[name][self.rows]
 
+    def has(self, target: Target) -> np.ndarray:
+        return self.store.index["labelled"][self.rows, TARGETS.index(target)]
+
+    def having(self, target: Target) -> "FrameSet":
+        return self[self.has(target)]
+
+    def labels(self, target: Target) -> np.ndarray:
+        """A row for each atom or for each frame, with zeros where there is no label."""
+        if target.per_atom:
+            return self.store.atoms[target.name][self.store.atom_rows(self.rows)]
+        return self.column(target.name)
+
+    def sizes(self, target: Target) -> np.ndarray:
+        """How many numbers the target has in each frame."""
+        return target.components * (self.column("atoms") if target.per_atom else np.ones(len(self), dtype=np.int32))
+
     def chunks(self) -> Iterator["FrameSet"]:
         return (self[start : start + _CHUNK] for start in range(0, len(self), _CHUNK))
 
@@ -177,7 +195,10 @@ class FrameSet:
             if end > start:
                 yield path, self[start:end]
 
-    def label_counts(self) -> np.ndarray:
-        """How many numbers are labelled, for each of QUANTITIES."""
-        labelled = self.column("labelled")
-        return labelled.sum(axis=0) * [1, 0, 6] + [0, 3 * self.column("atoms")[labelled[:, 1]].sum(), 0]
+    def label_count(self, target: Target) -> int:
+        """How many numbers are labelled."""
+        return int(self.sizes(target)[self.has(target)].sum())
+
+    def force_rms(self) -> float | None:
+        components = self.label_count(FORCES)
+        return math.sqrt(self.column("force_squares").sum() / components) if components else None

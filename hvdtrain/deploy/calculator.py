@@ -14,10 +14,11 @@ from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.neighbours import cell_volume, find_pairs
 from hvdtrain.data.requirements import unknown_element
-from hvdtrain.errors import InputError
 from hvdtrain.graph import Graph
-from hvdtrain.models.building import select_kernels
+from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import TARGETS
 
 
 class Calculator(ase_calculator.Calculator):
@@ -27,7 +28,7 @@ class Calculator(ase_calculator.Calculator):
     in the config. `trust_code` allows importing the factory that a model of your own names.
     """
 
-    implemented_properties: ClassVar[list[str]] = ["energy", "free_energy", "energies", "forces", "stress"]  # type: ignore[misc]
+    implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", *(t.name for t in TARGETS)]  # type: ignore[misc]
 
     def __init__(
         self,
@@ -65,15 +66,11 @@ class Calculator(ase_calculator.Calculator):
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
         volumes = torch.tensor([volume], dtype=torch.float64, device=self._device) if volume else None
         prediction = self._potential(self._graph(atoms), volumes)
-        energy = prediction.energy.item()
-        self.results = {
-            "energy": energy,
-            "free_energy": energy,
-            "energies": prediction.atom_energies.cpu().numpy(),
-            "forces": prediction.forces.double().cpu().numpy(),
-        }
-        if prediction.stress is not None:
-            self.results["stress"] = prediction.stress[0].double().cpu().numpy()
+        results: dict[str, Any] = {name: values.double().cpu().numpy() for name, values in prediction.items()}
+        for target in TARGETS:
+            if not target.per_atom and target.name in results:
+                results[target.name] = results[target.name][0] if target.shape else results[target.name].item()
+        self.results = results | {"free_energy": results["energy"]}
 
     def _graph(self, atoms: Atoms) -> Graph:
         species = self._species[atoms.numbers]

@@ -15,7 +15,8 @@ from ase.data import atomic_masses, atomic_numbers
 
 from hvdtrain.deploy.calculator import Calculator
 from hvdtrain.deploy.lammps_library import Lammps
-from hvdtrain.errors import ExplainedError, InputError, show
+from hvdtrain.runtime.errors import ExplainedError, InputError, show
+from hvdtrain.runtime.text import USER_TEXT
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def run_input(
 
 def _commands(path: Path) -> list[str]:
     try:
-        text = path.read_text("utf-8-sig", "replace")
+        text = path.read_text(USER_TEXT)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     commands = re.findall(r'(?s)(?:""".*?"""|[^\n])+', re.sub(r"&[ \t]*\n", " ", text))

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 _Rows = POINTER(POINTER(c_double))
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int, c_void_p, _Rows, _Rows)

@@ -1,1 +1,1 @@
-"""Everything that touches Horovod. Nothing here knows about atoms."""
+"""Horovod, launchers and devices. Nothing here knows about atoms."""

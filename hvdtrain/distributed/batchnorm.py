@@ -12,19 +12,17 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from hvdtrain.distributed import engine
-from hvdtrain.errors import InputError
+from hvdtrain.distributed.engine import Engine
+from hvdtrain.runtime.errors import InputError
 
 _HEADER = 2  # how many ranks are running the model, and the sum of their layer tags
-
-_layers: list[_BatchNorm] = []
 
 
 def batch_norm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
     return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
 
 
-def synchronise(model: nn.Module) -> None:
+def synchronise(engine: Engine, model: nn.Module) -> None:
     """Make the model's batch normalisation global. Its classes and its state_dict stay as they are."""
     for name, module in model.named_modules():
         if _keeps_statistics_of_its_own(module):
@@ -33,20 +31,21 @@ def synchronise(model: nn.Module) -> None:
                 "made the same on several ranks. Use torch.nn.BatchNorm1d or LayerNorm, or train on one process."
             )
     for layer in batch_norm_layers(model).values():
-        if not any(layer is known for known in _layers):
-            _layers.append(layer)
-            layer._hvdtrain_tag = len(_layers)  # type: ignore[assignment]
+        if not any(layer is known for known in engine.batch_norm_layers):
+            engine.batch_norm_layers.append(layer)
+            layer._hvdtrain_tag = len(engine.batch_norm_layers)  # type: ignore[assignment]
             layer.forward = MethodType(forward, layer)  # type: ignore[method-assign]
 
 
-def wait_for_running_ranks() -> None:
+def wait_for_running_ranks(engine: Engine) -> None:
     """Answer the exchanges of ranks that are still in the model. All ranks call this once they have left it."""
-    while _layers:
+    while engine.batch_norm_layers:
         running, tag, sums = _exchange(torch.zeros(0, dtype=torch.float64), tag=None)
         if not running:
             return
         if tag > 0:
-            _track(_layers[round(tag) - 1], *_moments(_layers[round(tag) - 1], sums))
+            layer = engine.batch_norm_layers[round(tag) - 1]
+            _track(layer, *_moments(layer, sums))
 
 
 def forward(layer: _BatchNorm, input: Tensor) -> Tensor:
@@ -88,12 +87,13 @@ class _Sum(torch.autograd.Function):
 
 def _exchange(values: Tensor, tag: int | None) -> tuple[int, float, Tensor]:
     """Through host memory, which works with every build of Horovod."""
-    ranks = engine.running()
-    assert ranks is not None
-    message = torch.zeros(_HEADER + 1 + 2 * max(layer.num_features for layer in _layers), dtype=torch.float64)
+    engine = Engine.current  # a layer cannot hold it, since users copy and pickle their models
+    assert engine is not None
+    widest = max(layer.num_features for layer in engine.batch_norm_layers)
+    message = torch.zeros(_HEADER + 1 + 2 * widest, dtype=torch.float64)
     message[:_HEADER] = torch.tensor([tag is not None, tag or 0])
     message[_HEADER : _HEADER + len(values)] = values
-    sums = ranks.sum(message, "hvdtrain.batchnorm")
+    sums = engine.sum(message, "hvdtrain.batchnorm")
     running, tags = sums[:_HEADER].tolist()
     return round(running), tags / max(1, running), sums[_HEADER:]
 

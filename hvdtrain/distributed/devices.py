@@ -1,11 +1,10 @@
 """Which device and how many CPU threads a rank gets."""
 
-import os
 from collections.abc import Sequence
 
 import torch
 
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 DeviceChoice = str | Sequence[int]
 
@@ -61,12 +60,6 @@ def refuse_shared_gpus(identities: Sequence[str | None]) -> None:
                 f"Ranks {identities.index(identity)} and {rank} would share one GPU: there are more ranks "
                 "than GPUs. Start one rank per GPU, or set device: cpu."
             )
-
-
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def thread_share(own_cores: Sequence[int], local_cores: Sequence[Sequence[int]]) -> int:

@@ -1,18 +1,20 @@
 """Starting Horovod, and the collectives that everything else is built from."""
 
+import itertools
 import json
 import os
 import time
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from hvdtrain.distributed.launchers import Launch
-from hvdtrain.errors import ExplainedError, InputError
+from hvdtrain.runtime.errors import ExplainedError, InputError
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -52,7 +54,9 @@ def import_horovod() -> ModuleType:
 
 
 class Engine:
-    """The ranks of this job, once they have met. There is one per process; see `start`."""
+    """Horovod, once the ranks have met. It starts only once in a process, so all that must last as long is here."""
+
+    current: ClassVar["Engine | None"] = None
 
     def __init__(self, hvd: ModuleType, timeout: float) -> None:
         self.hvd = hvd
@@ -61,6 +65,13 @@ class Engine:
         self.size: int = hvd.size()
         self.local_rank: int = hvd.local_rank()
         self.local_size: int = hvd.local_size()
+        self.batch_norm_layers: list[Any] = []  # in the same order on all ranks
+        self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
+        self._numbers = itertools.count()
+
+    def new_name(self, prefix: str) -> str:
+        """Horovod matches tensors by name, and remembers a name's shape."""
+        return f"hvdtrain.{prefix}{next(self._numbers)}"
 
     def wait(self, handle: int, timeout: float | None = None) -> Tensor:
         """The result of a collective. Horovod's own wait spins on a core and never gives up."""
@@ -114,16 +125,9 @@ def _shared_error(message: str, exit_status: int) -> ExplainedError:
     return error
 
 
-_running: list[Engine] = []
-
-
-def running() -> Engine | None:
-    return _running[0] if _running else None
-
-
 def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | None = None) -> Engine:
     """Meet the other ranks, unless this process already has."""
-    if engine := running():
+    if engine := Engine.current:
         engine.timeout = timeout
         return engine
     hvd = import_horovod()
@@ -142,13 +146,13 @@ def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | Non
             "each task would train alone and overwrite the others' files. Clear stale HOROVOD_* variables, "
             "or rebuild Horovod with `hvdtrain install-horovod`."
         )
-    _running.append(Engine(hvd, timeout))
-    return _running[0]
+    Engine.current = Engine(hvd, timeout)
+    return Engine.current
 
 
 def is_lost_rank(error: BaseException) -> bool:
     """Whether `error` is only the echo of another rank's end."""
-    if running() is None:
+    if Engine.current is None:
         return False
     from horovod.common.exceptions import HorovodInternalError
 

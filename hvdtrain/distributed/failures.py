@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from hvdtrain.distributed import engine
 from hvdtrain.distributed.launchers import is_first_rank
-from hvdtrain.errors import ExplainedError, show
+from hvdtrain.runtime.errors import ExplainedError, show
 
 _WAIT_FOR_OTHERS = 5.0
 
@@ -22,7 +22,7 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except ExplainedError as error:
-        ranks = engine.running()
+        ranks = engine.Engine.current
         if ranks is None or error.known_to_all_ranks or engine.is_lost_rank(error):
             raise
         raise ranks.share_failure(error, _WAIT_FOR_OTHERS) from None
@@ -31,7 +31,7 @@ def failing_together() -> Iterator[None]:
 def end_rank(error: BaseException) -> NoReturn:
     """Report `error` and exit at once: Horovod's clean-up would wait for ranks that may never answer."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher is already ending the job
-    ranks = engine.running()
+    ranks = engine.Engine.current
     if ranks is not None and engine.is_lost_rank(error):
         time.sleep(1)  # the rank that failed speaks first
         show(describe(error))

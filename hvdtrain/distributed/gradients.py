@@ -12,10 +12,6 @@ from hvdtrain.distributed.engine import Engine
 
 log = logging.getLogger(__name__)
 
-# Horovod starts a reduction after this many backward passes. Ranks may make different numbers of passes,
-# or none, so the count is never reached and `reduce` starts it instead.
-_UNREACHED_PASSES = 2**62
-
 
 class ThroughHost:
     """A Horovod compressor that stages gradients in host memory, for builds without GPU operations."""
@@ -39,35 +35,59 @@ def compression_for(hvd: Any, device: torch.device) -> Any:
     return ThroughHost
 
 
-class GradientSum:
-    """Wraps an optimizer in Horovod's DistributedOptimizer, and sums gradients before each of its steps.
+class HorovodReducer:
+    """All that it takes to make Horovod's DistributedOptimizer sum gradients when it is told to.
 
-    The wrapper reduces and the original updates. Horovod's wrapper is a new optimizer without the old one's
-    state, defaults and schedulers, so stepping it instead would lose them.
+    - The wrapper only reduces, and the original optimizer updates. The wrapper is a new optimizer without the old
+      one's state, defaults and schedulers, so stepping it would lose them.
+    - Horovod starts a reduction after a fixed number of backward passes, but ranks may make different numbers, or
+      none. So that number is never reached, until `start` sets it to one and makes a pass of zeros.
+    - The wrapper's own wait has no time limit. `start` does not block, so the caller can wait in a way that has.
     """
 
-    def __init__(self, engine: Engine, optimizer: torch.optim.Optimizer, name: str) -> None:
-        self._engine = engine
-        self._name = name
-        self._parameters: list[Tensor] = []
+    _UNREACHED_PASSES = 2**62
+
+    def __init__(self, hvd: Any, optimizer: torch.optim.Optimizer, name: str) -> None:
+        everything = _parameters(optimizer)
+        self.parameters = [parameter for parameter in everything if parameter.requires_grad]
+        self._wrapper = hvd.DistributedOptimizer(
+            optimizer,
+            named_parameters=[(f"{name}.{place}", parameter) for place, parameter in enumerate(everything)],
+            compression=compression_for(hvd, self.parameters[0].device),
+            backward_passes_per_step=self._UNREACHED_PASSES,
+            op=hvd.Sum,
+        )
+
+    def start(self) -> None:
+        self._wrapper.set_backward_passes_per_step(1)
+        torch.autograd.backward(self.parameters, [torch.zeros_like(p) for p in self.parameters])
+
+    def finish(self) -> None:
+        self._wrapper.synchronize()
+        self._wrapper.set_backward_passes_per_step(self._UNREACHED_PASSES)
+
+
+class GradientSum:
+    """Sums an optimizer's gradients before each of its steps."""
+
+    def __init__(self, engine: Engine, optimizer: torch.optim.Optimizer) -> None:
+        self._engine, self._name = engine, engine.new_name("gradients")
+        self._reducer = HorovodReducer(engine.hvd, optimizer, self._name)
         self._reduced = False
-        self._wrap(optimizer)
         optimizer.register_step_pre_hook(self._before_step)
 
     def reduce(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients now. `flags` travel in the same round, and their sums are returned."""
-        batchnorm.wait_for_running_ranks()
-        self._wrap(optimizer)
-        used = [parameter.grad is not None for parameter in self._parameters]
-        # A backward pass of zeros sends every gradient on its way without blocking, so the wait that
-        # follows is the engine's, which has a time limit.
-        self._wrapper.set_backward_passes_per_step(1)
-        torch.autograd.backward(self._parameters, [torch.zeros_like(p) for p in self._parameters])
+        batchnorm.wait_for_running_ranks(self._engine)
+        parameters = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad]
+        if list(map(id, parameters)) != list(map(id, self._reducer.parameters)):  # some were frozen, thawed or added
+            self._reducer = HorovodReducer(self._engine.hvd, optimizer, self._name)
+        used = [parameter.grad is not None for parameter in parameters]
+        self._reducer.start()
         sums = self._engine.sum(torch.tensor([*used, *flags], dtype=torch.float64), self._name).tolist()
-        self._wrapper.synchronize()
-        self._wrapper.set_backward_passes_per_step(_UNREACHED_PASSES)
+        self._reducer.finish()
         # One process leaves an unused parameter without a gradient, and AdamW then does not decay it.
-        for parameter, users in zip(self._parameters, sums, strict=False):
+        for parameter, users in zip(parameters, sums, strict=False):
             if not users:
                 parameter.grad = None
         self._reduced = True
@@ -80,18 +100,6 @@ class GradientSum:
             self.reduce(optimizer)
         self._reduced = False
 
-    def _wrap(self, optimizer: torch.optim.Optimizer) -> None:
-        """Wrap anew whenever parameters have been frozen, thawed or added."""
-        everything = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        trainable = [parameter for parameter in everything if parameter.requires_grad]
-        if list(map(id, trainable)) == list(map(id, self._parameters)):
-            return
-        hvd = self._engine.hvd
-        self._parameters = trainable
-        self._wrapper = hvd.DistributedOptimizer(
-            optimizer,
-            named_parameters=[(f"{self._name}.{place}", p) for place, p in enumerate(everything)],
-            compression=compression_for(hvd, trainable[0].device),
-            backward_passes_per_step=_UNREACHED_PASSES,
-            op=hvd.Sum,
-        )
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -4,7 +4,9 @@ import ipaddress
 import logging
 import socket
 
-from hvdtrain.errors import InputError
+import psutil
+
+from hvdtrain.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +45,6 @@ def interface_towards(address: str, interface: str | None) -> str:
 
 
 def _addresses(required: str | None) -> dict[str, str]:
-    import psutil  # comes with Horovod
-
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     addresses = {
         name: entry.address

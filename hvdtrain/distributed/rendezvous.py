@@ -23,8 +23,8 @@ import torch
 
 from hvdtrain.distributed import network
 from hvdtrain.distributed.launchers import Launch
-from hvdtrain.errors import ExplainedError
-from hvdtrain.files import cache_folder, explained_write, write_atomically
+from hvdtrain.runtime.errors import ExplainedError
+from hvdtrain.runtime.files import cache_folder, explained_write, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -85,17 +85,17 @@ def meeting(hvd: ModuleType, launch: Launch, timeout: float, interface: str | No
     if launch.launcher == "horovodrun" or (launch.launcher == "mpirun" and hvd.mpi_built()):
         yield
         return
-    card = cache_folder("rendezvous") / f"{launch.job}.json"
+    address_file = cache_folder("rendezvous") / f"{launch.job}.json"
     deadline = time.monotonic() + timeout
     with ExitStack() as stack:
         if launch.rank == 0:
             address = network.listening_address(interface, launch.one_node)
-            stack.enter_context(_serving(address, card, launch.size))
-        server = _poll(lambda: _check_in(card, launch.rank), deadline)
+            stack.enter_context(_serving(address, address_file, launch.size))
+        server = _poll(lambda: _check_in(address_file, launch.rank), deadline)
         if server is None:
             raise ExplainedError(
                 f"Rank {launch.rank} did not reach rank 0 within {timeout:.0f} s. All nodes must see "
-                f"{card.parent} (HVDTRAIN_CACHE moves it) and share a network (cluster.interface picks it)."
+                f"{address_file.parent} (HVDTRAIN_CACHE moves it) and share a network (cluster.interface picks it)."
             )
         hosts = _poll(lambda: found if all(found := _hosts(server)) else None, deadline)
         if hosts is None:
@@ -135,25 +135,25 @@ def horovod_variables(hosts: list[str], rank: int) -> dict[str, str]:
 
 
 @contextmanager
-def _serving(address: str, card: Path, size: int) -> Iterator[None]:
-    token = secrets.token_hex(16)  # tells this launch's server from whatever a stale card points at
+def _serving(address: str, address_file: Path, size: int) -> Iterator[None]:
+    token = secrets.token_hex(16)  # tells this launch's server from whatever a stale address file points at
     with _Store(address, token, size) as store:
         threading.Thread(target=store.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            with explained_write(card):
-                card.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with explained_write(address_file):
+                address_file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             server = {"address": address, "port": store.server_address[1], "token": token}
-            write_atomically(card, json.dumps(server).encode())
+            write_atomically(address_file, json.dumps(server).encode())
             yield
         finally:
-            card.unlink(missing_ok=True)
+            address_file.unlink(missing_ok=True)
             store.shutdown()
 
 
-def _check_in(card: Path, rank: int) -> dict[str, Any] | None:
-    if card not in card.parent.iterdir():  # listing makes NFS forget that the file was absent
+def _check_in(address_file: Path, rank: int) -> dict[str, Any] | None:
+    if address_file not in address_file.parent.iterdir():  # listing makes NFS forget that the file was absent
         return None
-    server = json.loads(card.read_text())
+    server = json.loads(address_file.read_text())
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     _request(server, "PUT", str(rank), host.encode())
     return server if _hosts(server)[rank] == host else None
@@ -178,6 +178,6 @@ def _poll(attempt: Callable[[], T | None], deadline: float) -> T | None:
             if (result := attempt()) is not None:
                 return result
         except (OSError, ValueError, HTTPException):
-            pass  # rank 0 is not up yet, or the card is a killed job's
+            pass  # rank 0 is not up yet, or the address file is a killed job's
         time.sleep(0.1)
     return None

@@ -1,1 +1,1 @@
-"""The fused convolution and its plain-torch twin."""
+"""The fused kernels, and the reference kernels in plain torch that define them."""

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hvdtrain.kernels.operations import Phase
+
 Shapes = Sequence[Sequence[int]]
-# Runs a phase, given by its name, on some tensors, and returns new tensors of these shapes.
-Launch = Callable[[str, Sequence[Tensor], Shapes], tuple[Tensor, ...]]
+# Runs a phase on some tensors, and returns new tensors of these shapes.
+Launch = Callable[[Phase, Sequence[Tensor], Shapes], tuple[Tensor, ...]]
 
 
 def differentiable(launch: Launch, inputs: Sequence[Tensor], output_shapes: Shapes) -> tuple[Tensor, ...]:
@@ -48,7 +50,7 @@ class _Forward(torch.autograd.Function):
     def forward(ctx: Any, launch: Launch, output_shapes: Shapes, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.launch = launch
         ctx.save_for_backward(*inputs)
-        return launch("forward", inputs, output_shapes)
+        return launch(Phase.FORWARD, inputs, output_shapes)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,7 +60,7 @@ class _Forward(torch.autograd.Function):
 
 
 def _launch_backward(launch: Launch, inputs: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return launch("backward", tensors, [tensor.shape for tensor in tensors[:inputs]])
+    return launch(Phase.BACKWARD, tensors, [tensor.shape for tensor in tensors[:inputs]])
 
 
 class _Backward(torch.autograd.Function):
@@ -73,4 +75,4 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         shapes = [tensor.shape for tensor in tensors]
-        return None, None, *ctx.launch("double_backward", (*tensors, *gradients), shapes)
+        return None, None, *ctx.launch(Phase.DOUBLE_BACKWARD, (*tensors, *gradients), shapes)

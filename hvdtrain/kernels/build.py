@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hvdtrain.errors import ExplainedError
-from hvdtrain.files import FileLock, cache_folder, write_atomically
+from hvdtrain.runtime.errors import ExplainedError
+from hvdtrain.runtime.files import FileLock, cache_folder, write_atomically
 
 _COMMON_FLAGS = [
     *("-O2", "-shared", "-fPIC", "-fopenmp-simd"),

@@ -9,7 +9,6 @@ from hvdtrain.kernels.formulas import (
     FIRST_RECEIVES,
     FIRST_SENDS,
     HARMONICS,
-    PHASES,
     SECOND_RECEIVES,
     SECOND_SENDS,
     WEIGHTS,
@@ -17,9 +16,10 @@ from hvdtrain.kernels.formulas import (
 )
 from hvdtrain.kernels.harmonics import Term
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
+from hvdtrain.kernels.operations import Convolution, Expansion, Gate, Phase, SelfConnection, Silu
 
 # Ends the name of a convolution that leaves out the harmonics' gradient, which only forces need.
-LEAN = "_lean"
+WITHOUT_GEOMETRY = "_without_geometry"
 
 _SPELLING = {
     "add": "{} + {}",
@@ -35,27 +35,30 @@ _SPELLING = {
 
 
 def library_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real_bytes: int) -> str:
-    """Entry points are named `<operation>_<phase>`. A layer's operations end in `layout.number(layer)`."""
+    """Entry points are named `<operation>_<phase>`."""
     lines = [
         f"#define REAL_BYTES {real_bytes}",
         f"#define CHANNELS {layout.channels}",
         f"#define L_MAX {layout.l_max}",
         f"#define HARMONICS {(layout.l_max + 1) ** 2}",
         *(files(__package__).joinpath(name).read_text() for name in ("support.h", "product.h")),
-        *_row_by_row("expand", formulas.expansion(layout), by_channel=False),
-        *_row_by_row("silu", formulas.silu(), by_channel=False),
+        *_row_by_row(Expansion.stem, formulas.expansion(layout), by_channel=False),
+        *_row_by_row(Silu.stem, formulas.silu(), by_channel=False),
     ]
     for degrees in layout.degrees:
-        for phase, program in zip(PHASES, formulas.path(degrees, terms[degrees]), strict=True):
+        for phase, program in zip(Phase, formulas.path(degrees, terms[degrees]), strict=True):
             lines += _path(degrees, phase, program)
-            lines += _path(degrees, phase + LEAN, program.without_first_result()) if phase != "forward" else ()
+            lines += (
+                _path(degrees, phase + WITHOUT_GEOMETRY, program.without_first_result())
+                if phase is not Phase.FORWARD
+                else ()
+            )
     for layer in dict.fromkeys(layout.layers):
-        number = layout.number(layer)
-        lines += _row_by_row(f"gate{number}", formulas.gate(layer), by_channel=True)
-        lines += _mix_by_species(f"mix{number}", layer)
-        for phase in PHASES:
-            for suffix in ("", LEAN) if phase != "forward" else ("",):
-                lines += _convolution(f"convolve{number}", phase, suffix, layer, layout.channels)
+        lines += _row_by_row(Gate(layer).name(layout), formulas.gate(layer), by_channel=True)
+        lines += _mix_by_species(SelfConnection(layer).name(layout), layer)
+        for phase in Phase:
+            for suffix in ("", WITHOUT_GEOMETRY) if phase is not Phase.FORWARD else ("",):
+                lines += _convolution(Convolution(layer).name(layout), phase, suffix, layer, layout.channels)
     return "\n".join(lines) + "\n"
 
 
@@ -82,7 +85,7 @@ def _statements(program: Program, place: Callable[[int, int], str], assign: Call
 def _row_by_row(name: str, programs: Sequence[Program], by_channel: bool) -> Iterator[str]:
     """A formula for each row, or for each channel of each row. The compiler vectorises the inner loop."""
     sizes = [len(array) for array in (*programs[1].results, *programs[0].results)]
-    for phase, program in zip(PHASES, programs, strict=True):
+    for phase, program in zip(Phase, programs, strict=True):
 
         def place(array: int, position: int, program: Program = program) -> str:
             offset = f"row * {sizes[program.shaped_like[array]]} + {position}"
@@ -142,12 +145,12 @@ def _path(degrees: Degrees, phase: str, program: Program) -> Iterator[str]:
     yield "}}}"
 
 
-def _convolution(name: str, phase: str, suffix: str, layer: LayerLayout, channels: int) -> Iterator[str]:
+def _convolution(name: str, phase: Phase, suffix: str, layer: LayerLayout, channels: int) -> Iterator[str]:
     """The forward arrays are harmonics, weights, the features of each source and each target's messages."""
     inputs = [0, channels * len(layer.paths), *(channels * source.components for source in layer.sources)]
     outputs = [channels * target.components * len(layer.paths_to(target)) for target in layer.targets]
-    groups = [inputs if like_inputs else outputs for like_inputs in formulas.ARRAY_GROUPS[phase]]
-    read, with_harmonics = 1 + PHASES.index(phase), phase != "forward" and not suffix
+    groups = [inputs if like_inputs else outputs for like_inputs in phase.array_groups]
+    read, with_harmonics = 1 + list(Phase).index(phase), phase is not Phase.FORWARD and not suffix
     starts = [sum(map(len, groups[:n])) for n in range(len(groups))]
 
     yield f"KERNEL({name}_{phase}{suffix}) {{ FOR_SHARES(rows) {{"
@@ -183,16 +186,16 @@ def _mix_by_species(name: str, layer: LayerLayout) -> Iterator[str]:
     # For each group of arrays that is written: its kind, and the products that it sums, each given as the
     # groups that hold its inputs, tables and outputs.
     written = {
-        "forward": {2: ("outputs", [(0, 1, 2)])},
-        "backward": {3: ("inputs", [(3, 1, 2)]), 4: ("tables", [(0, 4, 2)])},
-        "double_backward": {
+        Phase.FORWARD: {2: ("outputs", [(0, 1, 2)])},
+        Phase.BACKWARD: {3: ("inputs", [(3, 1, 2)]), 4: ("tables", [(0, 4, 2)])},
+        Phase.DOUBLE_BACKWARD: {
             5: ("inputs", [(5, 4, 2)]),
             6: ("tables", [(3, 6, 2)]),
             7: ("outputs", [(3, 1, 7), (0, 4, 7)]),
         },
     }
     count = len(layer.connected)
-    for phase in PHASES:
+    for phase in Phase:
         yield f"KERNEL({name}_{phase}) {{"
         for group, (kind, products) in written[phase].items():
             yield f"FOR_SHARES({'others' if kind == 'tables' else 'rows'}) {{"

@@ -47,7 +47,7 @@ class Expression:
     def __truediv__(self, other: float) -> Value:
         return self * (1 / other)
 
-    def slopes(self) -> Sequence[Value]:
+    def derivatives(self) -> Sequence[Value]:
         """The derivative with respect to each argument."""
         match self.operation:
             case "add":
@@ -96,7 +96,7 @@ def pull_back(outputs: Sequence[Value], weights: Sequence[Value]) -> dict[Value,
     for expression in reversed(in_order(outputs, set())):
         if expression.operation != "load":
             total = totals.pop(expression, 0.0)
-            for argument, slope in zip(expression.arguments, expression.slopes(), strict=True):
+            for argument, derivative in zip(expression.arguments, expression.derivatives(), strict=True):
                 if isinstance(argument, Expression):
-                    totals[argument] = totals.get(argument, 0.0) + total * slope
+                    totals[argument] = totals.get(argument, 0.0) + total * derivative
     return totals

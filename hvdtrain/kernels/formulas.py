@@ -8,11 +8,9 @@ from typing import NamedTuple
 from hvdtrain.kernels.expressions import Expression, Value, pull_back
 from hvdtrain.kernels.harmonics import Term, spherical_harmonics
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.twin import SILU_GAIN, TANH_GAIN, envelope
+from hvdtrain.kernels.operations import Phase
+from hvdtrain.kernels.reference import SILU_GAIN, TANH_GAIN, envelope
 
-PHASES = ("forward", "backward", "double_backward")
-# A phase's arrays come in groups, each shaped like the forward phase's inputs (True) or like its outputs.
-ARRAY_GROUPS = dict(zip(PHASES, [(True, False), (True, False, True), (True, False, True, True, False)], strict=True))
 # The arrays of `path`.
 HARMONICS, WEIGHTS, FIRST_SENDS, SECOND_SENDS, FIRST_RECEIVES, SECOND_RECEIVES = range(6)
 
@@ -47,11 +45,11 @@ def _programs(formula: Callable[..., Arrays], sizes: Sequence[int]) -> list[Prog
     read = loads(sizes, 0)
     results = formula(*read)
     programs = [Program(list(range(len(read) + len(results))), results)]
-    for _ in PHASES[1:]:
+    for _ in (Phase.BACKWARD, Phase.DOUBLE_BACKWARD):
         last = programs[-1]
         weights = loads([len(array) for array in last.results], last.reads)
-        slopes = pull_back(list(chain(*last.results)), list(chain(*weights)))
-        results = [[slopes.get(load, 0.0) for load in array] for array in read]
+        gradients = pull_back(list(chain(*last.results)), list(chain(*weights)))
+        results = [[gradients.get(load, 0.0) for load in array] for array in read]
         programs.append(Program(last.shaped_like + last.shaped_like[: last.reads], results))
         read = read + weights
     return programs

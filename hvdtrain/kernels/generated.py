@@ -7,24 +7,33 @@ import torch
 from torch import Tensor
 
 from hvdtrain.kernels.autograd import Shapes
+from hvdtrain.kernels.harmonics import Term, nonzero_terms
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.twin import Twin
+from hvdtrain.kernels.operations import Convolution, Expansion, Gate, Operation, Silu
+from hvdtrain.kernels.reference import ReferenceKernels
 
 
-class Generated(Twin, ABC):
+def _terms(coefficients: Mapping[Degrees, Tensor]) -> dict[Degrees, list[Term]]:
+    return {degrees: nonzero_terms(tensor) for degrees, tensor in coefficients.items()}
+
+
+class GeneratedKernels(ReferenceKernels, ABC):
     """The coefficients are compiled in, so other coefficients need another instance."""
 
-    def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(self, layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> None:
         super().__init__(layout)
-        self.dtype = dtype
+        self.dtype, self._terms = dtype, _terms(coefficients)
+
+    def has(self, coefficients: Mapping[Degrees, Tensor]) -> bool:
+        return _terms(coefficients) == self._terms
 
     def expand(self, vectors: Tensor) -> Sequence[Tensor]:
         pairs = len(vectors)
         shapes = [(pairs, self.layout.radial_basis), (pairs, (self.layout.l_max + 1) ** 2)]
-        return self._apply("expand", [vectors], shapes, pairs)
+        return self._apply(Expansion(), [vectors], shapes, pairs)
 
     def silu(self, values: Tensor) -> Tensor:
-        return self._apply("silu", [values], [values.shape], values.numel())[0]
+        return self._apply(Silu(), [values], [values.shape], values.numel())[0]
 
     def convolve(
         self,
@@ -37,17 +46,16 @@ class Generated(Twin, ABC):
     ) -> Sequence[Tensor]:
         atoms, channels = features[0].shape
         shapes = [(atoms * t.components, len(layer.paths_to(t)) * channels) for t in layer.targets]
-        name = f"convolve{self.layout.number(layer)}"
-        return self._apply(name, [harmonics, weights, *features], shapes, atoms, len(weights), pair_index)
+        return self._apply(Convolution(layer), [harmonics, weights, *features], shapes, atoms, len(weights), pair_index)
 
     def gate(self, layer: LayerLayout, features: Sequence[Tensor]) -> Sequence[Tensor]:
         shapes = [(block.shape[0], self.layout.channels) for block in features]
-        return self._apply(f"gate{self.layout.number(layer)}", features, shapes, len(features[0]))
+        return self._apply(Gate(layer), features, shapes, len(features[0]))
 
     @abstractmethod
     def _apply(
         self,
-        name: str,
+        operation: Operation,
         inputs: Sequence[Tensor],
         output_shapes: Shapes,
         rows: int,

@@ -1,7 +1,4 @@
-"""Real spherical harmonics in e3nn's basis, and their Clebsch–Gordan coefficients.
-
-They are computed here because importing e3nn takes seconds on every rank. The tests compare them with it.
-"""
+"""Real spherical harmonics in e3nn's basis, and their Clebsch–Gordan coefficients."""
 
 import math
 from fractions import Fraction
@@ -9,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hvdtrain.kernels.layout import Degrees
@@ -40,32 +38,17 @@ def spherical_harmonics(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
 def clebsch_gordan(degrees: Degrees) -> np.ndarray:
     """The tensor (source, harmonic, target) that no rotation changes, with its first entry positive.
 
-    Its scale gives products of unit-variance components unit variance.
+    Its scale gives products of unit-variance components unit variance. Only new models need this, so a saved one
+    runs without the seconds that importing e3nn takes.
     """
-    shape = [2 * degree + 1 for degree in degrees]
-    change = np.zeros((math.prod(shape),) * 2)
-    for axes in [(0, 1), (1, 2)]:  # turns of one radian about two axes come close to every rotation
-        first, second, third = (_turn(degree, axes) for degree in degrees)
-        turn = np.kron(np.kron(first, second), third)
-        change += 2 * np.eye(len(turn)) - turn - turn.T
-    invariant = np.linalg.eigh(change).eigenvectors[:, 0] * math.sqrt(shape[2])
-    # The squares are simple fractions. Rounding to them gives every machine the same bits.
-    sizes = np.array([math.sqrt(Fraction(value**2).limit_denominator(10_000)) for value in invariant])
-    signs = np.sign(invariant * invariant[sizes > 0][0])
-    return np.where(sizes > 0, signs * sizes, 0.0).reshape(shape)
+    with torch.serialization.safe_globals([slice]):  # e3nn 0.4.4 loads its own constants on import
+        from e3nn import o3
 
-
-@cache
-def _turn(degree: int, axes: tuple[int, int]) -> np.ndarray:
-    """How the harmonics of one degree mix under a rotation of one radian in the plane of `axes`."""
-    rotation = np.eye(3)
-    rotation[np.ix_(axes, axes)] = [[math.cos(1), -math.sin(1)], [math.sin(1), math.cos(1)]]
-    points = np.random.default_rng(0).normal(size=(3, 8 * degree + 8))
-    points /= np.linalg.norm(points, axis=0)
-    before, after = (
-        np.stack(spherical_harmonics(x, y, z, degree)[degree**2 :], axis=1) for x, y, z in (points, rotation @ points)
-    )
-    return np.linalg.lstsq(before, after, rcond=None)[0]
+    values = o3.wigner_3j(*degrees, dtype=torch.float64).numpy().ravel() * math.sqrt(2 * degrees[2] + 1)
+    # The squares are simple fractions. Rounding to them, and fixing the sign, gives every e3nn the same bits.
+    sizes = np.array([math.sqrt(Fraction(value**2).limit_denominator(10_000)) for value in values])
+    signs = np.sign(values * values[sizes > 0][0])
+    return np.where(sizes > 0, signs * sizes, 0.0).reshape([2 * degree + 1 for degree in degrees])
 
 
 class Term(NamedTuple):

@@ -1,19 +1,19 @@
-"""Chooses between the fused kernels and their twin, and trusts the kernels only after comparing the two."""
+"""Chooses between the fused and the reference kernels, and trusts the fused ones only after comparing the two."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdtrain.errors import InputError
 from hvdtrain.kernels.build import KernelsUnavailable
-from hvdtrain.kernels.fused import Fused
-from hvdtrain.kernels.generated import Generated
-from hvdtrain.kernels.gpu import TritonFused
+from hvdtrain.kernels.c_kernels import CKernels
+from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.twin import Twin
+from hvdtrain.kernels.reference import ReferenceKernels
+from hvdtrain.kernels.triton_kernels import TritonKernels
+from hvdtrain.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -22,33 +22,33 @@ Mode = Literal["auto", "fused", "torch"]
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest value in a result
 
 
-def select_kernels(mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Tensor], like: Tensor) -> Twin:
+def select_kernels(
+    mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Tensor], like: Tensor
+) -> ReferenceKernels:
     """Kernels for the dtype and device of `like`."""
-    if mode not in get_args(Mode):
-        raise InputError(f"kernels must be auto, fused or torch, not {mode!r}.")
     if mode == "torch":
-        return Twin(layout)
+        return ReferenceKernels(layout)
     try:
         if like.device.type not in ("cpu", "cuda") or like.dtype not in _TOLERANCES:
             raise KernelsUnavailable(
                 f"They run in float32 or float64 on a CPU or a CUDA GPU, and the model is {like.dtype} on "
                 f"{like.device}. Set `kernels: torch` for this model."
             )
-        fused = (Fused if like.is_cpu else TritonFused)(layout, coefficients, like.dtype)
+        fused = (CKernels if like.is_cpu else TritonKernels)(layout, coefficients, like.dtype)
         if like.is_cuda:
             log.info("Checking the Triton kernels. For a new model shape, compiling them can take a few minutes.")
-        check_against_twin(fused, coefficients, like.device)
+        check_against_reference(fused, coefficients, like.device)
     except KernelsUnavailable as reason:
         if mode == "fused":
             raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
         log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
-        return Twin(layout)
+        return ReferenceKernels(layout)
     return fused
 
 
 class Example(NamedTuple):
     name: str
-    run: Callable[[Twin, Sequence[Tensor]], Sequence[Tensor]]
+    run: Callable[[ReferenceKernels, Sequence[Tensor]], Sequence[Tensor]]
     inputs: list[Tensor]
 
 
@@ -95,7 +95,7 @@ def examples(
         yield from of_layer(layer)
 
 
-def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
+def three_phases(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
     """The outputs, their gradients and the gradients of those, each time for a fixed random weighting."""
     generator = torch.Generator().manual_seed(1)
     leaves, results = list(example.inputs), list(example.run(kernels, example.inputs))
@@ -113,10 +113,10 @@ def three_phases(kernels: Twin, example: Example) -> list[Tensor]:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def check_against_twin(
-    fused: Generated, coefficients: Mapping[Degrees, Tensor], device: torch.device | str = "cpu"
+def check_against_reference(
+    fused: GeneratedKernels, coefficients: Mapping[Degrees, Tensor], device: torch.device | str = "cpu"
 ) -> None:
-    twin = Twin(fused.layout)
+    reference = ReferenceKernels(fused.layout)
     # Tensors that were made in inference mode cannot take part in a gradient, but their copies can.
     coefficients = {degrees: tensor.clone() for degrees, tensor in coefficients.items()}
     for example in examples(fused.layout, coefficients, fused.dtype, device):
@@ -126,7 +126,7 @@ def check_against_twin(
             raise KernelsUnavailable(
                 f"Their {example.name} failed: {str(failure)[-300:]}. Set `kernels: torch`."
             ) from failure
-        for actual, expected in zip(results, three_phases(twin, example), strict=True):
+        for actual, expected in zip(results, three_phases(reference, example), strict=True):
             error = (actual - expected).abs().max().item()
             if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):
                 raise KernelsUnavailable(

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hvdtrain.kernels import formulas
 from hvdtrain.kernels.expressions import Expression, Value, in_order
-from hvdtrain.kernels.formulas import FIRST_RECEIVES, FIRST_SENDS, HARMONICS, PHASES, SECOND_SENDS, WEIGHTS, Program
+from hvdtrain.kernels.formulas import FIRST_RECEIVES, FIRST_SENDS, HARMONICS, SECOND_SENDS, WEIGHTS, Program
 from hvdtrain.kernels.harmonics import Term
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
+from hvdtrain.kernels.operations import Convolution, Expansion, Gate, Phase, Silu
 
 ROW_BLOCK = 256
 _THREADS = 128  # of a convolution's program, each with one channel of one edge
@@ -28,15 +29,14 @@ _SPELLING = {
 def module_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real_bytes: int) -> str:
     """Kernels are named as in `c_source`."""
     lines = ["import triton", "import triton.language as tl", f"REAL = tl.constexpr(tl.float{8 * real_bytes})"]
-    lines += _row_by_row("expand", formulas.expansion(layout), channels=1)
-    lines += _row_by_row("silu", formulas.silu(), channels=1)
+    lines += _row_by_row(Expansion.stem, formulas.expansion(layout), channels=1)
+    lines += _row_by_row(Silu.stem, formulas.silu(), channels=1)
     paths = {degrees: formulas.path(degrees, terms[degrees]) for degrees in layout.degrees}
     for layer in dict.fromkeys(layout.layers):
-        number = layout.number(layer)
-        lines += _row_by_row(f"gate{number}", formulas.gate(layer), layout.channels)
-        for place, phase in enumerate(PHASES):
+        lines += _row_by_row(Gate(layer).name(layout), formulas.gate(layer), layout.channels)
+        for place, phase in enumerate(Phase):
             programs = [paths[path.degrees][place] for path in layer.paths]
-            lines += _Convolution(layout, layer, phase).source(f"convolve{number}_{phase}", programs)
+            lines += _Convolution(layout, layer, phase).source(f"{Convolution(layer).name(layout)}_{phase}", programs)
     return "\n".join(lines) + "\n"
 
 
@@ -81,7 +81,7 @@ def _function(name: str, counts: Sequence[str], pointers: Sequence[str], body: S
 
 def _row_by_row(name: str, programs: Sequence[Program], channels: int) -> Iterator[str]:
     sizes = [len(array) for array in (*programs[1].results, *programs[0].results)]
-    for phase, program in zip(PHASES, programs, strict=True):
+    for phase, program in zip(Phase, programs, strict=True):
         printer = _Printer()
 
         def place(array: int, position: int, program: Program = program) -> str:
@@ -109,10 +109,10 @@ class _Convolution:
     is really the second of a pair, odd harmonics change sign, and the pair's own gradients are left to the first.
     """
 
-    def __init__(self, layout: Layout, layer: LayerLayout, phase: str) -> None:
+    def __init__(self, layout: Layout, layer: LayerLayout, phase: Phase) -> None:
         self._layer, self._channels, self._harmonics = layer, layout.channels, (layout.l_max + 1) ** 2
         sizes = {True: 2 + len(layer.sources), False: len(layer.targets)}
-        self._like_inputs = formulas.ARRAY_GROUPS[phase]
+        self._like_inputs = phase.array_groups
         self._starts = [sum(sizes[kind] for kind in self._like_inputs[:n]) for n in range(len(self._like_inputs) + 1)]
         self._printer = _Printer()
         self._before_loop: dict[str, str] = {}

@@ -1,1 +1,1 @@
-"""NequIP, forces and stress around any network, and model files."""
+"""Architectures, forces and stress around any network, and model files."""

@@ -5,14 +5,28 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from hvdtrain.errors import InputError
+from hvdtrain.models.architecture import Architecture
+from hvdtrain.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from hvdtrain.models.recipe import Recipe
 
 
-def build_from_factory(name: str, elements: list[str], cutoff: float, options: Mapping[str, Any]) -> nn.Module:
+class Factory(Architecture):
+    runs_users_code = True
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(given)
+
+    def build(self, recipe: "Recipe", blank: bool) -> nn.Module:
+        return _call(recipe.name, recipe.elements, recipe.cutoff, recipe.settings).to(recipe.torch_dtype)
+
+
+def _call(name: str, elements: list[str], cutoff: float, options: Mapping[str, Any]) -> nn.Module:
     factory = _find(name)
     try:
         inspect.signature(factory).bind(elements, cutoff, **options)

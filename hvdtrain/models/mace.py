@@ -3,15 +3,44 @@
 import contextlib
 import io
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from ase.data import atomic_numbers
+from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
-from hvdtrain.errors import InputError
+from hvdtrain.config.schema import Section
+from hvdtrain.config.values import Count, CountOrZero
 from hvdtrain.graph import Graph
+from hvdtrain.models.architecture import Architecture
+from hvdtrain.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from hvdtrain.models.recipe import Recipe
+
+
+class _Options(Section):
+    correlation: Count = Field(default=3, le=4)
+    max_ell: CountOrZero = Field(default=3, le=3)
+
+
+class MaceArchitecture(Architecture):
+    shape_keys = ("layers", "l_max", "features", "radial_hidden", "radial_basis")
+    defaults: Mapping[str, Any] = {"model.layers": 2, "model.l_max": 1, "model.radial_hidden": [64, 64, 64]}
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return _Options(**given).model_dump()
+        except ValidationError:
+            raise InputError(
+                f"model.options of mace may hold correlation (1 to 4) and max_ell (0 to 3), but is {given!r:.200}."
+            ) from None
+
+    def build(self, recipe: "Recipe", blank: bool) -> nn.Module:
+        return Mace(recipe.elements, recipe.cutoff, **recipe.settings)
 
 
 class Mace(nn.Module):

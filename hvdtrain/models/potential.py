@@ -1,15 +1,15 @@
 """Energies, forces and stress around any network that gives one number per atom."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.errors import InputError
 from hvdtrain.graph import Graph
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import TARGETS
 
 
 @contextmanager
@@ -23,11 +23,8 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-class Prediction(NamedTuple):
-    atom_energies: Tensor  # (atoms,) eV, float64
-    energy: Tensor  # (frames,) eV, float64
-    forces: Tensor  # (atoms, 3) eV/Å
-    stress: Tensor | None  # (frames, 6) eV/Å³ with ASE's sign, as xx yy zz yz xz xy
+# By target, in eV and Å, with a row for each atom or frame. `energies` has the atoms' own, in float64 like `energy`.
+Prediction = dict[str, Tensor]
 
 
 class Potential(nn.Module):
@@ -41,12 +38,18 @@ class Potential(nn.Module):
     scale: Tensor
 
     def __init__(
-        self, network: nn.Module, elements: Sequence[str], cutoff: float, repulsion: nn.Module | None = None
+        self,
+        network: nn.Module,
+        elements: Sequence[str],
+        cutoff: float,
+        repulsion: nn.Module | None = None,
+        outputs: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.network, self.repulsion = network, repulsion
         self.elements = list(elements)
         self.cutoff = cutoff
+        self._outputs = [target for target in TARGETS if target.name in outputs]
         self.register_buffer("reference_energies", torch.zeros(len(elements), dtype=torch.float64))
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
@@ -55,37 +58,47 @@ class Potential(nn.Module):
         vectors = graph.pair_vectors.detach().requires_grad_()
         with torch.enable_grad(), default_dtype(vectors.dtype):
             graph = replace(graph, pair_vectors=vectors)
-            learned = self._checked(self.network(graph), graph) * self.scale
+            outputs = self.network(graph)
+            outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
+            learned = self._checked(outputs, "energy", graph.species.shape) * self.scale
             if self.repulsion is not None:
                 learned = learned + self.repulsion(graph)
-            slopes = self._slopes(learned, vectors)
+            gradients = self._pair_gradients(learned, vectors)
         if not self.training:
             learned, vectors = learned.detach(), vectors.detach()
 
         atom_energies = learned.double() + self.reference_energies[graph.species]
         energy = atom_energies.new_zeros(graph.frames).index_add(0, graph.batch, atom_energies)
         first, second = graph.pair_index
-        forces = slopes.new_zeros(len(learned), 3).index_add(0, first, slopes)
-        forces = forces.index_add(0, second, slopes, alpha=-1)
-        stress = None
+        forces = gradients.new_zeros(len(learned), 3).index_add(0, first, gradients)
+        forces = forces.index_add(0, second, gradients, alpha=-1)
+        prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:
-            outer = (slopes[:, :, None] * vectors.detach()[:, None, :]).flatten(1)
+            outer = (gradients[:, :, None] * vectors.detach()[:, None, :]).flatten(1)
             strain = outer.new_zeros(graph.frames, 9).index_add(0, graph.batch[first], outer)
             xx, xy, xz, yx, yy, yz, zx, zy, zz = strain.unbind(1)
             voigt = torch.stack([xx, yy, zz, (yz + zy) / 2, (xz + zx) / 2, (xy + yx) / 2], dim=1)
-            stress = voigt / volumes[:, None].to(voigt.dtype)
-        return Prediction(atom_energies, energy, forces, stress)
+            prediction["stress"] = voigt / volumes[:, None].to(voigt.dtype)
+        for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
+            values = self._checked(outputs, target.name, (len(learned), *target.shape))
+            if not target.per_atom:
+                values = values.new_zeros(graph.frames, *target.shape).index_add(0, graph.batch, values)
+            prediction[target.name] = values if self.training else values.detach()
+        return prediction
 
-    def _slopes(self, energies: Tensor, vectors: Tensor) -> Tensor:
+    def _pair_gradients(self, energies: Tensor, vectors: Tensor) -> Tensor:
         if not energies.requires_grad:  # a network that ignores the geometry, with nothing left to train
             return torch.zeros_like(vectors)
         return torch.autograd.grad(energies.sum(), vectors, create_graph=self.training, materialize_grads=True)[0]
 
-    def _checked(self, output: object, graph: Graph) -> Tensor:
-        if isinstance(output, Tensor) and output.shape == graph.species.shape:
+    def _checked(self, outputs: Mapping[str, object], name: str, shape: tuple[int, ...]) -> Tensor:
+        output, network = outputs.get(name), type(self.network).__name__
+        if isinstance(output, Tensor) and output.shape == shape:
             return output
+        if name not in outputs:
+            raise InputError(f"{network} does not predict {name}. Set loss.{name}: 0, or choose a model that does.")
         got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(
-            f"{type(self.network).__name__}.forward returned {got} for {len(graph.species)} atoms. It must "
-            f"return one energy per atom: a tensor of shape ({len(graph.species)},)."
+            f"{network}.forward returned {got} for {shape[0]} atoms. It must return one {name} per atom: a tensor of "
+            f"shape {tuple(shape)}."
         )

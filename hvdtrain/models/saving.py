@@ -8,16 +8,23 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdtrain import tensor_files
-from hvdtrain.errors import InputError
-from hvdtrain.files import user_path, write_atomically
-from hvdtrain.models.building import Recipe
 from hvdtrain.models.potential import Potential
+from hvdtrain.models.recipe import Recipe
+from hvdtrain.runtime import tensor_files
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import user_path, write_atomically
+from hvdtrain.runtime.formats import Format, NewerVersionError
 
 MODEL_FILE = "model.safetensors"
 
-_FORMAT = ("hvdtrain-model", 1)
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def _from_1(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"recipe": state["recipe"] | {"outputs": []}}
+
+
+MODEL = Format("hvdtrain-model", (_from_1,))
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class SavedModel:
 
     def write(self, path: Path) -> None:
         state = {"recipe": asdict(self.recipe), "weights": self.weights, "reading": self.reading}
-        write_atomically(path, tensor_files.encode(state, *_FORMAT))
+        write_atomically(path, tensor_files.encode(state, MODEL))
 
     @classmethod
     def read(cls, location: str | os.PathLike[str], trust_code: bool = False) -> "SavedModel":
@@ -37,10 +44,10 @@ class SavedModel:
         path = path / MODEL_FILE if path.is_dir() else path
         try:
             content = path.read_bytes()
-            state = tensor_files.decode(content, *_FORMAT)
+            state = tensor_files.decode(content, MODEL)
         except OSError as error:
             raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from None
-        except tensor_files.NewerVersionError as error:
+        except NewerVersionError as error:
             raise InputError(f"Cannot read the model {path}: {error}. Upgrade hvdtrain.") from None
         except tensor_files.DamagedError as error:
             pickled = content.startswith(_PICKLE_STARTS) and content[8:9] != b"{"
@@ -49,7 +56,7 @@ class SavedModel:
                 f"Cannot read the model {path}: {problem}. Use the {MODEL_FILE} of an hvdtrain run folder."
             ) from None
         recipe = Recipe(**state["recipe"])
-        if recipe.runs_users_code and not trust_code:
+        if recipe.architecture.runs_users_code and not trust_code:
             raise InputError(
                 f"{path} is built by {recipe.name} with the options {recipe.settings}, and importing that runs code. "
                 "If you trust it, pass --trust-code, or trust_code=True to Calculator."
@@ -57,16 +64,6 @@ class SavedModel:
         return cls(recipe, state["weights"], state["reading"])
 
     def build(self) -> Potential:
-        potential = self.recipe.build()
-        load_weights(potential, self.weights, self.recipe)
+        potential = self.recipe.build(blank=True)
+        self.recipe.load_weights(potential, self.weights)
         return potential.eval()
-
-
-def load_weights(potential: Potential, weights: Mapping[str, Tensor], recipe: Recipe) -> None:
-    try:
-        potential.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(
-            f"The saved weights do not fit the model that {recipe.name} builds now. Use the version of its code that "
-            f"trained them. {' '.join(str(error).split())[:600]}"
-        ) from None

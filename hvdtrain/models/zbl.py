@@ -7,7 +7,7 @@ from ase.data import atomic_numbers, covalent_radii
 from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.twin import envelope
+from hvdtrain.kernels.reference import envelope
 
 _COULOMB = 14.399645  # eV Å
 _SCREENING_LENGTH = 0.46850  # Å

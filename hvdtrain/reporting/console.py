@@ -8,8 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from hvdtrain.distributed.launchers import is_first_rank
+from hvdtrain.targets import TARGETS
 
-UNITS = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
+UNITS = {target.name: f"m{target.unit}" for target in TARGETS}
 
 
 class _Console(logging.Handler):

@@ -1,7 +1,6 @@
 """What was understood of the data, for the log and for `hvdtrain check`."""
 
 import logging
-import math
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -12,28 +11,26 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import Config, UnitsConfig
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.findings import warnings_about
-from hvdtrain.data.frames import QUANTITIES
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.store import FrameSet
 from hvdtrain.reporting.console import table
+from hvdtrain.targets import ENERGY, STRESS, TARGETS
 
 log = logging.getLogger(__name__)
 
 
 def split_summary(frames: FrameSet) -> dict[str, Any]:
-    labelled = frames.column("labelled")
-    with_energy, with_stress = frames[labelled[:, 0]], frames[labelled[:, 2]]
+    with_energy, with_stress = frames.having(ENERGY), frames.having(STRESS)
     per_atom = with_energy.column("energy") / with_energy.column("atoms")
-    components = frames.label_counts()[1]
     stress = np.sum([chunk.column("stress").sum(axis=0) for chunk in with_stress.chunks()], axis=0)
     return {
         "frames": len(frames),
         "atoms": int(frames.column("atoms").sum()),
         "edges": int(frames.column("edges").sum()),
         "elements": [chemical_symbols[number] for number in frames.first_frames_by_element()],
-        "labelled": dict(zip(QUANTITIES, labelled.sum(axis=0).tolist(), strict=True)),
+        "labelled": {target.name: int(frames.has(target).sum()) for target in TARGETS},
         "energy_per_atom_mean": float(per_atom.mean()) if len(per_atom) else None,
-        "forces_rms": math.sqrt(frames.column("force_squares").sum() / components) if components else None,
+        "forces_rms": frames.force_rms(),
         "stress_mean": (stress / len(with_stress)).tolist() if len(with_stress) else None,
     }
 
@@ -49,7 +46,7 @@ def keys_taken(dataset: Dataset) -> dict[str, dict[str, int]]:
 
 
 def log_dataset(dataset: Dataset, config: Config) -> None:
-    rows: list[list[Any]] = [["Split", "frames", "atoms", "edges", *(f"with {name}" for name in QUANTITIES)]]
+    rows: list[list[Any]] = [["Split", "frames", "atoms", "edges", *(f"with {target.name}" for target in TARGETS)]]
     for name, frames in dataset.splits.items():
         if len(frames):
             counts = [len(frames), frames.column("atoms").sum(), frames.column("edges").sum()]
@@ -65,15 +62,15 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
             log.info("Units of %s: %s.", pattern, _describe_units(settings.units))
 
     statistics = dataset.statistics
-    by_origin = defaultdict(list)
-    for symbol, energy, origin in zip(
-        statistics.elements, statistics.reference_energies, statistics.reference_origins, strict=True
+    by_source = defaultdict(list)
+    for symbol, energy, source in zip(
+        statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
     ):
-        by_origin[origin].append(f"{symbol} {energy:.4f}")
-    for origin, energies in by_origin.items():
-        log.info("Reference energies in eV, from %s: %s.", origin, ", ".join(energies))
+        by_source[source].append(f"{symbol} {energy:.4f}")
+    for source, energies in by_source.items():
+        log.info("Reference energies in eV, from %s: %s.", source, ", ".join(energies))
     log.info("Residual: mean %.4f, RMS %.4f eV/atom.", statistics.residual_mean, statistics.residual_rms)
-    if not config.loss.stress and dataset.train.label_counts()[2]:
+    if not config.loss.stress and dataset.train.has(STRESS).any():
         log.info("The frames have stress, which is measured but not learnt. Set loss.stress to learn it.")
     for warning in warnings_about(dataset, config):
         log.warning("%s", warning)

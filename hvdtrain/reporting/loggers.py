@@ -13,21 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import as_dict
-from hvdtrain.config.schema import Config
 from hvdtrain.distributed.launchers import without_launch
+from hvdtrain.training.observers import Observer, RunStart
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_FINISH = 30
 
 
-class Loggers:
-    def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
-        """`step` is where the run resumes. What was logged after it is about to be logged again."""
-        start = {"folder": str(folder), "id": run_id, "step": step, "config": as_dict(config)}
-        self._loggers = [_Logger(name, folder, start) for name, wanted in config.logging if wanted]
+class Loggers(Observer):
+    def __init__(self) -> None:
+        self._loggers: list[_Logger] = []
 
-    def write(self, records: Sequence[dict[str, Any]]) -> None:
+    def started(self, run: RunStart) -> None:
+        # What was logged after this step is about to be logged again.
+        start = {"folder": str(run.folder), "id": run.state.logger_id, "step": run.state.position.step}
+        start["config"] = as_dict(run.config)
+        self._loggers = [_Logger(name, run.folder, start) for name, wanted in run.config.logging if wanted]
+
+    def recorded(self, records: Sequence[dict[str, Any]], best: bool) -> None:
         for logger in self._loggers:
             logger.messages.put(records)
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
 from hvdtrain.reporting.console import UNITS
-from hvdtrain.reporting.timing import ACTIVITIES
+from hvdtrain.training.timing import ACTIVITIES
 
 Records = Sequence[dict[str, Any]]
 

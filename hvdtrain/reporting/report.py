@@ -1,16 +1,17 @@
 """report.html: one self-contained page from a run folder, which may be in use."""
 
 import base64
-import json
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.errors import InputError
-from hvdtrain.files import write_atomically
 from hvdtrain.reporting import plots
 from hvdtrain.reporting.console import UNITS, thousandths
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import write_atomically
+from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.training.run_folder import RunFolder
 
 _MOST_ROWS = 120
 _STYLE = """
@@ -23,23 +24,23 @@ td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere } pre
 
 
 def write_report(folder: Path) -> Path:
-    if not (status := _read_json(folder / "status.json")):
+    if not (status := RunFolder(folder).read_status()):
         raise InputError(f"{folder} is no run folder: it has no status.json. Give the `output` of a config.")
     title = escape(folder.resolve().name)
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
         f'<meta name="viewport" content="width=device-width"><h1>{title}</h1>',
-        *_body(folder, status),
+        *_body(RunFolder(folder), status),
         "</html>",
     ]
     write_atomically(folder / "report.html", "\n".join(page).encode(errors="replace"))
     return folder / "report.html"
 
 
-def _body(folder: Path, status: dict[str, Any]) -> Iterator[str]:
+def _body(folder: RunFolder, status: dict[str, Any]) -> Iterator[str]:
     reason = f": {status['reason']}" if status.get("reason") else ""
     yield _paragraph(f"{status.get('state')} after epoch {status.get('epoch')}, step {status.get('step')}{reason}")
-    records, details = _records(folder / "metrics.jsonl"), _read_json(folder / "validation.json")
+    records, details = folder.read_metrics(), folder.read_validation()
     train = [record for record in records if record["split"] == "train"]
     if not train:
         yield _paragraph("No epoch has ended yet.")
@@ -59,24 +60,9 @@ def _body(folder: Path, status: dict[str, Any]) -> Iterator[str]:
     else:
         yield _paragraph("This run has no validation results. `hvdtrain evaluate` gives the errors on any file.")
     yield "<h2>Speed and balance</h2>" + _image(plots.speed(train), "Throughput, shares of the time, and balance")
-    if (config := folder / "config.yaml").exists():
-        text = escape(config.read_text(errors="replace")[:100_000])
+    if folder.config.exists():
+        text = escape(folder.config.read_text(USER_TEXT)[:100_000])
         yield f"<details><summary>Config</summary><pre>{text}</pre></details>"
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_text())
-    except (OSError, ValueError):
-        return {}
-
-
-def _records(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []  # a live run may be in mid-line
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{path} has a line that is not JSON ({error}). Remove that line.") from None
 
 
 def _errors(title: str, groups: dict[str, dict[str, Any]]) -> str:

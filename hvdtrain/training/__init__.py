@@ -1,1 +1,1 @@
-"""A complete trainer for one process."""
+"""The loop, the step, optimizers and checkpoints. Nothing here asks for its rank."""

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import tensor_files
-from hvdtrain.errors import InputError
-from hvdtrain.files import write_atomically
+from hvdtrain.runtime import tensor_files
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import write_atomically
+from hvdtrain.runtime.formats import NewerVersionError
+from hvdtrain.training.migrations import CHECKPOINT
 
 log = logging.getLogger(__name__)
 
-_FORMAT = ("hvdtrain-checkpoint", 1)
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -25,7 +26,7 @@ class Checkpoints:
         return [path for _, path in sorted(((int(m[1]), path) for path, m in steps.items() if m), reverse=True)]
 
     def save(self, step: int, state: dict[str, Any], keep: int) -> None:
-        write_atomically(self.folder / f"step-{step:09d}.safetensors", tensor_files.encode(state, *_FORMAT))
+        write_atomically(self.folder / f"step-{step:09d}.safetensors", tensor_files.encode(state, CHECKPOINT))
         for old in self.paths()[keep:]:
             old.unlink(missing_ok=True)
 
@@ -34,11 +35,11 @@ class Checkpoints:
         damaged = {}
         for path in self.paths():
             try:
-                state = tensor_files.decode(path.read_bytes(), *_FORMAT)
+                state = tensor_files.decode(path.read_bytes(), CHECKPOINT)
             except tensor_files.DamagedError as error:
                 damaged[path] = error
                 continue
-            except tensor_files.NewerVersionError as error:
+            except NewerVersionError as error:
                 raise InputError(f"Cannot resume from {path}: {error}. Upgrade hvdtrain.") from None
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None

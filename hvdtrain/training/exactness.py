@@ -6,7 +6,7 @@ from torch import nn
 
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.batchnorm import batch_norm_layers
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,13 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import FITTED, Dataset
-from hvdtrain.errors import InputError
-from hvdtrain.models.building import Recipe
+from hvdtrain.evaluation.predicting import edges_per_batch, predict
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.saving import SavedModel, load_weights
-from hvdtrain.ranks import RankHooks
-from hvdtrain.training.evaluation import edges_per_batch, predict
+from hvdtrain.models.recipe import Recipe
+from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.targets import ENERGY
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _NEW_ELEMENT_SPREAD = 0.1  # of a fresh embedding, around the mean of the known 
 def inherit_architecture(config: Config, recipe: Recipe) -> Config:
     """The config with the model keys of `recipe`. Those that the config sets itself must agree."""
     model, inherited = config.model, recipe.config_keys()
-    if recipe.runs_users_code and model.name != recipe.name:
+    if recipe.architecture.runs_users_code and model.name != recipe.name:
         raise InputError(
             f"{model.init_from} is built by {recipe.name}, and importing that runs code. If you trust it, set "
             f"model.name: {recipe.name}."
@@ -44,10 +45,19 @@ def inherit_architecture(config: Config, recipe: Recipe) -> Config:
     return config.model_copy(update={"model": model.model_copy(update=inherited)})
 
 
-def adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Recipe:
+def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
+    recipe = _adapted_recipe(base, config, dataset.statistics.elements)
+    model = recipe.build(config.seed, blank=True)
+    _load_base(model, base)
+    build = recipe.batch_builder(ranks.device)
+    _refit_reference_energies(model.to(ranks.device), dataset, build, ranks, config.training.max_edges)
+    return recipe, model
+
+
+def _adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Recipe:
     recipe = replace(base.recipe, dtype=config.dtype)
     new = [symbol for symbol in elements if symbol not in recipe.elements]
-    if recipe.name == "nequip":
+    if recipe.architecture.embedding is not None:
         dropped = [symbol for symbol in recipe.elements if symbol not in elements]
         log.info(
             "Fine-tuning %s. New elements: %s. Dropped: %s.",
@@ -57,39 +67,40 @@ def adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Rec
         return replace(recipe, elements=elements)
     if new:
         raise InputError(
-            f"{config.model.init_from} does not have {', '.join(new)}, and only nequip models can take new elements. "
+            f"{config.model.init_from} does not have {', '.join(new)}, and {recipe.name} cannot take new elements. "
             "Remove those frames, or train from scratch."
         )
     log.info("Fine-tuning %s.", config.model.init_from)
     return recipe
 
 
-def load_base(model: Potential, base: SavedModel) -> None:
+def _load_base(model: Potential, base: SavedModel) -> None:
     weights = dict(base.weights)
     if model.elements != base.recipe.elements:
-        fresh, old = model.state_dict(), weights["network.embedding"]
-        embedding = old.mean(0) + _NEW_ELEMENT_SPREAD * fresh["network.embedding"]
+        table = f"network.{base.recipe.architecture.embedding}"
+        fresh, old = model.state_dict(), weights[table]
+        embedding = old.mean(0) + _NEW_ELEMENT_SPREAD * fresh[table]
         for row, symbol in enumerate(model.elements):
             if symbol in base.recipe.elements:
                 place = base.recipe.elements.index(symbol)
                 embedding[row], fresh["reference_energies"][row] = old[place], weights["reference_energies"][place]
         weights |= {name: fresh[name] for name in fresh if name.startswith(("reference_energies", "repulsion."))}
-        weights["network.embedding"] = embedding
-    load_weights(model, weights, base.recipe)
+        weights[table] = embedding
+    base.recipe.load_weights(model, weights)
 
 
-def refit_reference_energies(
-    model: Potential, dataset: Dataset, build: BatchBuilder, ranks: RankHooks, max_edges: int | None
+def _refit_reference_energies(
+    model: Potential, dataset: Dataset, build: BatchBuilder, ranks: Ranks, max_edges: int | None
 ) -> None:
     """Fit those that are not given to what the network leaves unexplained, so that its knowledge is kept."""
     statistics, device = dataset.statistics, model.scale.device
-    frames, free = dataset.train[dataset.train.column("labelled")[:, 0]], []
-    for symbol, energy, origin in zip(
-        statistics.elements, statistics.reference_energies, statistics.reference_origins, strict=True
+    frames, free = dataset.train.having(ENERGY), []
+    for symbol, energy, source in zip(
+        statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
     ):
-        if origin != FITTED or len(frames):  # with no energy to fit, the base's value stays
+        if source != FITTED or len(frames):  # with no energy to fit, the base's value stays
             model.reference_energies[model.elements.index(symbol)] = energy
-        free += [symbol] if origin == FITTED else []
+        free += [symbol] if source == FITTED else []
     if not free or not len(frames):
         return
     rare = np.isin(frames.rows, list(frames.first_frames_by_element().values()))
@@ -99,7 +110,7 @@ def refit_reference_energies(
     own = [
         pair
         for batch, p in predict(model, parts, build)
-        for pair in zip(batch.frames.rows.tolist(), p.energy.tolist(), strict=True)
+        for pair in zip(batch.frames.rows.tolist(), p["energy"].tolist(), strict=True)
     ]
     predicted = np.array([energy for _, energy in sorted(pair for part in ranks.gather(own) for pair in part)])
     atoms = frames.column("atoms")

@@ -10,7 +10,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.sources import settings_for
 from hvdtrain.data.store import FrameSet
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 # These decide where, how fast or how long a run goes. Data is compared by content, so its files may move.
 _MAY_CHANGE = (
@@ -52,7 +52,7 @@ def _reading(split: FrameSet, config: Config) -> list[list[Any]]:
     return [[same, len(list(files))] for same, files in groupby(settings)]
 
 
-def require_same_config(saved: Mapping[str, Any], config: Config) -> None:
+def require_same_config(saved: Mapping[str, Any], config: Config, defaults: Mapping[str, Any]) -> None:
     changes = []
     now = as_dict(config)
     for path, field in all_keys():
@@ -60,7 +60,9 @@ def require_same_config(saved: Mapping[str, Any], config: Config) -> None:
         if is_section(field) or name in _MAY_CHANGE or path[0] in _MAY_CHANGE:
             continue
         # A key that is newer than the checkpoint had its default.
-        old = reduce(lambda section, key: section.get(key, {}), path[:-1], saved["config"]).get(path[-1], field.default)
+        old = reduce(lambda section, key: section.get(key, {}), path[:-1], saved["config"]).get(
+            path[-1], defaults.get(name)
+        )
         new: Any = reduce(lambda section, key: section[key], path, now)
         both_files = name == "data.validation" and isinstance(old, list) and isinstance(new, list)
         if old != new and not both_files:

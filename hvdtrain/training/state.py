@@ -1,8 +1,6 @@
 """Everything that changes while a run trains, which is what a checkpoint holds."""
 
-import time
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -12,14 +10,12 @@ import torch
 from torch import Tensor
 
 from hvdtrain.config.schema import Config
-from hvdtrain.models.building import Recipe
+from hvdtrain.evaluation.loss import Loss
+from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.saving import load_weights
-from hvdtrain.ranks import RankHooks
-from hvdtrain.reporting import timing
-from hvdtrain.training import optimizers
-from hvdtrain.training.loss import Loss
-from hvdtrain.training.metrics import Metrics
+from hvdtrain.models.recipe import Recipe
+from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.training import optimizers, timing
 from hvdtrain.training.weights import FlatWeights, MovingAverage
 
 
@@ -34,31 +30,6 @@ class Position:
     second_stage_step: int | None = None
     finished: bool = False
 
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
-
-
-class Stopwatch:
-    """Seconds by activity. Each `lap` books the time since the one before."""
-
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-        self.restart()
-
-    def restart(self) -> None:
-        self._last = time.perf_counter()
-
-    def lap(self, activity: str) -> None:
-        now = time.perf_counter()
-        self.seconds[activity] += now - self._last  # type: ignore[assignment]
-        self._last = now
-
-    def by_rank(self, ranks: RankHooks) -> list[Any]:
-        return ranks.gather(self.seconds, patient=False)
-
 
 class TrainingState:
     def __init__(self, config: Config, recipe: Recipe, model: Potential) -> None:
@@ -70,7 +41,7 @@ class TrainingState:
         self.ema = MovingAverage(self.weights, config.training.ema_decay or 0.0)
         self.schedule = optimizers.Schedule(config.schedule)
         self.position = Position()
-        self.best_weights: dict[str, Tensor] | None = None  # on the writing process
+        self.best_weights: dict[str, Tensor] | None = None
         self.start_epoch()
 
     @property
@@ -79,18 +50,13 @@ class TrainingState:
 
     def start_epoch(self) -> None:
         self.metrics = Metrics(self.recipe.elements, self.loss)
-        self.stopwatch = Stopwatch()
-
-    @property
-    def shared(self) -> tuple[Any, ...]:
-        """What is the same on all ranks."""
-        return self.model, self.optimizer, self.ema, self.schedule, self.position
+        self.stopwatch = timing.Stopwatch()
 
     def copy_of_weights(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
 
     @contextmanager
-    def best_applied(self, ranks: RankHooks) -> Iterator[None]:
+    def best_applied(self, ranks: Ranks) -> Iterator[None]:
         """Inside this, the model on every rank is the one in the model file."""
         current = self.copy_of_weights()
         if self.best_weights is not None:
@@ -101,7 +67,7 @@ class TrainingState:
         finally:
             self.model.load_state_dict(current)
 
-    def snapshot(self, ranks: RankHooks) -> dict[str, Any]:
+    def snapshot(self, ranks: Ranks) -> dict[str, Any]:
         """Every rank must call this, because running metrics are merged. Nothing in it depends on their count."""
         return {
             "recipe": asdict(self.recipe),
@@ -109,22 +75,24 @@ class TrainingState:
             "ema": self.ema.state_dict(),
             "optimizer": optimizers.named_state(self.optimizer, self.weights),
             "schedule": self.schedule.state_dict(),
-            "position": self.position.state_dict(),
+            "position": asdict(self.position),
             "best_weights": self.best_weights,
             "logger_id": self.logger_id,
-            "metrics": self.metrics.merged_state(ranks),
+            "metrics": self.metrics.merged(ranks),
             "seconds": timing.mean_seconds(self.stopwatch.by_rank(ranks)),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """On the writing process. The others then get `shared` from it."""
-        load_weights(self.model, saved["weights"], self.recipe)
+        self.recipe.load_weights(self.model, saved["weights"])
         self.ema.load_state_dict(saved["ema"])
         optimizers.load_named_state(self.optimizer, self.weights, saved["optimizer"])
         self.schedule.load_state_dict(saved["schedule"])
-        self.position.load_state_dict(saved["position"])
+        self.position = Position(**saved["position"])
         self.best_weights = saved["best_weights"]
         self.logger_id = saved["logger_id"]
+        self.start_epoch()  # now that the stage, and so the loss, is known
+        self.metrics.resume(saved["metrics"])
+        self.stopwatch.seconds.update(saved["seconds"])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

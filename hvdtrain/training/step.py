@@ -14,9 +14,9 @@ from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder
 from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.batchnorm import batch_norm_layers
-from hvdtrain.errors import ExplainedError
-from hvdtrain.ranks import RankHooks
-from hvdtrain.training.loss import prediction_errors
+from hvdtrain.evaluation.loss import prediction_errors
+from hvdtrain.runtime.errors import ExplainedError
+from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class StepResult(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, config: Config, state: TrainingState, build: BatchBuilder, ranks: RankHooks, total_steps: int
+        self, config: Config, state: TrainingState, build: BatchBuilder, ranks: Ranks, total_steps: int
     ) -> None:
         self._config, self._state, self._build, self._ranks = config, state, build, ranks
         self._total_steps = total_steps
@@ -40,7 +40,7 @@ class Stepper:
 
     def prepare(self, frames: FrameSet) -> list[Batch]:
         """This process's micro-batches of the global batch `frames`. There may be none."""
-        factors = self._state.loss.factors(frames.label_counts()).tolist()
+        factors = self._state.loss.factors(frames)
         share = frames[self._ranks.share(plan.costs(frames))]
         return [self._build(part, factors) for part in plan.micro_batches(share, self._config.training.max_edges)]
 
@@ -118,5 +118,5 @@ class Stepper:
 
 def _suspects(batch: Batch, errors: np.ndarray) -> list[str]:
     """The frames whose prediction is not finite, or all of them if only the backward pass failed."""
-    bad = np.unique(batch.owners()[~np.isfinite(errors)])
+    bad = np.unique(batch.frame_index[~np.isfinite(errors)])
     return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if len(bad) else slice(None)]]

@@ -8,12 +8,11 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from hvdtrain.distributed.launchers import detect_launch
-from hvdtrain.errors import Interruption
+from hvdtrain.runtime.errors import Interruption
 
 log = logging.getLogger(__name__)
 
@@ -69,17 +68,19 @@ def _grace_under_horovodrun() -> Iterator[None]:
 class StopRequests:
     """What this process has seen. Ranks exchange `flags`, so that all stop at the same step."""
 
-    def __init__(self, stop_file: Path | None, max_time: float | None, job_time: float | None) -> None:
+    def __init__(
+        self, stop_file_exists: Callable[[], bool | None], max_time: float | None, job_time: float | None
+    ) -> None:
         """`max_time` and `job_time` are the seconds from now after which to stop."""
-        self._stop_file, self._last_look, self._seen = stop_file, -math.inf, set[str]()
+        self._stop_file_exists, self._last_look, self._seen = stop_file_exists, -math.inf, set[str]()
         self._deadlines = {"max_time": max_time, "time limit": job_time}
         self._started = time.monotonic()
 
     def flags(self) -> list[bool]:
         now = time.monotonic()
-        if self._stop_file is not None and now - self._last_look > _SECONDS_BETWEEN_LOOKS:
+        if now - self._last_look > _SECONDS_BETWEEN_LOOKS:
             self._last_look = now
-            if self._stop_file.exists():
+            if self._stop_file_exists():
                 self._seen.add("STOP file")
         for reason, seconds in self._deadlines.items():
             if seconds is not None and now - self._started >= seconds:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.errors import InputError
+from hvdtrain.runtime.errors import InputError
 
 
 class FlatWeights:

@@ -5,16 +5,16 @@ import sys
 import time
 from pathlib import Path
 
-from hvdtrain import files
 from hvdtrain.cli import main
 from hvdtrain.data import cache
-from hvdtrain.training import checkpoints, loop, step
+from hvdtrain.runtime import files
+from hvdtrain.training import checkpoints, loop, run_writer, step
 
 PHASES = {
     "preparation": [(cache, "parse_piece"), (cache, "_publish")],
     "training": [(step.Stepper, "step")],
     "validation": [(loop.Loop, "_evaluate")],
-    "saving": [(checkpoints.Checkpoints, "save"), (loop.Loop, "write_model")],
+    "saving": [(checkpoints.Checkpoints, "save"), (run_writer.RunWriter, "write_model")],
 }
 phase, left = sys.argv[1], int(sys.argv[2])
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import hvdtrain
-from hvdtrain.errors import ExplainedError
 from hvdtrain.models.nequip import NequIP
+from hvdtrain.runtime.errors import ExplainedError
 from tests import samples
 
 
@@ -36,6 +36,7 @@ def scenarios(data, output):
             "second_stage": {"start": 0.5, "energy": 50},
         },
         "fine_tuned": {"model": {"init_from": f"{output}/three_frames", "freeze": ["layers.0"]}},
+        "float32": {"dtype": "float32", "optimizer": {"lr": 0.01}},
         "mae": {"loss": {"kind": "mae"}, "training": {"epochs": 2, "ema_decay": None}},
     }
 

@@ -10,27 +10,30 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hvdtrain.config.schema import ModelConfig
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.gpu import TritonFused, load_module
-from hvdtrain.kernels.selection import check_against_twin
+from hvdtrain.kernels.selection import check_against_reference
+from hvdtrain.kernels.triton_kernels import TritonKernels, load_module
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from tests import samples
+
+DEFAULT_SHAPE = ModelConfig().model_dump(include={"layers", "l_max", "features", "parity"})
 
 
 def network_and_kernels(dtype, **shape):
     torch.manual_seed(0)
     network = NequIP(["Cu", "Au"], 3.5, radial_hidden=[4], average_neighbours=10, dtype=dtype, **shape)
-    return network, TritonFused(network.layout, network.coefficients.by_degrees(), dtype)
+    return network, TritonKernels(network.layout, network.coefficients.by_degrees(), dtype)
 
 
 def force_loss_gradients(network, frames):
     pairs = [find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, 3.5) for atoms in frames]
     graph = Graph.join([(atoms.numbers == 79) * 1 for atoms in frames], pairs, torch.float64)
     prediction = Potential(network, ["Cu", "Au"], 3.5)(graph)
-    loss = prediction.energy.sum() + prediction.forces.square().sum()
-    return [prediction.forces, *torch.autograd.grad(loss, list(network.parameters()))]
+    loss = prediction["energy"].sum() + prediction["forces"].square().sum()
+    return [prediction["forces"], *torch.autograd.grad(loss, list(network.parameters()))]
 
 
 def interpret():
@@ -39,7 +42,7 @@ def interpret():
         (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True}),
     ]:
         network, kernels = network_and_kernels(dtype, **shape)
-        check_against_twin(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
+        check_against_reference(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
         print("agrees", shape)
 
     # With 20 features a tile has four edges, so an atom of this crystal needs several.
@@ -67,4 +70,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         interpret()
     else:
-        compile_for(list(map(int, sys.argv[2:])), layers=2, l_max=1, features=32, parity=False)
+        compile_for(list(map(int, sys.argv[2:])), **DEFAULT_SHAPE)

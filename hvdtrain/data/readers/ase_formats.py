@@ -1,6 +1,5 @@
 """Whatever ASE reads with labels."""
 
-import io
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +11,8 @@ import numpy as np
 from ase import Atoms
 
 from hvdtrain.data.frames import FrameError, RawFrame
-from hvdtrain.data.readers.detection import open_bytes
+from hvdtrain.data.readers.detection import open_bytes, open_text
+from hvdtrain.targets import is_per_atom_key
 
 _DATABASES = ("db", "aselmdb", "json")
 # Of a file that is cut short, ASE silently drops the last frame or its labels. Each of these lines starts a frame.
@@ -60,7 +60,7 @@ def _images(path: Path, format_name: str) -> Iterator[Atoms]:
         finally:
             getattr(database, "close", lambda: None)()
     elif format_name in _FRAME_MARKS:
-        with io.TextIOWrapper(open_bytes(path), "utf-8-sig", errors="replace") as text:
+        with open_text(path) as text:
             yield from ase.io.iread(text, ":", format_name, parallel=False)
     else:
         yield from ase.io.iread(name, ":", format_name, parallel=False, do_not_split_by_at_sign=True)
@@ -81,6 +81,8 @@ def _from_atoms(atoms: Atoms, standard: bool) -> RawFrame:
 
 
 def _is_per_atom(key: str, value: Any) -> bool:
+    if is_per_atom_key(key) and not np.isscalar(value):
+        return True
     if isinstance(value, np.ndarray) and value.ndim == 2:
         return "stress" not in key and "virial" not in key
     return "force" in key and not np.isscalar(value)  # config_forces_weight is one number

@@ -10,6 +10,7 @@ from ase.data import atomic_numbers
 
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
+from hvdtrain.runtime.text import USER_TEXT
 
 _TABLES = ("coord", "box", "energy", "force", "virial", "real_atom_types")
 _PADDING = -1  # the type of the atoms that fill up a mixed-type frame
@@ -24,7 +25,7 @@ def members(folder: Path) -> list[Path]:
 
 def read(folder: Path, type_map: list[str] | None) -> Iterator[RawFrame]:
     elements = _elements(folder, type_map)
-    types = _text_row("type.raw", (folder / "type.raw").read_text("utf-8-sig", "replace"))
+    types = _text_row("type.raw", (folder / "type.raw").read_text(USER_TEXT))
     periodic = not (folder / "nopbc").exists()
     for group in _table_groups(folder):
         if missing := [name for name in ("coord", "box")[: 1 + periodic] if name not in group]:
@@ -46,7 +47,7 @@ def _table_groups(folder: Path) -> list[dict[str, Path]]:
 
 def _elements(folder: Path, type_map: list[str] | None) -> np.ndarray:
     path = folder / "type_map.raw"
-    names = path.read_text("utf-8-sig", "replace").split() if path.is_file() else []
+    names = path.read_text(USER_TEXT).split() if path.is_file() else []
     if not names or not all(map(atomic_numbers.get, names)):
         if type_map is None:
             problem = f"names no elements ({' '.join(names)[:80]})" if names else "is missing"
@@ -57,7 +58,7 @@ def _elements(folder: Path, type_map: list[str] | None) -> np.ndarray:
 
 def _rows(path: Path, stack: ExitStack) -> Iterator[np.ndarray]:
     if path.suffix == ".raw":
-        lines = stack.enter_context(path.open(encoding="utf-8-sig", errors="replace"))
+        lines = stack.enter_context(path.open(encoding=USER_TEXT))
         return (_text_row(path.name, line) for line in lines if line.strip())
     array = StoredArray(f"{path.parent.name}/{path.name}", stack.enter_context(path.open("rb")))
     if not array.is_numeric:

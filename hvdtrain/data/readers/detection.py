@@ -1,8 +1,8 @@
 """Recognising formats, by content first, and opening files whatever their compression."""
 
 import bz2
-import codecs
 import gzip
+import io
 import lzma
 import re
 import zipfile
@@ -13,6 +13,7 @@ from typing import IO
 from ase.io.formats import filetype, ioformats
 
 from hvdtrain.data.frames import FrameError
+from hvdtrain.runtime.text import USER_TEXT
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
@@ -58,8 +59,8 @@ def head(path: Path) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
-def text_encoding(start: bytes) -> str:
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def open_text(path: Path) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), USER_TEXT)
 
 
 def is_deepmd_system(folder: Path) -> bool:
@@ -80,7 +81,7 @@ def format_by_content(path: Path) -> str | None:
     for magics, problem in _REFUSED.items():
         if start.startswith(magics):
             raise FrameError(problem)
-    text = start.decode(text_encoding(start), errors="replace")
+    text = start.decode(USER_TEXT)
     if not text.strip() and len(start) < _HEAD_BYTES:
         return "empty"
     return next((name for name, pattern in _TEXT_FORMATS.items() if re.search(pattern, text)), None)

@@ -14,6 +14,7 @@ from ase.data import atomic_numbers
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame, split_numbers
 from hvdtrain.data.readers import detection
 from hvdtrain.data.readers.xyz_header import column_spans, parse_header, take_structure
+from hvdtrain.runtime.text import USER_TEXT
 
 MAX_HEADER_LINE = 16_000_000  # characters; some people keep a Hessian there
 MAX_ATOM_LINE = 64_000
@@ -25,9 +26,7 @@ _BLANK = " \t\r\n\ufeff\x1a\xa0"  # a byte order mark can follow a concatenation
 
 def can_split(path: Path) -> bool:
     try:
-        if path.is_dir() or detection.is_compressed(path) or detection.format_by_content(path) != "extxyz":
-            return False
-        return detection.text_encoding(detection.head(path)) != "utf-16"
+        return detection.format_by_content(path) == "extxyz" and not detection.is_compressed(path)
     except (FrameError, *detection.READ_ERRORS):
         return False  # reading it will say why
 
@@ -40,8 +39,7 @@ def read(path: Path, span: tuple[int, int] | None = None) -> Iterator[RawFrame]:
             if start >= span[1]:
                 return
             stream = io.BufferedReader(_Window(stream, start, _frame_start(stream, span[1])))
-        encoding = detection.text_encoding(detection.head(path))
-        text = stack.enter_context(io.TextIOWrapper(stream, encoding, errors="replace"))
+        text = stack.enter_context(io.TextIOWrapper(stream, USER_TEXT))
         while line := text.readline(MAX_ATOM_LINE):
             if count := line.strip(_BLANK):
                 yield _read_frame(text, _atom_count(count))
@@ -67,7 +65,8 @@ class _Window(io.RawIOBase):
 def _frame_start(file: IO[bytes], offset: int, give_up: float = float("inf")) -> int:
     """The first line at or after `offset` that is a lone integer before a line with "=", or else the end.
 
-    No other line of a frame looks like that, and the neighbouring piece finds the same place.
+    No other line of a frame looks like that, and the neighbouring piece finds the same place. In UTF-16 no line
+    does, so the first piece reads the whole file.
     """
     if offset == 0:
         return 0

@@ -8,8 +8,10 @@ import numpy as np
 
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
+from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.targets import TARGETS, is_per_atom_key
 
-_LABELS = ("energy", "forces", "stress", "virials")
+_LABELS = (*(target.name for target in TARGETS), "virials")
 
 
 def read(path: Path) -> Iterator[RawFrame]:
@@ -39,7 +41,7 @@ def _frame(group: Any) -> RawFrame:
         weight = _value(group, f"{name}_weight") if weights is None else _value(weights, name)
         values |= {name: _value(labels, name), f"config_{name}_weight": weight}
     values = {name: value for name, value in values.items() if value is not None}
-    arrays = {"forces": values.pop("forces")} if "forces" in values else {}
+    arrays = {name: values.pop(name) for name in list(values) if is_per_atom_key(name)}
     cell, pbc = _value(group, "cell"), _value(group, "pbc")
     return RawFrame(
         numbers=whole_numbers("atomic_numbers", group["atomic_numbers"][()]),
@@ -55,5 +57,5 @@ def _frame(group: Any) -> RawFrame:
 def _value(group: Any, name: str) -> Any:
     value = group[name][()] if name in group else None
     if isinstance(value, bytes):
-        return None if value == b"None" else value.decode(errors="replace")
+        return None if value == b"None" else value.decode(USER_TEXT)
     return value

@@ -10,6 +10,8 @@ import numpy as np
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
+from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.targets import is_per_atom_key
 
 _POSITIONS = ("R", "coords", "positions")
 _NUMBERS = ("z", "Z", "nuclear_charges", "atomic_numbers")
@@ -69,9 +71,9 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
 def _is_per_atom(key: str, shape: tuple[int, ...], atoms: int) -> bool:
     if "stress" in key.lower() or "virial" in key.lower():  # three atoms would give the same shape
         return False
-    return shape == (atoms, 3) or key.lower() in ("f", "forces")
+    return shape == (atoms, 3) or key.lower() == "f" or is_per_atom_key(key)
 
 
 def _text(value: np.ndarray) -> str:
     item = value.ravel()[0] if value.size else ""
-    return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+    return item.decode(USER_TEXT) if isinstance(item, bytes) else str(item)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
 from hvdtrain.kernels.layout import Degrees, LayerLayout
-from hvdtrain.kernels.twin import Twin
+from hvdtrain.kernels.reference import ReferenceKernels
 
 
-class Surroundings(NamedTuple):
+class EdgeFeatures(NamedTuple):
     """What every layer needs, worked out once for a graph."""
 
     graph: Graph
@@ -63,30 +63,32 @@ class Layer(nn.Module):
             if self_connection and target in layout.connected:
                 self.self_connection[str(target)] = torch.randn(channels, channels, outputs, dtype=dtype)
 
-    def forward(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> Sequence[Tensor]:
-        weights = around.basis
+    def forward(self, features: Sequence[Tensor], edges: EdgeFeatures, kernels: ReferenceKernels) -> Sequence[Tensor]:
+        weights = edges.basis
         for n, (matrix, scale) in enumerate(zip(self.radial, self._radial_scales, strict=True)):
             weights = kernels.product(kernels.silu(weights) if n else weights, matrix * scale)
         sent = [kernels.product(block, matrix) for block, matrix in zip(features, self.mix_in.values(), strict=True)]
         messages = kernels.convolve(
-            self.layout, around.coefficients, around.graph.pair_index, around.harmonics, weights, sent
+            self.layout, edges.coefficients, edges.graph.pair_index, edges.harmonics, weights, sent
         )
-        kept = self._connect_to_self(features, around, kernels)
+        kept = self._connect_to_self(features, edges, kernels)
         updated = []
         for block, (name, matrix) in zip(messages, self.mix_out.items(), strict=True):
             mixed = kernels.product(block, matrix * len(matrix) ** -0.5)
             updated.append(mixed + kept[name] if name in kept else mixed)
         return kernels.gate(self.layout, updated)
 
-    def _connect_to_self(self, features: Sequence[Tensor], around: Surroundings, kernels: Twin) -> dict[str, Tensor]:
+    def _connect_to_self(
+        self, features: Sequence[Tensor], edges: EdgeFeatures, kernels: ReferenceKernels
+    ) -> dict[str, Tensor]:
         if not self.self_connection:
             return {}
         by_name = dict(zip(self.mix_in, features, strict=True))
         # The embedding depends on the species alone, so it goes into the weights and not into each atom.
         tables = [
-            (around.embeddings @ tensor.flatten(1)).unflatten(1, tensor.shape[1:])
+            (edges.embeddings @ tensor.flatten(1)).unflatten(1, tensor.shape[1:])
             for tensor in self.self_connection.values()
         ]
         blocks = [by_name[name] for name in self.self_connection]
-        mixed = kernels.mix_by_species(self.layout, around.graph.present_index, blocks, tables)
+        mixed = kernels.mix_by_species(self.layout, edges.graph.present_index, blocks, tables)
         return dict(zip(self.self_connection, mixed, strict=True))

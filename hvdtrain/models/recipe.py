@@ -1,0 +1,114 @@
+"""Building a potential from the recipe that a config gives and a model file keeps."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.config.schema import Config, ModelConfig
+from hvdtrain.data.batches import BatchBuilder
+from hvdtrain.models.architecture import Architecture, HasKernels
+from hvdtrain.models.factories import Factory
+from hvdtrain.models.mace import MaceArchitecture
+from hvdtrain.models.nequip import NequIPArchitecture
+from hvdtrain.models.potential import Potential, default_dtype
+from hvdtrain.models.zbl import Zbl
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import TARGETS
+
+log = logging.getLogger(__name__)
+
+ARCHITECTURES: dict[str, Architecture] = {"nequip": NequIPArchitecture(), "mace": MaceArchitecture()}
+
+
+def find_architecture(name: str) -> Architecture:
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name]
+    if re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
+        return Factory()
+    raise InputError(
+        f"model.name must be {', '.join(ARCHITECTURES)}, or of the form package.module:factory, but is {name!r:.80}."
+    )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a model apart from its weights."""
+
+    name: str
+    elements: list[str]
+    cutoff: float
+    dtype: str
+    settings: dict[str, Any]
+    zbl: bool = False
+    outputs: list[str] = field(default_factory=list)  # the targets that the network gives beside the energy
+
+    @classmethod
+    def from_config(cls, config: Config, elements: list[str], neighbours: float) -> "Recipe":
+        model, architecture = config.model, find_architecture(config.model.name)
+        for key in sorted({key for other in ARCHITECTURES.values() for key in other.shape_keys}):
+            if key not in architecture.shape_keys and getattr(model, key) != ModelConfig.model_fields[key].default:
+                log.warning(
+                    "model.%s has no effect on %s, which takes its settings from model.options.", key, model.name
+                )
+        settings = architecture.options(model.options)
+        if architecture.shape_keys:
+            settings |= {key: getattr(model, key) for key in architecture.shape_keys} | {
+                "average_neighbours": neighbours
+            }
+        trained = (t for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name])
+        outputs = [target.name for target in trained if not target.from_energy]
+        return cls(model.name, elements, model.cutoff, config.dtype, settings, model.zbl, outputs)
+
+    def config_keys(self) -> dict[str, Any]:
+        """The keys of `model` that give this recipe."""
+        keys = self.architecture.shape_keys
+        options = {k: v for k, v in self.settings.items() if not keys or k not in (*keys, "average_neighbours")}
+        shape = {key: self.settings[key] for key in keys}
+        return {"name": self.name, "cutoff": self.cutoff, "zbl": self.zbl, "options": options} | shape
+
+    @property
+    def architecture(self) -> Architecture:
+        return find_architecture(self.name)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return {"float32": torch.float32, "float64": torch.float64}[self.dtype]
+
+    def build(self, seed: int = 0, blank: bool = False) -> Potential:
+        """A potential on the CPU, whose first weights depend on `seed` alone. A `blank` one needs stored weights."""
+        with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
+            torch.default_generator.manual_seed(seed)
+            network = self.architecture.build(self, blank)
+            repulsion = Zbl(self.elements, self.cutoff) if self.zbl else None
+            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs)
+
+    def load_weights(self, potential: Potential, weights: Mapping[str, Tensor]) -> None:
+        try:
+            potential.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(
+                f"The saved weights do not fit the model that {self.name} builds now. Use the version of its code that "
+                f"trained them. {' '.join(str(error).split())[:600]}"
+            ) from None
+
+    def batch_builder(self, device: torch.device) -> BatchBuilder:
+        targets = [target for target in TARGETS if target.from_energy or target.name in self.outputs]
+        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, device)
+
+
+def select_kernels(potential: Potential, mode: str) -> str:
+    """Once the weights are loaded and on their device. Returns what was chosen, for the log."""
+    if mode not in ("auto", "fused", "torch"):
+        raise InputError(f"kernels must be auto, fused or torch, not {mode!r}.")
+    if isinstance(network := potential.network, HasKernels):
+        return network.use_kernels(mode)
+    if mode == "fused":
+        raise InputError(
+            f"`kernels: fused` is set, but the model ({type(network).__name__}) has no fused kernels. Set it to auto."
+        )
+    return "the model's own"

@@ -1,0 +1,126 @@
+"""What `hvdtrain doctor` finds out."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from importlib import metadata
+
+import torch
+
+from hvdtrain import __version__
+from hvdtrain.distributed import engine
+from hvdtrain.distributed.devices import DeviceChoice
+from hvdtrain.distributed.failures import failing_together
+from hvdtrain.distributed.horovod_ranks import join_ranks
+from hvdtrain.distributed.launchers import without_launch
+from hvdtrain.reporting.console import table
+from hvdtrain.runtime.cores import usable_cores
+from hvdtrain.runtime.errors import ExplainedError
+
+_PROOF = "The allreduce gave the right sum on all"
+_PROOF_TIMEOUT = 300
+_GRADIENT_SIZE = 250_000
+
+
+def describe_machine() -> str:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ase", "e3nn", "numpy"))
+    compiler = shutil.which((os.environ.get("CC") or "cc").split()[0])
+    lines = [
+        f"hvdtrain {__version__}, Python {platform.python_version()}, torch {torch.__version__}, {versions}",
+        f"Horovod: {engine.horovod_problem() or _describe_horovod()}",
+        f"C compiler: {compiler or 'none, so the fused CPU kernels cannot be built'}",
+        f"CPU cores: {len(usable_cores())} ({platform.machine()})",
+        f"GPUs that torch can use: {torch.cuda.device_count()}",
+    ]
+    return "\n".join(lines + _describe_gpus())
+
+
+def _describe_gpus() -> list[str]:
+    """From nvidia-smi, because asking torch would create a context on every GPU."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    try:
+        gpus = _nvidia_smi("--query-gpu=index,uuid,name,memory.used,memory.total")
+        users = [uuid for (uuid,) in _nvidia_smi("--query-compute-apps=gpu_uuid")]
+        rows = [
+            [
+                index,
+                name,
+                f"{used} of {total} MiB",
+                f"busy ({users.count(uuid)} processes)" if uuid in users else "free",
+            ]
+            for index, uuid, name, used, total in gpus
+        ]
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        return [f"nvidia-smi gave no list of GPUs: {error}"]
+    lines = [table([["GPU", "name", "memory used", "state"], *rows])]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        lines.append(f"CUDA_VISIBLE_DEVICES is {visible}. The ids in `device:` count from 0 within that list.")
+    return lines
+
+
+def _nvidia_smi(query: str) -> list[list[str]]:
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    return [line.split(", ") for line in output.splitlines()]
+
+
+def _describe_horovod() -> str:
+    hvd = engine.import_horovod()
+    parts = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+    return f"{metadata.version('horovod')} with {', '.join(name for name, built in parts.items() if built)}"
+
+
+def try_collective(device: DeviceChoice, interface: str | None) -> str:
+    """Sum a gradient as training does. Returns a table with a row for each rank."""
+    with failing_together():
+        ranks = join_ranks(device, interface=interface)
+    weights = torch.nn.Parameter(torch.zeros(_GRADIENT_SIZE, device=ranks.device))
+    optimizer = torch.optim.SGD([weights])
+    ranks.distribute(optimizer)
+    times = []
+    for _ in range(5):
+        weights.grad = torch.full_like(weights, ranks.rank + 1)
+        started = time.perf_counter()
+        ranks.reduce_gradients(optimizer)
+        right = bool((weights.grad == sum(range(ranks.size + 1))).all())
+        times.append(time.perf_counter() - started)
+    row = [
+        ranks.rank,
+        socket.gethostname(),
+        str(ranks.device),
+        torch.get_num_threads(),
+        f"{1000 * min(times):.1f} ms",
+    ]
+    rows = table([["rank", "host", "device", "threads", "allreduce of 1 MB"], *ranks.gather(row)])
+    if not all(ranks.gather(right)):
+        raise ExplainedError("The allreduce gave a wrong sum. Run `hvdtrain install-horovod --rebuild`.")
+    return f"{rows}\n{_PROOF} {ranks.size} ranks."
+
+
+def prove_two_ranks() -> str:
+    """Run the doctor under Horovod's own launcher, on the CPU, and return its verdict."""
+    if problem := engine.horovod_problem():
+        raise ExplainedError(f"{problem}, so only one process can train. Run `hvdtrain install-horovod`.")
+    launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]
+    try:
+        result = subprocess.run(
+            [*launcher, sys.executable, "-m", "hvdtrain", "doctor"],
+            env=without_launch() | {"CUDA_VISIBLE_DEVICES": ""},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=_PROOF_TIMEOUT,
+        )
+        output = result.stdout
+    except subprocess.TimeoutExpired:
+        output = f"There was no answer within {_PROOF_TIMEOUT} s."
+    if _PROOF not in output:
+        raise ExplainedError(
+            f"A two-rank allreduce failed:\n{output[-3000:]}\nTry `hvdtrain install-horovod --rebuild`."
+        )
+    return "Horovod works: a two-rank allreduce gave the right sum."

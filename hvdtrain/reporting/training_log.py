@@ -1,0 +1,85 @@
+"""What is printed while a run trains."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hvdtrain.reporting.console import error_summary
+from hvdtrain.reporting.data_summary import log_dataset
+from hvdtrain.runtime.progress import Progress
+from hvdtrain.training.observers import Observer, RunStart
+from hvdtrain.training.state import Position
+
+log = logging.getLogger(__name__)
+
+_DOMINANT_SHARE = 0.35
+_ADVICE = {
+    "data": (
+        "waiting for batches. Give each rank more CPU cores (--cpus-per-task), or put data.cache on a faster file "
+        "system."
+    ),
+    "waiting": (
+        "waiting for other ranks. Raise training.batch_size or use fewer ranks (`hvdtrain check --ranks N` shows the "
+        "balance), and between nodes check cluster.interface."
+    ),
+}
+
+
+class TrainingLog(Observer):
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+        self._advised = False
+
+    def started(self, run: RunStart) -> None:
+        self._run, position, weights = run, run.state.position, run.state.weights.flat
+        log_dataset(run.dataset, run.config)
+        log.info(
+            "Model: %s with %s parameters in %s. Kernels: %s. Processes: %d on %s, threads each: %d.",
+            run.state.recipe.name,
+            f"{weights.numel():,}",
+            run.config.dtype,
+            " and ".join(dict.fromkeys(run.kernels)),
+            len(run.kernels),
+            weights.device.type,
+            torch.get_num_threads(),
+        )
+        if run.resumed:
+            log.info("Resuming after step %d, in epoch %d.", position.step, position.epoch + 1)
+
+    def stepped(self, position: Position) -> None:
+        if self._progress is None:
+            title = f"Epoch {position.epoch + 1}/{self._run.config.training.epochs}"
+            self._progress = Progress(title, self._run.steps_per_epoch, len(self._run.kernels), position.batch - 1)
+        self._progress.advance()
+
+    def recorded(self, records: Sequence[dict[str, Any]], best: bool) -> None:
+        self.close()
+        first, last = records[0], records[-1]
+        if first["split"] == "test":
+            for record in records:
+                log.info("Test RMSE on %s: %s", record["file"], error_summary(record) or "no labels")
+            return
+        if first["epoch"] > 1 and not self._advised and (tip := advice(first["timing"])):  # the first epoch warms up
+            log.warning("%s", tip)
+            self._advised = True
+        log.info(
+            "Epoch %d/%d  %s RMSE: %s  (%.1f s)%s",
+            last["epoch"],
+            self._run.config.training.epochs,
+            last["split"],
+            error_summary(last) or "not finite",
+            sum(record["seconds"] for record in records),
+            "  best" if best else "",
+        )
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
+
+
+def advice(timing: dict[str, float]) -> str | None:
+    name = max(_ADVICE, key=timing.__getitem__)
+    return f"{timing[name]:.0%} of the time is spent {_ADVICE[name]}" if timing[name] > _DOMINANT_SHARE else None

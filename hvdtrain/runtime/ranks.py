@@ -1,0 +1,73 @@
+"""How work is shared between processes, and what that comes to for one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch_runstats import RunningStats
+
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    """The processes of a job, as one of them sees them. All make the same calls in the same order, except `share`."""
+
+    rank: int
+    size: int
+    is_writer: bool  # the one process that writes files and prints
+    device: torch.device
+
+    def share(self, costs: np.ndarray) -> np.ndarray:
+        """The positions, ascending, of the items that this process handles, so that all get about equal costs."""
+
+    def gather(self, value: T, time_limit: bool = False) -> list[T]:
+        """A JSON value from every process, in order. With `time_limit`, a late process counts as frozen."""
+
+    def broadcast(self, state: T) -> T:
+        """The writer's nested tensors and plain values. What it has on a GPU arrives on this process's own."""
+
+    def broadcast_state(self, *objects: Any) -> None:
+        """Give objects with a `state_dict` the writer's state."""
+
+    def distribute(self, *objects: Any) -> None:
+        """`broadcast_state`. From then on, optimizers sum their gradients and batch normalisation spans the ranks."""
+
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
+        """Sum the gradients over the processes, and return the sums of `flags`."""
+
+    def merge_stats(self, stats: RunningStats) -> RunningStats:
+        """The statistics over the samples of all processes."""
+
+
+class SingleProcess(Ranks):
+    rank, size, is_writer = 0, 1, True
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def share(self, costs: np.ndarray) -> np.ndarray:
+        return np.arange(len(costs))
+
+    def gather(self, value: T, time_limit: bool = False) -> list[T]:
+        return [value]
+
+    def broadcast(self, state: T) -> T:
+        return state
+
+    def broadcast_state(self, *objects: Any) -> None:
+        pass
+
+    def distribute(self, *objects: Any) -> None:
+        pass
+
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
+        return list(flags)
+
+    def merge_stats(self, stats: RunningStats) -> RunningStats:
+        return stats
+
+
+def on_writer(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Do `work` once, and give every process its result, which must be a JSON value."""
+    return ranks.gather([work()] if ranks.is_writer else [])[0][0]

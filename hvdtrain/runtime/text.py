@@ -1,0 +1,30 @@
+"""The one way in which users' bytes become text: pass `encoding=USER_TEXT` to `open` or `bytes.decode`.
+
+It is the web's rule. Text is UTF-8 unless a byte order mark says UTF-16, and a byte that does not fit becomes
+U+FFFD, which does no harm in a comment.
+"""
+
+import codecs
+
+import webencodings
+
+USER_TEXT = "hvdtrain_user_text"
+
+
+class _Decoder(codecs.IncrementalDecoder):
+    def __init__(self, errors: str = "replace") -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._decoder = webencodings.IncrementalDecoder("utf-8")
+
+    def decode(self, input: bytes, final: bool = False) -> str:  # type: ignore[override]
+        return self._decoder.decode(bytes(input), final)
+
+
+def _decode(content: bytes, errors: str = "replace") -> tuple[str, int]:
+    return _Decoder().decode(content, final=True), len(content)
+
+
+_CODEC = codecs.CodecInfo(codecs.utf_8_encode, _decode, incrementaldecoder=_Decoder, name=USER_TEXT)  # type: ignore[arg-type]
+codecs.register({USER_TEXT: _CODEC}.get)

@@ -1,0 +1,45 @@
+"""Checkpoints of earlier releases, brought up to date a version at a time.
+
+A migration spells out the old layout and the old values, and imports none, since today's may change.
+When a new config key's default changes what a run does, a migration gives `defaults` the value that does not.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.runtime.formats import Format
+
+_DEFAULTS_1: dict[str, dict[str, Any]] = {
+    "": {"seed": 0, "dtype": "float32", "device": "auto"},
+    "data.": {"validation": 0.1},
+    "model.": {"name": "nequip", "cutoff": 5.0, "layers": 4, "l_max": 2, "features": 32, "parity": False}
+    | {"radial_hidden": [64, 64], "radial_basis": 8, "kernels": "auto", "zbl": False},
+    "loss.": {"energy": 1.0, "forces": 1.0, "stress": 0.0, "kind": "mse", "huber_delta": 0.01},
+    "optimizer.": {"name": "adam", "lr": 0.03, "weight_decay": 0.0},
+    "schedule.": {"name": "cosine", "warmup_steps": 20, "floor": 0.001, "factor": 0.5, "patience": 10},
+    "training.": {"batch_size": 10, "epochs": 100, "patience": None, "ema_decay": 0.99, "clip_norm": 0.05}
+    | {"checkpoint_every": "10m", "keep_checkpoints": 3},
+    "second_stage.": {"start": None},
+    "cluster.": {"timeout": "10m", "time_margin": "2m"},
+}
+_MACE_DEFAULTS_1 = {"model.layers": 2, "model.l_max": 1, "model.radial_hidden": [64, 64, 64]}
+
+
+def _from_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 records the defaults, and keeps the running errors as sums."""
+    defaults = {section + key: value for section, keys in _DEFAULTS_1.items() for key, value in keys.items()}
+    defaults |= _MACE_DEFAULTS_1 if state["recipe"]["name"] == "mace" else {}
+
+    # Rows: frames, energy, stress, then forces by element. Columns: absolute, square, penalty, not finite.
+    means, counts = (tensor.numpy() for tensor in state["metrics"])
+    sums = np.zeros((3 + len(state["recipe"]["elements"]), 4))
+    sums[: len(counts)] = np.column_stack(
+        [counts[:, 0], np.where(means[:, 3:] > 0, np.nan, means[:, :3] * counts[:, :3])]
+    )
+    totals = {"frames": sums[:1, 0], "energy": sums[1:2], "stress": sums[2:3], "forces": sums[3:].sum(0, keepdims=True)}
+    metrics = {"all": totals, "elements": {"forces": sums[3:]}}
+    return state | {"defaults": defaults, "metrics": metrics, "recipe": state["recipe"] | {"outputs": []}}
+
+
+CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1,))

@@ -1,0 +1,120 @@
+"""A whole run, from its config to its run folder."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.config.schema import Config
+from hvdtrain.config.values import seconds
+from hvdtrain.data.dataset import load_dataset
+from hvdtrain.distributed.failures import describe
+from hvdtrain.models.recipe import select_kernels
+from hvdtrain.runtime.errors import ExplainedError, Interruption
+from hvdtrain.runtime.files import user_path
+from hvdtrain.runtime.ranks import Ranks, on_writer
+from hvdtrain.training.allocator import keep_freed_memory
+from hvdtrain.training.loop import Loop
+from hvdtrain.training.observers import Observer, RunStart
+from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.run_writer import RunWriter
+from hvdtrain.training.starting_point import StartingPoint
+from hvdtrain.training.state import Position, is_out_of_memory
+from hvdtrain.training.stopping import StopRequests, catching_signals, slurm_time_left
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended. The first four fields are those of status.json."""
+
+    state: str
+    epoch: int
+    step: int
+    reason: str
+    model: Path
+
+
+class Run:
+    def __init__(self, config: Config, ranks: Ranks, observers: Sequence[Observer] = ()) -> None:
+        self.config, self._ranks, self._observers = config, ranks, observers
+        self._writer = RunWriter(RunFolder(user_path(config.output)), ranks)
+
+    def train(self) -> Outcome:
+        """Train, or resume, until the run is finished or is asked to stop."""
+        with catching_signals(), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._writer.release)
+            for observer in self._observers:
+                cleanup.callback(observer.close)
+            keep_freed_memory()
+            return self._train(self._stop_requests())
+
+    def _train(self, stops: StopRequests) -> Outcome:
+        ranks, writer = self._ranks, self._writer
+        checkpoint = writer.newest_checkpoint()
+        start = StartingPoint(self.config, checkpoint)
+        self.config = config = start.config
+        self._first = Position(**checkpoint["position"]) if checkpoint else Position()
+        try:
+            dataset = load_dataset(config, ranks, stops.interrupt_if_urgent)
+        except Interruption as stop:  # a finished run stays finished
+            return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
+        state = start.state(dataset, ranks)
+        loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
+        position = state.position
+        if position.finished and (reason := loop.reason_to_finish()):
+            log.info("The run in %s is already finished: %s. Nothing to do.", writer.folder.path, reason)
+            writer.write_model(loop.best_model(), replace=False)
+            return self._end("finished", position, reason)
+
+        position.finished = False
+        kernels = ranks.gather(select_kernels(state.model, config.model.kernels))
+        if not checkpoint:
+            writer.create()
+        try:
+            writer.write_config(config)
+            writer.write_status("running", position.epoch, position.step)
+            if checkpoint:
+                writer.rewind(checkpoint)
+                writer.write_model(loop.best_model())
+            begun = RunStart(
+                config, writer.folder.path, dataset, state, kernels, loop.steps_per_epoch, bool(checkpoint)
+            )
+            for observer in self._observers:
+                observer.started(begun)
+            loop.run()
+        except Interruption as stop:
+            return self._end("stopped", position, str(stop))
+        except BaseException as error:
+            raise self._failure(error, position) from error.__cause__
+        return self._end("finished", position, str(loop.reason_to_finish()))
+
+    def _stop_requests(self) -> StopRequests:
+        max_time, left = self.config.training.max_time, on_writer(self._ranks, slurm_time_left)
+        if left is not None:
+            left -= min(seconds(self.config.cluster.time_margin), left / 2)
+        return StopRequests(self._writer.stop_requested, seconds(max_time) if max_time else None, left)
+
+    def _failure(self, error: BaseException, position: Position) -> BaseException:
+        if is_out_of_memory(error):
+            limit = self.config.training.max_edges
+            error = ExplainedError(
+                f"Out of memory on {self._ranks.device} after step {position.step}. {'Lower' if limit else 'Set'} "
+                f"training.max_edges (now {limit or 'null'}), which does not change the result, and run the "
+                "same command to resume."
+            )
+        with contextlib.suppress(ExplainedError):  # a full disk may be the very failure
+            self._writer.write_status("failed", position.epoch, position.step, describe(error))
+        return error
+
+    def _end(self, state: str, position: Position, reason: str) -> Outcome:
+        epoch, step = position.epoch, position.step
+        self._writer.write_last_status(state, epoch, step, reason, progressed=step > self._first.step)
+        if state == "stopped":
+            log.info("Stopped after step %d (%s). The same command resumes.", step, reason)
+        else:
+            log.info("Finished: %s. The model is %s", reason, self._writer.model)
+        self._ranks.gather(None)  # no rank returns before the files are whole
+        return Outcome(state, epoch, step, reason, self._writer.model)

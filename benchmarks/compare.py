@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import epochs, projection, step_time
+from benchmarks import epochs, step_time
 from benchmarks.common import MACE_PYTHON, MODELS
+
+FRAMES_PER_RANK = 8
 
 
 def steps(names: list[str], device: str) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def measure_step(device: str) -> dict[str, Any]:
 
 
 def measure_scaling(device: str) -> dict[str, list[float]]:
-    config = epochs.model_m("mptrj", 2 * projection.FRAMES_PER_RANK, 1, device)
+    config = epochs.model_m("mptrj", 2 * FRAMES_PER_RANK, 1, device)
     turns = [[epochs.hvdtrain_epoch(ranks, config).seconds for ranks in (1, 2)] for _ in range(3)]
     return {"one": [one for one, _ in turns], "two": [two for _, two in turns]}
 
@@ -69,7 +71,7 @@ def comparisons(results: dict[str, Any]) -> Iterator[tuple[str, float, float, st
         yield "Epoch of MACE, against mace_run_train", *mace, "s"
 
 
-def report(results: dict[str, Any], projected: dict[str, list[float]]) -> Iterator[str]:
+def report(results: dict[str, Any]) -> Iterator[str]:
     yield "| Measure | hvdtrain | Other | Ratio |\n|---|--:|--:|--:|"
     for name, ours, theirs, unit in comparisons(results):
         yield f"| {name} | {ours:,.1f} {unit} | {theirs:,.1f} {unit} | {theirs / ours:.2f}× |"
@@ -81,30 +83,17 @@ def report(results: dict[str, Any], projected: dict[str, list[float]]) -> Iterat
     if shares := results.get("overhead"):
         parts = ", ".join(f"{name} {shares[name]:.1%}" for name in ("data", "waiting", "update"))
         yield f"\nOutside forward and backward, M on 3BPA, 2 ranks: {1 - shares['compute']:.1%} ({parts})."
-    if projected:
-        yield f"\n| Projected efficiency | {' | '.join(map(str, projection.RANK_COUNTS))} |"
-        yield "|---" + "|--:" * len(projection.RANK_COUNTS) + "|"
-        yield from (f"| {name} | {' | '.join(f'{v:.0%}' for v in values)} |" for name, values in projected.items())
 
 
-def plot(results: dict[str, Any], projected: dict[str, list[float]], path: Path) -> None:
+def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    bars, curves = figure.subplots(1, 2)
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    bars = figure.subplots()
     rows = list(comparisons(results))[::-1]
     bars.bar_label(bars.barh([row[0] for row in rows], [row[2] / row[1] for row in rows]), fmt="%.1f×", padding=2)
-    bars.set(title="Measured", xlabel="other over hvdtrain (more is better)", xmargin=0.15)
+    bars.set(xlabel="other over hvdtrain (more is better)", xmargin=0.15)
     bars.tick_params(axis="y", labelsize=8)
-    for name, values in projected.items():
-        curves.plot(projection.RANK_COUNTS, values, "--", label=f"{name} (projection)")
-    if projected:
-        one, two = (statistics.median(results["scaling"][n]) for n in ("one", "two"))
-        curves.plot(2, one / two / 2, "ko", label="measured")
-        curves.set(xscale="log", xticks=projection.RANK_COUNTS, xticklabels=projection.RANK_COUNTS, ylim=(0, 1))
-        curves.set(title="Scaling at 8 frames per rank", xlabel="ranks", ylabel="efficiency")
-        curves.minorticks_off()
-        curves.legend()
     figure.savefig(path, dpi=90)
 
 
@@ -120,10 +109,9 @@ def main() -> None:
     for part in arguments.parts:
         results[part] = PARTS[part](arguments.device)
         saved.write_text(json.dumps(results, indent=2))
-    projected = projection.efficiencies(statistics.median(results["scaling"]["one"])) if "scaling" in results else {}
-    table = "\n".join(report(results, projected)) + "\n"
+    table = "\n".join(report(results)) + "\n"
     (arguments.output / "table.md").write_text(table)
-    plot(results, projected, arguments.output / "plot.png")
+    plot(results, arguments.output / "plot.png")
     print(table)
 
 

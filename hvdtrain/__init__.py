@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hvdtrain.runtime.imports import paused_collector
+
 __version__ = "0.1.0"
 __all__ = ["BalancedBatchSampler", "Calculator", "HorovodMixin", "InputError", "Trainer", "train"]
 
@@ -27,4 +29,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
-    return getattr(import_module(f"hvdtrain.{_HOMES[name]}"), name)
+    with paused_collector():
+        return getattr(import_module(f"hvdtrain.{_HOMES[name]}"), name)

@@ -19,6 +19,7 @@ def environment(tmp_path_factory):
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDTRAIN_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)

@@ -18,7 +18,10 @@ RANKS = 3
 def output(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixin")
     harness.python_job(
-        RANKS, "tests.programs.plain_trainer", folder, env={"HOROVOD_TIMELINE": str(folder / "timeline.json"), "OMP_NUM_THREADS": None}
+        RANKS,
+        "tests.programs.plain_trainer",
+        folder,
+        env={"HOROVOD_TIMELINE": str(folder / "timeline.json"), "OMP_NUM_THREADS": None},
     ).finish()
     return folder
 

@@ -1,7 +1,9 @@
 """The command line. Each command is a module with `add_arguments` and `run`, which imports what it needs."""
 
 import argparse
+import atexit
 import difflib
+import gc
 import io
 import os
 import sys
@@ -29,6 +31,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for Å in an ASCII locale
+    atexit.register(gc.freeze)  # or Python spends half a second on torch's objects before it exits
     words = list(sys.argv[1:] if argv is None else argv)
     command = _COMMANDS.get(words[0], train) if words else train
     parser = _main_parser() if command is train else argparse.ArgumentParser(f"hvdtrain {words.pop(0)}")

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with catching_signals():  # before the slow imports
-        from hvdtrain.jobs import train
+        from hvdtrain import train
 
         train(arguments.config, arguments.overrides)
     return 0

@@ -13,6 +13,7 @@ from hvdtrain.distributed.failures import describe
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.files import user_path
+from hvdtrain.runtime.imports import paused_collector
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.allocator import keep_freed_memory
 from hvdtrain.training.loop import Loop
@@ -61,7 +62,8 @@ class Run:
             dataset = load_dataset(config, ranks, stops.interrupt_if_urgent)
         except Interruption as stop:  # a finished run stays finished
             return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
-        state = start.state(dataset, ranks)
+        with paused_collector():  # the first optimizer imports torch's compiler
+            state = start.state(dataset, ranks)
         loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
         position = state.position
         if position.finished and (reason := loop.reason_to_finish()):

@@ -100,8 +100,8 @@ def test_mace_through_the_command_line_on_1_and_2_ranks(mace_python, sample_data
 def test_both_versions_of_e3nn_make_the_same_new_model_and_a_saved_one_needs_neither(
     mace_python, sample_data, tmp_path
 ):
-    """The signs of their coefficients differ."""
-    sections = {"model": {"l_max": 2, "layers": 3, "kernels": "torch"}, "training": {"epochs": 1}}
+    """Their coefficients differ in sign for paths such as 2 × 1 → 2, which need both parities."""
+    sections = {"model": {"l_max": 2, "layers": 4, "parity": True, "kernels": "torch"}, "training": {"epochs": 1}}
     here = hvdtrain.train(samples.config(sample_data, tmp_path / "here", **sections)).model
     code = (
         "import json, sys, hvdtrain\n"

@@ -36,3 +36,15 @@ peers: .venv-mace/ready
 		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 	.venv-mace/bin/pip install --quiet --no-warn-conflicts mace-torch==0.3.17
 	touch $@
+
+# docs/gpu.md explains these two. Neither needs `setup`.
+.PHONY: gpu-bundle gpu-check
+
+gpu-bundle:
+	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu-bundle-tools packaging
+	PYTHONPATH=build/gpu-bundle-tools $(PYTHON) -m gpu_check.bundle \
+		$(TARGET_PYTHON:%=--python %) $(TARGET_MACHINE:%=--machine %)
+
+gpu-check:
+	@$(PYTHON) -m gpu_check $(if $(PART),--part $(PART)) $(DEVICE:%=--device %) $(PART_SECONDS:%=--limit %) \
+		$(if $(OUT),--out "$(OUT)")

@@ -10,6 +10,8 @@ data:
   test: []                    # evaluated once, at the end
   keys: {}                    # only for unusual names, as in {energy: corrected_energy}
   units: {}                   # only if not eV and Å, as in {energy: kcal/mol, stress: GPa}
+  keep_unconverged: false     # true keeps steps whose SCF cycle did not converge
+  skip_unreadable: false      # true goes on without files that cannot be read
   reference_energies: null    # {H: -13.6, ...} or a file; else isolated atoms in train, or a fit
   cache: null                 # where prepared data is kept; all nodes must see it
 

@@ -7,7 +7,8 @@ import pytest
 from hvdtrain import InputError
 from hvdtrain.config.loading import as_yaml, load_config
 from hvdtrain.config.reference import key_tables
-from hvdtrain.config.values import seconds, unit_factor
+from hvdtrain.config.units import unit_factor
+from hvdtrain.config.values import seconds
 from hvdtrain.config.yaml_reader import read_yaml
 
 BASE = "output: run\ndata:\n  train: a.xyz\n"

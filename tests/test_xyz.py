@@ -103,7 +103,7 @@ THIN = 'Lattice="9 0 0 0 1e-4 0 0 0 1e-4" pbc="T T T"'
         (GOOD.replace("energy=", "weight=-1 energy="), "must not be negative"),
         (GOOD.replace(' pbc="F F F"', ' note="oops'), "never closed"),
         (GOOD.replace(":forces:R:3", ""), "7 columns, but Properties declares 4"),
-        (GOOD.replace("energy=", "energy_unit=Ha energy="), "data.units.energy"),
+        (GOOD.replace("energy=", "energy_unit=calories energy="), "data.units.energy"),
         (GOOD.replace("energy=", "x" * 17_000_000), "comment line is over"),
         (GOOD.replace("H 0 0 1", "H" + " " * 70_000 + "0 0 1"), "atom 1 is over"),
         ("# a comment\n" + GOOD, "should start with its number of atoms"),

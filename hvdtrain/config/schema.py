@@ -67,9 +67,11 @@ class UnitsConfig(Section):
     energy: values.EnergyUnit | None = None
     """Unit of energies and virials: eV (if null), meV, kcal/mol, kJ/mol, Hartree or Rydberg."""
     length: values.LengthUnit | None = None
-    """Unit of positions and cells: Angstrom (if null), Bohr, nm or pm. Forces are energy over length."""
+    """Unit of positions and cells: Angstrom (if null), Bohr, nm or pm."""
+    forces: values.ForceUnit | None = None
+    """Unit of forces, such as `Hartree/Bohr` beside positions in Å; null is energy over length."""
     stress: values.StressUnit | None = None
-    """GPa, MPa, Pa, kbar, bar or a form like eV/A^3; null is energy over length cubed. A leading minus,
+    """GPa, MPa, Pa, kbar, bar, atm or a form like eV/A^3; null is energy over length cubed. A leading minus,
     as in `-kbar`, reads files in which compression is positive."""
 
 
@@ -79,7 +81,7 @@ class ReadingConfig(Section):
     keys: KeysConfig = KeysConfig()
     units: UnitsConfig = UnitsConfig()
     type_map: list[values.Element] | None = None
-    """Elements of DeePMD's types 0, 1, ..., where `type_map.raw` is missing or names no elements."""
+    """The elements, in order, of files that only number their atom types: DeePMD's, MTP's and LAMMPS dumps."""
 
 
 class DataConfig(ReadingConfig):
@@ -92,9 +94,13 @@ class DataConfig(ReadingConfig):
     per_file: dict[str, ReadingConfig] = {}
     """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
     `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts."""
+    keep_unconverged: Switch = False
+    """Keeps the steps of DFT output whose SCF cycle did not converge. They are otherwise left out."""
+    skip_unreadable: Switch = False
+    """Goes on without files that cannot be read, and names each of them."""
     reference_energies: dict[str, float] | str | None = None
-    """Energy of each element in eV, a file of one-atom frames, or `fit`. Null takes training frames tagged
-    as isolated atoms. Elements without a value are fitted by least squares."""
+    """Energy in eV of each element, by symbol or atomic number; a file of one-atom frames; or `fit`. Null takes
+    training frames tagged as isolated atoms. Elements without a value are fitted by least squares."""
     cache: str | None = None
     """Folder for prepared data, visible to all nodes. Null is `data` in hvdtrain's cache folder."""
 
@@ -114,7 +120,10 @@ class DataConfig(ReadingConfig):
             return value
         if not isinstance(value, dict) or not all(map(_is_number, value.values())):
             raise ValueError("must be energies by element, as in {H: -13.6, O: -2043.9}, a file, or fit")
-        return {values.element(symbol): float(energy) for symbol, energy in value.items()}
+        energies = {values.element_or_number(key): float(energy) for key, energy in value.items()}
+        if len(energies) < len(value):
+            raise ValueError("must name each element once, by symbol or by atomic number")
+        return energies
 
 
 class ModelConfig(Section):

@@ -3,31 +3,13 @@
 import re
 from typing import Annotated, Any
 
-from ase import units as ase_units
-from ase.data import atomic_numbers
+from ase.data import atomic_numbers, chemical_symbols
 from pydantic import AfterValidator, BeforeValidator, Field
+
+from hvdtrain.config.units import unit_factor
 
 _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(sec|min|[smhd])\s*"
-
-_ENERGY = {
-    "eV": 1.0,
-    "meV": 1e-3,
-    "kcal/mol": ase_units.kcal / ase_units.mol,
-    "kJ/mol": ase_units.kJ / ase_units.mol,
-    "Hartree": ase_units.Hartree,
-    "Ha": ase_units.Hartree,
-    "Rydberg": ase_units.Rydberg,
-    "Ry": ase_units.Rydberg,
-}
-_LENGTH = {"Angstrom": 1.0, "Ang": 1.0, "A": 1.0, "Å": 1.0, "Bohr": ase_units.Bohr, "nm": 10.0, "pm": 0.01}
-_PRESSURE = {
-    "GPa": ase_units.GPa,
-    "MPa": ase_units.GPa / 1000,
-    "Pa": ase_units.Pascal,
-    "kbar": 1000 * ase_units.bar,
-    "bar": ase_units.bar,
-}
 
 
 def seconds(text: str) -> float:
@@ -38,21 +20,6 @@ def seconds(text: str) -> float:
     if len(text) < 40 and re.fullmatch(f"(?:{_DURATION_PART})+", text.lower()):
         return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_DURATION_PART, text.lower()))
     raise ValueError("must be a duration with its unit, such as 90s, 10m, 1h30m or 12:00:00")
-
-
-def unit_factor(quantity: str, name: str) -> float:
-    """What one of the unit `name` is in eV and Å. `quantity` is energy, length or stress."""
-    table = {"energy": _ENERGY, "length": _LENGTH, "stress": _PRESSURE}[quantity]
-    for known, factor in table.items():
-        if known.casefold() == name.strip().casefold():
-            return factor
-    if quantity != "stress":
-        raise ValueError(f"must be one of {', '.join(table)}")
-    if name.startswith("-"):
-        return -unit_factor("stress", name[1:])
-    if density := re.fullmatch(r"(.+)/(.+?)(?:\^3|\*\*3|3|³)", name):
-        return unit_factor("energy", density[1]) / unit_factor("length", density[2]) ** 3
-    raise ValueError(f"must be one of {', '.join(table)}, or of the form eV/A^3")
 
 
 def _unit(quantity: str) -> AfterValidator:
@@ -86,6 +53,12 @@ def element(symbol: Any) -> str:
     return symbol
 
 
+def element_or_number(key: Any) -> str:
+    """MACE's users key their reference energies by atomic number."""
+    number = int(key) if re.fullmatch("[0-9]{1,3}", str(key)) else 0
+    return chemical_symbols[number] if 0 < number < len(chemical_symbols) else element(key)
+
+
 def _switch(value: Any) -> Any:
     words = {"yes": True, "on": True, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
@@ -99,4 +72,5 @@ Paths = Annotated[list[str], BeforeValidator(paths)]
 Element = Annotated[str, BeforeValidator(element)]
 EnergyUnit = Annotated[str, _unit("energy")]
 LengthUnit = Annotated[str, _unit("length")]
+ForceUnit = Annotated[str, _unit("forces")]
 StressUnit = Annotated[str, _unit("stress")]

@@ -72,9 +72,8 @@ class BatchBuilder:
     def __call__(self, frames: FrameSet, factors: Mapping[str, float] | None = None, everything: bool = False) -> Batch:
         """`factors` multiply each target's weights in the loss. Stress costs extra, so it is left out of a batch
         without such a label, unless `everything` is wanted."""
-        store, index = frames.store, frames.store.index[frames.rows]
-        rows = store.atom_rows(frames.rows)
-        species, atoms = self._species[store.numbers[rows]], store.atoms[rows]
+        index, numbers, atoms = frames.store.read(frames.rows)
+        species = self._species[numbers]
         ends = np.cumsum(index["atoms"]).tolist()
         spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         positions = np.ascontiguousarray(atoms["position"])

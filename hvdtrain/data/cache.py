@@ -5,28 +5,28 @@ import json
 import logging
 import shutil
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hvdtrain import __version__
 from hvdtrain.config.schema import DataConfig, ReadingConfig
+from hvdtrain.data.checksums import share_is_whole
 from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
+from hvdtrain.data.publishing import publish
 from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, settings_for
-from hvdtrain.data.store import INDEX_ROW, STORE_VERSION, TABLES, Store, is_whole
+from hvdtrain.data.store import TABLES, Store
 from hvdtrain.runtime.errors import InputError, Interruption
-from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, flush_to_disk, user_path
+from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, user_path
 from hvdtrain.runtime.progress import Progress
-from hvdtrain.runtime.ranks import Ranks, on_writer
+from hvdtrain.runtime.ranks import Ranks, SingleProcess, on_writer
 from hvdtrain.targets import TARGETS
 
 log = logging.getLogger(__name__)
-
-_COPY_BYTES = INDEX_ROW.itemsize * 16_384
 
 
 class DataCache:
@@ -39,31 +39,36 @@ class DataCache:
 
     def open(self, patterns: Sequence[str]) -> Store:
         """The frames of these files. Every rank must call this."""
-        listing = on_writer(self._ranks, lambda: [(str(s.path), s.size) for s in find_sources(patterns)])
-        sources = [Source(Path(path), size) for path, size in listing]
-        names = [[member.name for member, _ in hash_blocks(source)] for source in sources if source.path.is_dir()]
+        sources, parsers = self._sources(patterns)
+        names = [[member.name for member in source.members] for source in sources if source.path.is_dir()]
         settings = [settings_for(source.path, self._data) for source in sources]
-        contents = self._digests(sources)
-        recipe = [
-            STORE_VERSION,
-            __version__,
-            repr(TARGETS),
-            self._cutoff,
-            contents,
-            names,
-            [s.model_dump() for s in settings],
-        ]
-        folder = self._root / _digest(recipe)[:32]
+        contents, data = self._digests(sources), self._data
+        choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, [s.model_dump() for s in settings]]
+        folder = self._root / _digest([parsers, contents, names, choices])[:32]
 
-        lock = FileLock(folder.with_suffix(".lock"))
-        try:
-            if build_directory := self._together(lambda: self._ranks.is_writer and self._claim(folder, lock))[0]:
-                self._build(Path(build_directory), folder, sources, settings)
-        finally:
-            lock.release()
-        if not is_whole(folder):
-            raise self._not_shared()
-        return Store(folder, [source.path for source in sources], _digest(contents))
+        if not self._is_whole(folder):
+            lock = FileLock(folder.with_suffix(".lock"))
+            try:
+                self._together(lambda: self._lock(lock) if self._ranks.is_writer else None)
+                if not self._is_whole(folder):  # another job may have built it meanwhile
+                    self._build(Path(on_writer(self._ranks, lambda: self._clear(folder))), folder, sources, settings)
+            finally:
+                lock.release()
+        return Store(folder, [source.path for source in sources], _digest(contents), data.keep_unconverged)
+
+    def _sources(self, patterns: Sequence[str]) -> tuple[list[Source], str]:
+        """As the writer sees them, with a digest of the code that will parse them."""
+
+        def look() -> Any:
+            found = find_sources(patterns)
+            listing = [(str(s.path), s.size, list(map(str, s.members)), s.packages) for s in found]
+            return listing, _parsers({package for source in found for package in source.packages})
+
+        listing, parsers = on_writer(self._ranks, look)
+        return [Source(Path(path), size, list(map(Path, files)), used) for path, size, files, used in listing], parsers
+
+    def _is_whole(self, folder: Path) -> bool:
+        return all(self._together(lambda: _can_see(folder) and share_is_whole(folder, self._ranks, self._heartbeat)))
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result of `work`. If one rank is interrupted, all are."""
@@ -90,27 +95,34 @@ class DataCache:
             by_source[blocks[place][0]].append(digest)
         return [_digest(by_source[number]) for number in range(len(sources))]
 
-    def _claim(self, folder: Path, lock: FileLock) -> str | None:
-        """A new folder to build in, or None if the store exists, perhaps thanks to another job."""
-        if is_whole(folder):
-            return None
-        try:
+    def _lock(self, lock: FileLock) -> None:
+        with self._writable():
             self._root.mkdir(parents=True, exist_ok=True)
             if not lock.acquire(wait=0):
                 log.info("Another job is preparing the same data. Waiting for it.")
                 while not lock.acquire(wait=1):
                     self._heartbeat()
-            if is_whole(folder):
-                return None
+
+    def _clear(self, folder: Path) -> str:
+        """Remove what is left of an earlier store or build, and return a new build directory."""
+        if folder.exists() and not share_is_whole(folder, SingleProcess(), lambda: None):
+            log.warning("The prepared data in %s is damaged, so it is prepared again.", folder)
+        elif folder.exists():  # the writer finds it whole, and another rank does not
+            raise self._not_shared()
+        with self._writable():
             for leftover in (folder, *self._root.glob(f"{folder.name}.*{PARTIAL_SUFFIX}")):
                 shutil.rmtree(leftover, ignore_errors=True)
-            build_directory = folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-            build_directory.mkdir()
+            (build_directory := folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")).mkdir()
+        return str(build_directory)
+
+    @contextmanager
+    def _writable(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise InputError(
                 f"Cannot write prepared data in {self._root}: {error.strerror}. Set data.cache to a writable folder."
             ) from None
-        return str(build_directory)
 
     def _build(self, build_directory: Path, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
         try:
@@ -121,8 +133,8 @@ class DataCache:
             with explained_write(build_directory):
                 parts = self._together(lambda: self._parse_share(build_directory, pieces, sources, settings))
             results = {place: result for part in parts for place, result in part}
-            _raise_first_error(pieces, results, sources)
-            on_writer(self._ranks, lambda: _publish(build_directory, folder, pieces, results, len(sources)))
+            unreadable = self._unreadable(pieces, results, sources)
+            on_writer(self._ranks, lambda: publish(build_directory, folder, pieces, results, len(sources), unreadable))
             _can_see(folder)
         finally:
             if self._ranks.is_writer:
@@ -149,12 +161,32 @@ class DataCache:
             for place in mine:
                 piece = pieces[place]
                 path = sources[piece.source].path
-                result = parse_piece(path, piece.span, settings[piece.source], self._cutoff, tables, count)
+                result = parse_piece(
+                    path, piece.span, settings[piece.source], self._cutoff, self._data.keep_unconverged, tables, count
+                )
                 results.append((place, result | {"part": part}))
-                if "error" in result:  # every earlier piece is still parsed by its rank, so frames can be counted
+                # Every earlier piece is still parsed by its rank, so frames can be counted.
+                if "error" in result and not self._data.skip_unreadable:
                     break
                 progress.advance(piece.size)
         return results
+
+    def _unreadable(self, pieces: list[Piece], results: dict[int, Any], sources: list[Source]) -> dict[int, str]:
+        """By file, what follows its name in a message. Unless such files are skipped, the first is raised."""
+        frames, problems = [0] * len(sources), dict[int, str]()
+        for place, piece in enumerate(pieces):
+            file = piece.source
+            frames[file] += results[place]["frames"]
+            if "error" in results[place]:
+                problems.setdefault(file, f", frame {frames[file]}: {results[place]['error']}")
+            elif not frames[file] and (place + 1 == len(pieces) or pieces[place + 1].source != file):
+                problems.setdefault(file, " is empty: it has no frame 0. Remove it from the config.")
+            if problems and not self._data.skip_unreadable:
+                cure = " `data.skip_unreadable: true` goes on without such files." if len(sources) > 1 else ""
+                raise InputError(f"{sources[file].path}{problems[file]}{cure}")
+        if len(problems) == len(sources):
+            raise InputError(f"No file can be read. {sources[0].path}{problems[0]}")
+        return problems
 
     def _not_shared(self) -> InputError:
         return InputError(f"Not every rank can see {self._root}. Set data.cache to a folder that all nodes share.")
@@ -164,57 +196,16 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def _parsers(packages: set[str]) -> str:
+    """Stands for all that decides a store apart from its files: our own source, and other parsers' versions."""
+    here = Path(__file__).parent
+    ours = [path.read_bytes().hex() for path in (*sorted(here.rglob("*.py")), here.parent / "config/units.py")]
+    theirs = [[found.version for found in metadata.distributions(name=name)] for name in sorted({"vesin", *packages})]
+    return _digest([ours, theirs, repr(TARGETS)])
+
+
 def _can_see(path: Path) -> bool:
     try:
         return path in path.parent.iterdir()  # listing makes NFS forget that the name was absent
     except OSError:
         return False
-
-
-def _raise_first_error(pieces: list[Piece], results: dict[int, dict[str, Any]], sources: list[Source]) -> None:
-    frames: Counter[int] = Counter()
-    for place, piece in enumerate(pieces):
-        frames[piece.source] += results[place]["frames"]
-        if "error" in results[place]:
-            raise InputError(f"{sources[piece.source].path}, frame {frames[piece.source]}: {results[place]['error']}")
-    for number, source in enumerate(sources):
-        if not frames[number]:
-            raise InputError(f"{source.path} is empty: it has no frame 0. Remove it from the config.")
-
-
-def _publish(
-    build_directory: Path, folder: Path, pieces: list[Piece], results: dict[int, dict[str, Any]], files: int
-) -> None:
-    """Join the ranks' parts in input order, so that the store is the same whoever parsed what."""
-    frames = [0] * files
-    notes: list[dict[str, Counter[str]]] = [defaultdict(Counter) for _ in range(files)]
-    config_types: dict[str, int] = {}
-    atoms = 0
-    finished = build_directory / "store"
-    with explained_write(folder), ExitStack() as stack:
-        finished.mkdir()
-        tables = {name: stack.enter_context((finished / f"{name}.bin").open("wb")) for name in TABLES}
-        for place, piece in enumerate(pieces):
-            result = results[place]
-            frames[piece.source] += result["frames"]
-            for topic, counts in result["notes"].items():
-                notes[piece.source][topic].update(counts)
-            renumbered = np.array([config_types.setdefault(n, len(config_types)) for n in result["config_types"]])
-            for name, (start, end) in result["spans"].items():
-                with (build_directory / f"{result['part']}.{name}").open("rb") as part:
-                    part.seek(start)
-                    for offset in range(start, end, _COPY_BYTES):
-                        block = bytearray(part.read(min(_COPY_BYTES, end - offset)))
-                        if name == "index":
-                            rows = np.frombuffer(block, dtype=INDEX_ROW)
-                            rows["config_type"] = renumbered[rows["config_type"]]
-                            rows["first_atom"] = atoms + np.cumsum(rows["atoms"]) - rows["atoms"]
-                            atoms += int(rows["atoms"].sum())
-                        tables[name].write(block)
-        stack.close()
-        sizes = {"index": sum(frames), "numbers": atoms, "atoms": atoms}
-        about = {"rows": sizes, "frames": frames, "config_types": list(config_types), "notes": notes}
-        (finished / "about.json").write_text(json.dumps(about))
-        for path in (*finished.iterdir(), finished):
-            flush_to_disk(path)
-        finished.rename(folder)

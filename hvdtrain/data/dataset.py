@@ -50,6 +50,11 @@ def load_dataset(config: Config, ranks: Ranks, heartbeat: Callable[[], None] = l
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train = cache.open(data.train).frames()
     if not len(train):
+        if not len(train.store.usable()):
+            raise InputError(
+                f"No SCF cycle converged in {train.store.paths[0]} or any other file of data.train. Repeat those "
+                "calculations, or set data.keep_unconverged: true."
+            )
         raise InputError("data.train holds only isolated atoms. Add the frames to train on.")
     if isinstance(data.validation, list):
         validation = cache.open(data.validation).frames()
@@ -59,13 +64,13 @@ def load_dataset(config: Config, ranks: Ranks, heartbeat: Callable[[], None] = l
 
     given, source = data.reference_energies, "the config"
     if given is None:
-        isolated = FrameSet(train.store, np.flatnonzero(train.store.index["isolated"]))
+        isolated = (usable := train.store.usable())[usable.column("isolated")]
         given, source = reference_energies.from_isolated_atoms(isolated), "isolated atoms in data.train"
     elif given == "fit":
         given = {}
     elif isinstance(given, str):
         store, source = cache.open([given]), given
-        given = reference_energies.from_isolated_atoms(FrameSet(store, np.arange(len(store.index))))
+        given = reference_energies.from_isolated_atoms(store.usable())
 
     def examine() -> dict:
         require_named_keys([train.store, validation.store, test.store], data)

@@ -1,7 +1,7 @@
 """What is legal in the data but probably not meant."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -11,8 +11,10 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset, Statistics
+from hvdtrain.data.labels import ELECTRONIC_STATE
 from hvdtrain.data.sources import matches
 from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.runtime.text import counted
 from hvdtrain.targets import FORCES, STRESS
 
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
@@ -25,6 +27,7 @@ _CLOSE_PAIR = 0.5  # Å
 _LARGE_FORCE = 100.0  # eV/Å
 _ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
 _MOST_FILES_NAMED = 3
+_MOST_NAMED = 10
 
 
 def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
@@ -52,7 +55,10 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
 def about_files(stores: Sequence[Store]) -> Iterator[str]:
     """A few of each kind, so that a common one cannot hide the others."""
     by_kind = defaultdict(list)
+    yield from _about_electronic_states(stores)
     for store in stores:
+        yield from (f"Left out: {path}{problem}" for path, problem in store.unreadable.items())
+        yield from _about_unconverged(store)
         for path, warning in _about_each_file(store.frames()):
             by_kind[re.sub(r"[\d.,+e]", "", warning)].append(f"{path}: {warning}")
     for warnings in by_kind.values():
@@ -84,6 +90,34 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
         limit = max(_ENERGY_OUTLIER, 10 * float(np.median(deviations)))
         found["an energy far from the others'"] = labelled.rows[deviations > limit]
     return {problem: rows for problem, rows in found.items() if len(rows)}
+
+
+def _about_unconverged(store: Store) -> Iterator[str]:
+    if len(frames := FrameSet(store, np.flatnonzero(store.index["unconverged"]))):
+        fate = "kept, as data.keep_unconverged is set" if store.keeps_unconverged else "left out"
+        places = [
+            f"{path}, frame {_first_few((own.rows - store.file_starts[store.file_of(own.rows)]).tolist(), ', ')}"
+            for path, own in frames.by_file()
+        ]
+        cure = "" if store.keeps_unconverged else " `data.keep_unconverged: true` keeps such frames."
+        count = counted(len(frames), "frame")
+        yield f"The SCF cycle did not converge in {count}, {fate}: {_first_few(places, '; ')}.{cure}"
+
+
+def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
+    for name in ELECTRONIC_STATE:
+        counts = sum((Counter(notes[name]) for store in stores for notes in store.notes), Counter[str]())
+        if len(counts) > 1:
+            values = _first_few([f"{value} in {count:,}" for value, count in counts.most_common()], ", ")
+            yield (
+                f"The frames differ in {name} ({values}). The model sees only the atoms, so it cannot tell two states "
+                "of one structure apart. Train a model for each, unless the atoms decide the state."
+            )
+
+
+def _first_few(items: Sequence[object], joint: str) -> str:
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return joint.join(map(str, items[:_MOST_NAMED])) + more
 
 
 def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:

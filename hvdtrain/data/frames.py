@@ -17,7 +17,11 @@ class FrameError(Exception):
 
 @dataclass(slots=True)
 class RawFrame:
-    """What every reader yields: the file's own keys and units, with nothing checked."""
+    """What every reader yields: the file's own keys and units, with nothing checked.
+
+    Units that the file states go in `values`, as `energy_unit`, `length_unit`, `forces_unit` and `stress_unit`. So do
+    `total_charge` and `spin_multiplicity`.
+    """
 
     numbers: np.ndarray
     positions: np.ndarray
@@ -25,9 +29,10 @@ class RawFrame:
     pbc: np.ndarray  # (3,)
     values: dict[str, Any] = field(default_factory=dict)  # per frame; numbers may still be text
     arrays: dict[str, Any] = field(default_factory=dict)  # per atom
-    standard: bool = False  # the format fixes keys and units, so the config's do not apply
+    standard: bool = False  # the format fixes the keys, and the reader gives eV, Å and ASE's sign of stress
     conventions: Mapping[str, tuple[str, ...]] | None = None  # by label, more lower-case keys that the format uses
     units_unknown: bool = False  # the format is as often in other units as in eV
+    unconverged: bool = False  # its SCF cycle did not converge
     remark: str | None = None  # completes "These frames ..."
 
 
@@ -43,6 +48,7 @@ class Frame:
     labels: dict[str, Any]  # by target, of those that the frame has
     weights: list[float]  # one for each of TARGETS
     config_type: str
+    unconverged: bool
 
     @property
     def is_isolated_atom(self) -> bool:

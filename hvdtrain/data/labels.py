@@ -1,14 +1,14 @@
 """From a reader's raw frame to labels in eV and Å: keys, units, virials and validation, for all formats."""
 
-import math
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.config.values import unit_factor
+from hvdtrain.config.schema import ReadingConfig, UnitsConfig
+from hvdtrain.data.file_units import UNIT_KEYS, FileUnits, file_units
 from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.targets import STRESS, TARGETS, Target, with_prefixes
@@ -18,57 +18,63 @@ CONVENTIONAL_KEYS = {target.name: target.keys for target in TARGETS} | {
     "weight": ("weight", "config_weight"),
 }
 _PER_ATOM = {target.name for target in TARGETS if target.per_atom}
-_OTHER_KEYS = {f"{target.name}_weight": (f"config_{target.name}_weight",) for target in TARGETS} | {
+_OTHER_KEYS: dict[str, tuple[str, ...]] = {
+    f"{target.name}_weight": (f"config_{target.name}_weight",) for target in TARGETS
+} | {
     "config_type": ("config_type",),
     "virial_weight": ("config_virials_weight",),
-    "energy_unit": ("energy_unit",),
-    "length_unit": ("length_unit",),
-    "stress_unit": ("stress_unit",),
 }
+# A model that sees only the atoms cannot tell frames apart that differ in these.
+ELECTRONIC_STATE = {
+    "total charge": ("charge", "total_charge", "tot_charge", "net_charge"),
+    "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity"),
+}
+_OTHER_KEYS |= ELECTRONIC_STATE | {f"{quantity}_unit": keys for quantity, keys in UNIT_KEYS.items()}
+_MOST_STATES = 20
 _VOIGT, _VOIGT_TRANSPOSED = [0, 4, 8, 5, 2, 1], [0, 4, 8, 7, 6, 3]
 _GPUMD_MISSING_VIRIAL = -1e6
 _LARGEST_COORDINATE = 1e8
 _ATOMIC_NUMBERS = frozenset(range(1, 119))
 _PLAIN_DECIMAL = re.compile(r"-?[0-9]{1,20}\.[0-9]*")
 _UNKNOWN_UNITS = (
-    "state no unit and are read as eV, but MD17 and rMD17 are in kcal/mol; set data.units.energy to the right one"
+    "state no unit and are read as eV, but such files are often in others (MD17 and rMD17 in kcal/mol); set "
+    "data.units.energy to the right one"
 )
 
 
 class Labeller:
     """Interprets the frames of one file, and counts in `notes` what it found and took."""
 
-    def __init__(self, settings: ReadingConfig) -> None:
-        self._settings = settings
-        units = settings.units
-        energy, length = unit_factor("energy", units.energy or "eV"), unit_factor("length", units.length or "A")
-        self._factors = {t.name: energy**t.energy_power / length**-t.length_power for t in TARGETS} | {"length": length}
-        if units.stress:
-            self._factors["stress"] = unit_factor("stress", units.stress)
+    def __init__(self, settings: ReadingConfig, keep_unconverged: bool = False) -> None:
+        self._settings, self._keep_unconverged = settings, keep_unconverged
         # Frames mostly repeat one set of keys, so matching is done once per set.
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
-        self._remarks: Counter[str] = Counter()
+        self._units: dict[tuple, FileUnits] = {}
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("remarks", "units", *ELECTRONIC_STATE)}
+        self._remarks = self._counts["remarks"]
 
     def notes(self) -> dict[str, Counter[str]]:
-        """Frame counts: of the keys `present`, of those taken for each label, and of `remarks`."""
+        """Frame counts: of the keys `present`, of those taken for each label, of `remarks`, of the `units`
+        that the file states, and of each charge and spin."""
         notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
         for signature, count in self._uses.items():
             notes["present"].update(dict.fromkeys((*signature[0], *signature[1]), count))
             for label in CONVENTIONAL_KEYS.keys() & self._matches[signature]:
                 notes[label][self._matches[signature][label][0]] += count
-        return notes | {"remarks": self._remarks}
+        return notes | self._counts
 
     def interpret(self, raw: RawFrame) -> Frame:
+        if left_out := raw.unconverged and not self._keep_unconverged:  # its labels may well be NaN
+            raw.values, raw.arrays = {}, {}
         signature = (tuple(raw.values), tuple(raw.arrays), raw.standard)
         if (keys := self._matches.get(signature)) is None:
             keys = self._matches[signature] = self._match(raw)
         self._uses[signature] += 1
-        factors = dict.fromkeys(self._factors, 1.0) if raw.standard else self._factors
-        self._check_declared_units(raw, keys, factors)
+        factors = self._factors(raw, keys)
         if raw.remark:
             self._remarks[raw.remark] += 1
-        if raw.units_unknown and not self._settings.units.energy:
+        if raw.units_unknown and not (self._settings.units.energy or "energy_unit" in keys):
             self._remarks[_UNKNOWN_UNITS] += 1
 
         positions, cell = _geometry(raw, factors["length"])
@@ -86,7 +92,10 @@ class Labeller:
             if value is not None and weight and (volume or not target.needs_cell):
                 labels[target.name] = value
         config_type = str(raw.values[keys["config_type"][0]]) if "config_type" in keys else ""
-        return Frame(raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type)
+        frame = Frame(raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged)
+        if not (left_out or frame.is_isolated_atom):
+            self._note_electronic_state(raw, keys)
+        return frame
 
     def _match(self, raw: RawFrame) -> dict[str, list[str]]:
         matches = {}
@@ -108,20 +117,23 @@ class Labeller:
                 matches.pop(other, None)
         return matches
 
-    def _check_declared_units(self, raw: RawFrame, keys: dict[str, list[str]], factors: dict) -> None:
-        for quantity in ("energy", "length", "stress"):
-            if f"{quantity}_unit" not in keys or getattr(self._settings.units, quantity):
-                continue
-            declared = str(raw.values[keys[f"{quantity}_unit"][0]])
-            try:
-                agrees = math.isclose(unit_factor(quantity, declared), factors[quantity], rel_tol=1e-6)
-            except ValueError:
-                agrees = False
-            if not agrees:
-                raise FrameError(
-                    f"it declares its {quantity} unit as {declared!r}, which is not what is being assumed. "
-                    f"Set data.units.{quantity} to the file's unit."
-                )
+    def _factors(self, raw: RawFrame, keys: dict[str, list[str]]) -> dict[str, float]:
+        stated = tuple((name, str(raw.values[keys[f"{name}_unit"][0]])) for name in UNIT_KEYS if f"{name}_unit" in keys)
+        if (units := self._units.get(case := (raw.standard, stated))) is None:
+            units = self._units[case] = file_units(
+                UnitsConfig() if raw.standard else self._settings.units, dict(stated)
+            )
+        if stated:
+            self._counts["units"].update(units.taken)
+            self._remarks.update(units.remarks)
+        return units.factors
+
+    def _note_electronic_state(self, raw: RawFrame, keys: dict[str, list[str]]) -> None:
+        for name in ELECTRONIC_STATE.keys() & keys.keys():
+            with suppress(FrameError):  # such a key may hold anything
+                value = f"{round(_numbers(name, raw.values[keys[name][0]], (1,)).item(), 2) + 0:g}"
+                if value in self._counts[name] or len(self._counts[name]) < _MOST_STATES:
+                    self._counts[name][value] += 1
 
     def _stress(
         self, raw: RawFrame, keys: dict[str, list[str]], factors: dict[str, float], volume: float
@@ -141,7 +153,7 @@ class Labeller:
             self._remarks["have a stress or virial but no periodic cell, so it is left out"] += 1
             return None, "stress"
         if virial is not None:
-            virial = _voigt(virial) * (-factors["energy"] / volume)
+            virial = _voigt(virial) * (-factors["virial"] / volume)
         if stress is None:
             return virial, "virial"
         stress = _voigt(stress) * factors["stress"]

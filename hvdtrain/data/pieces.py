@@ -12,7 +12,6 @@ from hvdtrain.data import readers
 from hvdtrain.data.frames import Frame, FrameError
 from hvdtrain.data.labels import Labeller
 from hvdtrain.data.neighbours import edges_and_closest_pair
-from hvdtrain.data.readers.extxyz import can_split
 from hvdtrain.data.sources import Source
 from hvdtrain.data.store import table_rows
 
@@ -37,7 +36,7 @@ def cut_into_pieces(sources: list[Source], workers: int) -> list[Piece]:
     target = min(max(even, _SMALLEST_PIECE), _LARGEST_PIECE)
     pieces = []
     for number, source in enumerate(sources):
-        if source.size <= target or not can_split(source.path):
+        if source.size <= target or not readers.can_split(source.path):
             pieces.append(Piece(number, source.size))
             continue
         count = workers * math.ceil(source.size / target / workers)
@@ -51,11 +50,12 @@ def parse_piece(
     span: tuple[int, int] | None,
     settings: ReadingConfig,
     cutoff: float,
+    keep_unconverged: bool,
     tables: Mapping[str, BinaryIO],
     on_progress: Callable[[int], None],
 ) -> dict[str, Any]:
     """Append the piece's frames to `tables`, and describe what was written or what went wrong."""
-    labeller = Labeller(settings)
+    labeller = Labeller(settings, keep_unconverged)
     starts = {name: table.tell() for name, table in tables.items()}
     config_types: dict[str, int] = {}
     frames = 0
@@ -82,7 +82,7 @@ def parse_piece(
 
 def _neighbours(frame: Frame, cutoff: float) -> tuple[int, float]:
     edges, closest = edges_and_closest_pair(frame.positions, frame.cell, frame.pbc, cutoff)
-    if closest < OVERLAP_DISTANCE:
+    if closest < OVERLAP_DISTANCE and (frame.labels or not frame.unconverged):
         raise FrameError(
             f"two atoms overlap, {closest:.3f} Å apart. Remove the frame, or check its cell and data.units.length."
         )

@@ -14,7 +14,12 @@ from hvdtrain.targets import TARGETS
 
 def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool = True) -> None:
     """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
-    files = [(path, notes) for store in stores for path, notes in zip(store.paths, store.notes, strict=True)]
+    files = [
+        (path, notes)
+        for store in stores
+        for path, notes in zip(store.paths, store.notes, strict=True)
+        if path not in store.unreadable
+    ]
     for label, conventional in CONVENTIONAL_KEYS.items():
         named = [(path, notes, getattr(settings_for(path, data).keys, label)) for path, notes in files]
         found = {key for _, notes, key in named if notes[label]}

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.config.schema import DataConfig, ReadingConfig
+from hvdtrain.data import readers
+from hvdtrain.data.folders import search_folder
 from hvdtrain.data.readers import deepmd
-from hvdtrain.data.readers.folders import search_folder
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
+from hvdtrain.runtime.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ class Source:
 
     path: Path
     size: int
+    members: list[Path]  # the files that decide what is read
+    packages: list[str]  # the libraries that parse it
 
 
 def find_sources(patterns: Sequence[str]) -> list[Source]:
@@ -35,12 +39,9 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
             if path.resolve() in found:
                 log.warning("%s is listed more than once. It is read once.", path)
                 continue
-            try:
-                size = sum(member.stat().st_size for member in _members(path))
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-            found[path.resolve()] = Source(path, size)
-    return list(found.values())
+            found[path.resolve()] = _source(path)
+    companions = {file.resolve() for source in found.values() for file in source.members if file != source.path}
+    return [source for path, source in found.items() if path not in companions]
 
 
 def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
@@ -61,11 +62,7 @@ def matches(path: Path, pattern: str) -> bool:
 
 def hash_blocks(source: Source) -> list[tuple[Path, int]]:
     """The files and offsets whose digests, in order, stand for the source's content."""
-    return [
-        (member, offset)
-        for member in _members(source.path)
-        for offset in range(0, max(1, member.stat().st_size), _HASH_BLOCK)
-    ]
+    return [(member, offset) for member in source.members for offset in range(0, max(1, _size(member)), _HASH_BLOCK)]
 
 
 def hash_block(path: Path, offset: int) -> str:
@@ -75,13 +72,22 @@ def hash_block(path: Path, offset: int) -> str:
             file.seek(offset)
             for _ in range(_HASH_BLOCK // 1_000_000):
                 digest.update(file.read(1_000_000))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    except OSError:
+        return "unreadable"  # its reader says why
     return digest.hexdigest()
 
 
-def _members(path: Path) -> list[Path]:
-    return deepmd.members(path) if path.is_dir() else [path]
+def _source(path: Path) -> Source:
+    kind = readers.format_if_readable(path)
+    members = deepmd.members(path) if path.is_dir() else [path, *(kind.companions(path) if kind else ())]
+    return Source(path, sum(map(_size, members)), members, list(kind.packages) if kind else ["ase"])
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0  # its reader says why
 
 
 def _unset(name: str) -> object:
@@ -114,5 +120,10 @@ def _data_in(folder: Path) -> list[Path]:
         raise InputError(f"The folder {folder} holds no data in a known format. Name the files themselves.")
     if skipped:
         names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
-        log.info("%s: skipped %d files that are not data or repeat other files: %s", folder, len(skipped), names)
+        log.info(
+            "%s: passed over %s, as not data or as repeating other files: %s",
+            folder,
+            counted(len(skipped), "file"),
+            names,
+        )
     return taken

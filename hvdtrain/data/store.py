@@ -7,9 +7,12 @@ A store is a folder. `index.bin` has a row per frame, with all that planning and
 import hashlib
 import json
 import math
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +20,30 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from hvdtrain.data.frames import Frame
+from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.targets import FORCES, TARGETS, Target
 
-STORE_VERSION = 3
 ELEMENT_SLOTS = len(chemical_symbols)
 
 INDEX_ROW = np.dtype(
     [
         ("first_atom", "<i8"),
-        ("edges", "<i8"),
-        ("atoms", "<i4"),
         ("config_type", "<i4"),  # a position in about.json's list
+        ("checksum", "<u4"),  # of the rest of this row, and of the frame's atoms
+        ("edges", "<i8"),
         ("identity", "<u8"),  # a hash of the geometry
         *((target.name, "<f8", target.shape) for target in TARGETS if not target.per_atom),
         ("weights", "<f8", len(TARGETS)),
         ("cell", "<f8", (3, 3)),
         ("volume", "<f8"),
         ("force_squares", "<f8"),
+        ("atoms", "<i4"),
         ("largest_force", "<f4"),
         ("closest_pair", "<f4"),
         ("labelled", "?", len(TARGETS)),
         ("pbc", "?", 3),
         ("isolated", "?"),
+        ("unconverged", "?"),
     ],
     align=True,
 )
@@ -59,6 +64,7 @@ def table_rows(
         index[column] = [getattr(frame, column) for frame in frames]
     index["atoms"] = [len(frame.numbers) for frame in frames]
     index["isolated"] = [frame.is_isolated_atom for frame in frames]
+    index["unconverged"] = [frame.unconverged for frame in frames]
     index["labelled"] = [[target.name in frame.labels for target in TARGETS] for frame in frames]
 
     numbers = np.concatenate([frame.numbers for frame in frames]).astype(np.uint8)
@@ -84,25 +90,28 @@ def table_rows(
         for start, n, cell in geometries
     )
     index["identity"] = np.frombuffer(b"".join(digests), "<u8")
+    index["checksum"] = _checksums(index, numbers, atoms)
     return {"index": index, "numbers": numbers, "atoms": atoms}
 
 
-def is_whole(folder: Path) -> bool:
-    """False if the store is absent, or a scratch purge or a full disk has been at it."""
-    try:
-        rows = json.loads((folder / "about.json").read_text())["rows"]
-        return all((folder / f"{name}.bin").stat().st_size == rows[name] * TABLES[name].itemsize for name in rows)
-    except (OSError, ValueError, KeyError):
-        return False
+def _checksums(index: np.ndarray, numbers: np.ndarray, atoms: np.ndarray) -> list[int]:
+    """Of frames whose atoms follow one another."""
+    bytes_of_rows = index.view(np.uint8).reshape(len(index), -1)[:, INDEX_ROW.fields["edges"][1] :]  # type: ignore[index]
+    spans = pairwise([0, *np.cumsum(index["atoms"]).tolist()])
+    return [
+        zlib.crc32(atoms[start:end].tobytes(), zlib.crc32(numbers[start:end].tobytes(), zlib.crc32(row.tobytes())))
+        for row, (start, end) in zip(bytes_of_rows, spans, strict=True)
+    ]
 
 
 class Store:
-    def __init__(self, folder: Path, paths: Sequence[Path], digest: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, paths: Sequence[Path], digest: str, keep_unconverged: bool) -> None:
+        self.folder, self.keeps_unconverged = folder, keep_unconverged
         self.paths = list(paths)
         self.digest = digest  # of the files' content alone
         about = json.loads((folder / "about.json").read_text())
-        self.notes: list[dict[str, Any]] = about["notes"]  # by file
+        self.notes: list[dict[str, Any]] = [defaultdict(dict, notes) for notes in about["notes"]]  # by file
+        self.unreadable = {self.paths[file]: problem for file, problem in about["unreadable"]}
         self.config_types: list[str] = about["config_types"]
         self.file_starts = np.cumsum([0, *about["frames"]])
         self.index, self.numbers, self.atoms = (
@@ -130,9 +139,29 @@ class Store:
         ends = np.cumsum(sizes)
         return np.repeat(self.index["first_atom"][rows] - (ends - sizes), sizes) + np.arange(sizes.sum())
 
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """These frames' rows of each table, checked, since a store can go bad during a run of days."""
+        raw_index = self.index.view(np.uint8).reshape(len(self.index), -1)  # a copy by fields would lose the padding
+        index = raw_index[rows].view(INDEX_ROW).ravel()
+        starts, sizes = index["first_atom"], index["atoms"]
+        if ((starts >= 0) & (sizes > 0) & (sizes <= len(self.numbers) - starts)).all():
+            places = self.atom_rows(rows)
+            numbers, atoms = self.numbers[places], self.atoms[places]
+            if _checksums(index, numbers, atoms) == index["checksum"].tolist():
+                return index, numbers, atoms
+        raise ExplainedError(
+            f"The prepared data in {self.folder} was damaged while in use. Your own files are not at fault. Run the "
+            "same command again, which prepares them anew and resumes."
+        )
+
+    def usable(self) -> "FrameSet":
+        """All frames but those left out as unconverged."""
+        return FrameSet(self, np.flatnonzero(self.keeps_unconverged | ~self.index["unconverged"]))
+
     def frames(self) -> "FrameSet":
-        """All frames but the isolated atoms."""
-        return FrameSet(self, np.flatnonzero(~self.index["isolated"]))
+        """The usable frames but the isolated atoms."""
+        usable = self.usable()
+        return usable[~usable.column("isolated")]
 
 
 @dataclass(frozen=True)

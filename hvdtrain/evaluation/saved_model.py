@@ -81,4 +81,5 @@ def _frames(model: SavedModel, config: Config, ranks: Ranks) -> FrameSet:
         log.warning("%s", warning)
     # Isolated atoms are predicted, to keep the frames' order, if the model has their element. They are not scored.
     known = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
-    return FrameSet(store, np.flatnonzero(known))
+    usable = store.usable()
+    return usable[known[usable.rows]]

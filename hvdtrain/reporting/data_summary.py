@@ -56,7 +56,9 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
     log.info("Keys: %s.", ", ".join(keys))
     if unused := _label_like_keys_not_taken(dataset):
         log.info("Also present, and not used: %s. data.keys chooses.", ", ".join(unused))
-    log.info("Units: %s.", _describe_units(config.data.units))
+    log.info("Units, where neither the format nor the file fixes them: %s.", _describe_units(config.data.units))
+    if stated := dict.fromkeys(unit for store in dataset.stores for notes in store.notes for unit in notes["units"]):
+        log.info("Some files state their own units, which are followed: %s.", ", ".join(stated))
     for pattern, settings in config.data.per_file.items():
         if settings.units != UnitsConfig():
             log.info("Units of %s: %s.", pattern, _describe_units(settings.units))
@@ -78,7 +80,10 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
 
 def _describe_units(units: UnitsConfig) -> str:
     energy, length = units.energy or "eV", units.length or "Å"
-    return f"energy in {energy}, length in {length}, stress in {units.stress or f'{energy}/{length}³'}"
+    forces = units.forces or f"{energy}/{length}"
+    return (
+        f"energy in {energy}, length in {length}, forces in {forces}, stress in {units.stress or f'{energy}/{length}³'}"
+    )
 
 
 def _label_like_keys_not_taken(dataset: Dataset) -> list[str]:

@@ -28,3 +28,7 @@ def _decode(content: bytes, errors: str = "replace") -> tuple[str, int]:
 
 _CODEC = codecs.CodecInfo(codecs.utf_8_encode, _decode, incrementaldecoder=_Decoder, name=USER_TEXT)  # type: ignore[arg-type]
 codecs.register({USER_TEXT: _CODEC}.get)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

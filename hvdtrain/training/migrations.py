@@ -12,7 +12,7 @@ from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
     "": {"seed": 0, "dtype": "float32", "device": "auto"},
-    "data.": {"validation": 0.1},
+    "data.": {"validation": 0.1, "keep_unconverged": True},
     "model.": {"name": "nequip", "cutoff": 5.0, "layers": 4, "l_max": 2, "features": 32, "parity": False}
     | {"radial_hidden": [64, 64], "radial_basis": 8, "kernels": "auto", "zbl": False},
     "loss.": {"energy": 1.0, "forces": 1.0, "stress": 0.0, "kind": "mse", "huber_delta": 0.01},

@@ -21,6 +21,7 @@ _MAY_CHANGE = (
     "data.train",
     "data.test",
     "data.cache",
+    "data.skip_unreadable",  # the frames that remain are compared
     "data.per_file",  # its effect on each file is compared instead
     "model.kernels",
     "model.init_from",

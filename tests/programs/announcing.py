@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 from hvdtrain.cli import main
-from hvdtrain.data import cache
+from hvdtrain.data import cache, publishing
 from hvdtrain.runtime import files
 from hvdtrain.training import checkpoints, loop, run_writer, step
 
 PHASES = {
-    "preparation": [(cache, "parse_piece"), (cache, "_publish")],
+    "preparation": [(cache, "parse_piece"), (cache, "publish")],
     "training": [(step.Stepper, "step")],
     "validation": [(loop.Loop, "_evaluate")],
     "saving": [(checkpoints.Checkpoints, "save"), (run_writer.RunWriter, "write_model")],
@@ -33,5 +33,5 @@ def slowed(function, announce):
 
 for owner, name in PHASES[phase]:
     setattr(owner, name, slowed(getattr(owner, name), announce=True))
-files.flush_to_disk = cache.flush_to_disk = slowed(files.flush_to_disk, announce=False)
+files.flush_to_disk = publishing.flush_to_disk = slowed(files.flush_to_disk, announce=False)
 sys.exit(main(sys.argv[3:]))

@@ -8,12 +8,18 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_numbers
 
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
+from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.runtime.text import USER_TEXT
 
 _TABLES = ("coord", "box", "energy", "force", "virial", "real_atom_types")
 _PADDING = -1  # the type of the atoms that fill up a mixed-type frame
+
+
+def is_system(folder: Path) -> bool:
+    return (folder / "type.raw").is_file()
 
 
 def members(folder: Path) -> list[Path]:
@@ -23,8 +29,8 @@ def members(folder: Path) -> list[Path]:
     return [path for path in named if path.is_file()] + tables
 
 
-def read(folder: Path, type_map: list[str] | None) -> Iterator[RawFrame]:
-    elements = _elements(folder, type_map)
+def read(folder: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    elements = _elements(folder, settings.type_map)
     types = _text_row("type.raw", (folder / "type.raw").read_text(USER_TEXT))
     periodic = not (folder / "nopbc").exists()
     for group in _table_groups(folder):
@@ -94,3 +100,6 @@ def _frame(row: dict[str, np.ndarray], types: np.ndarray, elements: np.ndarray, 
         arrays={"force": row["force"].reshape(-1, 3)[real]} if "force" in row else {},
         standard=True,
     )
+
+
+FORMAT = FileFormat("a DeePMD folder", lambda head: False, read)

@@ -12,7 +12,8 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame, split_numbers
-from hvdtrain.data.readers import detection
+from hvdtrain.data.readers import opening
+from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.xyz_header import column_spans, parse_header, take_structure
 from hvdtrain.runtime.text import USER_TEXT
 
@@ -24,16 +25,9 @@ _COUNT_LINE = re.compile(rb"\s*\d+\s*")
 _BLANK = " \t\r\n\ufeff\x1a\xa0"  # a byte order mark can follow a concatenation, and Ctrl-Z ends DOS files
 
 
-def can_split(path: Path) -> bool:
-    try:
-        return detection.format_by_content(path) == "extxyz" and not detection.is_compressed(path)
-    except (FrameError, *detection.READ_ERRORS):
-        return False  # reading it will say why
-
-
 def read(path: Path, span: tuple[int, int] | None = None) -> Iterator[RawFrame]:
     with ExitStack() as stack:
-        stream = stack.enter_context(detection.open_bytes(path))
+        stream = stack.enter_context(opening.open_bytes(path))
         if span is not None:
             start = _frame_start(stream, span[0], give_up=span[1])
             if start >= span[1]:
@@ -187,3 +181,13 @@ def _check_unfinished_line(column: Sequence[str]) -> str:
             "with a newline if it is whole."
         )
     return "end the file without a newline; check that the last number is whole"
+
+
+FORMAT = FileFormat(
+    "extended XYZ",
+    lambda head: re.match(r"\s*\+?\d+[ \t]*(\r|\n|\Z)", head.text),
+    lambda path, settings: read(path),
+    order=10,
+    file_names=r"\.(ext)?xyz$",
+    distinctive=False,  # other files also start with a lone number
+)

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
+from hvdtrain.data.readers.file_format import FileFormat
+from hvdtrain.data.readers.opening import require_uncompressed
 from hvdtrain.runtime.text import USER_TEXT
 from hvdtrain.targets import TARGETS, is_per_atom_key
 
 _LABELS = (*(target.name for target in TARGETS), "virials")
 
 
-def read(path: Path) -> Iterator[RawFrame]:
+def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    require_uncompressed(path, "HDF5")
     try:
         import h5py
     except ImportError:
@@ -59,3 +63,13 @@ def _value(group: Any, name: str) -> Any:
     if isinstance(value, bytes):
         return None if value == b"None" else value.decode(USER_TEXT)
     return value
+
+
+FORMAT = FileFormat(
+    "HDF5",
+    lambda head: head.content.startswith(b"\x89HDF\r\n\x1a\n"),
+    read,
+    file_names=r"\.(h5|hdf5)$",
+    distinctive=False,
+    packages=("h5py",),
+)

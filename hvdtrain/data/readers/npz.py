@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
+from hvdtrain.data.readers.file_format import FileFormat
+from hvdtrain.data.readers.opening import require_uncompressed
 from hvdtrain.runtime.text import USER_TEXT
 from hvdtrain.targets import is_per_atom_key
 
@@ -20,7 +23,8 @@ _CONVENTIONS = {"energy": ("e", "energies"), "forces": ("f",)}
 _LABELS = {key for table in (CONVENTIONAL_KEYS, _CONVENTIONS) for keys in table.values() for key in keys}
 
 
-def read(path: Path) -> Iterator[RawFrame]:
+def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    require_uncompressed(path, "npz")
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
         if not all(name.endswith(".npy") for name in archive.namelist()):
@@ -63,9 +67,7 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
             raise FrameError(f"cell must be 3×3 numbers and pbc three switches: {shapes}. Correct them.")
         structure = whole_numbers(numbers, row.pop(numbers)), row.pop(positions), cell, np.resize(pbc, 3).astype(bool)
         arrays = {key: row.pop(key) for key in list(row) if _is_per_atom(key, row[key].shape, atoms)}
-        yield RawFrame(
-            *structure, row | units, arrays, conventions=_CONVENTIONS, units_unknown="energy_unit" not in units
-        )
+        yield RawFrame(*structure, row | units, arrays, conventions=_CONVENTIONS, units_unknown=True)
 
 
 def _is_per_atom(key: str, shape: tuple[int, ...], atoms: int) -> bool:
@@ -77,3 +79,8 @@ def _is_per_atom(key: str, shape: tuple[int, ...], atoms: int) -> bool:
 def _text(value: np.ndarray) -> str:
     item = value.ravel()[0] if value.size else ""
     return item.decode(USER_TEXT) if isinstance(item, bytes) else str(item)
+
+
+FORMAT = FileFormat(
+    "npz", lambda head: head.content.startswith(b"PK\x03\x04"), read, file_names=r"\.npz$", distinctive=False
+)

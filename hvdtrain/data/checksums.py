@@ -1,0 +1,45 @@
+"""Telling a store that is whole from one that a disk, a scratch purge or a full quota has been at."""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.runtime.ranks import Ranks
+
+_FILE = "checksums.json"
+_BLOCK = 16_000_000  # bytes; ranks share the checking block by block
+
+
+def write_checksums(folder: Path) -> None:
+    sums = [[name, offset, _checksum(folder / name, offset)] for name, offset in _blocks(folder)]
+    (folder / _FILE).write_text(json.dumps(sums))
+
+
+def share_is_whole(folder: Path, ranks: Ranks, heartbeat: Callable[[], None]) -> bool:
+    """Whether this rank's share of the blocks is as it was written."""
+    try:
+        sums, blocks = json.loads((folder / _FILE).read_bytes()), _blocks(folder)
+        if not blocks or blocks != [(name, offset) for name, offset, _ in sums]:
+            return False
+        for place in ranks.share(np.ones(len(blocks))).tolist():
+            heartbeat()
+            name, offset, expected = sums[place]
+            if _checksum(folder / name, offset) != expected:
+                return False
+    except (OSError, ValueError, TypeError):
+        return False
+    return True
+
+
+def _blocks(folder: Path) -> list[tuple[str, int]]:
+    files = sorted(path for path in folder.iterdir() if path.suffix in (".bin", ".json") and path.name != _FILE)
+    return [(path.name, offset) for path in files for offset in range(0, path.stat().st_size + 1, _BLOCK)]
+
+
+def _checksum(path: Path, offset: int) -> int:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return zlib.crc32(file.read(_BLOCK))

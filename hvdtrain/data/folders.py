@@ -1,0 +1,36 @@
+"""The data below a folder."""
+
+from pathlib import Path
+
+from hvdtrain.data import readers
+from hvdtrain.data.readers import deepmd
+
+
+def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """What to read, in a fixed order, and the files that were passed over."""
+    taken: list[Path] = []
+    skipped: list[Path] = []
+    visited = set()
+
+    def visit(here: Path) -> None:
+        if here.resolve() in visited:  # links can form a loop
+            return
+        visited.add(here.resolve())
+        if deepmd.is_system(here):
+            taken.append(here)
+            return
+        entries = sorted(entry for entry in here.iterdir() if not entry.name.startswith("."))
+        data, repeats = set[Path](), set[Path]()
+        for entry in filter(Path.is_file, entries):
+            kind = readers.format_if_readable(entry)
+            if (kind and kind.distinctive) or readers.format_by_name(entry):
+                data.add(entry)
+                repeats.update(kind.supersedes(entry) if kind else ())
+        for entry in entries:
+            if entry.is_dir():
+                visit(entry)
+            else:
+                (taken if entry in data and entry not in repeats else skipped).append(entry)
+
+    visit(folder)
+    return taken, skipped

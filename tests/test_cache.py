@@ -3,12 +3,15 @@
 import json
 import os
 import sys
+from importlib import metadata
+from unittest.mock import Mock
 
 import ase.io
 import numpy as np
 import pytest
 
 from hvdtrain import InputError
+from hvdtrain.runtime.errors import ExplainedError
 from tests import harness, samples
 from tests.data_tools import load
 
@@ -84,3 +87,32 @@ def test_ase_does_not_broadcast_when_mpi4py_is_imported(tmp_path):
         "print(ase.parallel.world.size, len(load(['a.traj', 'b.db'], cache='cache').train))"
     )
     assert harness.Job(None, sys.executable, "-c", code, cwd=tmp_path).finish().stdout == "2 4\n"
+
+
+@pytest.mark.parametrize("name", ["index.bin", "numbers.bin", "atoms.bin", "about.json", "checksums.json"])
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_flipped_bit_or_a_zeroed_block_is_found_and_the_store_rebuilt(sample_data, tmp_path, caplog, name, zeroed):
+    path = load(sample_data / "seven.xyz", cache=tmp_path).train.store.folder / name
+    whole = path.read_bytes()
+    path.write_bytes(bytes(len(whole)) if zeroed else whole[:-5] + bytes([whole[-5] ^ 1]) + whole[-4:])
+    load(sample_data / "seven.xyz", cache=tmp_path)
+    assert path.read_bytes() == whole and "is damaged, so it is prepared again" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "place"), [("atoms.bin", 30), ("index.bin", 40), ("index.bin", 5)])
+def test_damage_during_a_run_is_found_when_the_frame_is_read(sample_data, tmp_path, name, place):
+    frames = load(sample_data / "seven.xyz", cache=tmp_path).train
+    frames.store.read(frames.rows)
+    np.memmap(frames.store.folder / name, np.uint8, "r+")[place] ^= 1
+    with pytest.raises(ExplainedError, match="Your own files are not at fault"):
+        frames.store.read(frames.rows)
+
+
+def test_another_version_of_a_parser_rebuilds_the_store(sample_data, tmp_path, monkeypatch):
+    ase.io.write(tmp_path / "a.traj", ase.io.read(sample_data / "one.xyz"))
+    before = load(tmp_path / "a.traj").train.store.folder
+    real = metadata.distributions
+    monkeypatch.setattr(
+        metadata, "distributions", lambda name: [Mock(version="99")] if name == "ase" else real(name=name)
+    )
+    assert load(tmp_path / "a.traj").train.store.folder != before

@@ -25,7 +25,7 @@ def load(tmp_path):
 
 def test_values_that_yaml_1_1_misreads(load):
     config = load(
-        BASE + "  reference_energies: {No: -1, N: -2e0}\noptimizer: {lr: 1e-3}\nseed: 010\n"
+        BASE + "  reference_energies: {No: -1, 7: -2e0}\noptimizer: {lr: 1e-3}\nseed: 010\n"
         "training:\n  max_time: 12:00:00\n  epochs: 1e3\nmodel: {parity: yes}\n"
     )
     assert config.data.reference_energies == {"No": -1, "N": -2}
@@ -61,6 +61,8 @@ def test_files_saved_on_windows(load, encoding):
         ("seed: &a [*a]\n", r"line 4: with aliases expanded"),
         ("a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, r"line 5: nested deeper"),
         ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(29)), "aliases expanded"),
+        ("seed: [" + "1," * 1_900_000 + "]", "too long: a config may hold"),
+        ("  reference_energies: {1: -13.6, H: -13.6}\n", "each element once"),
         ("#" * 5_000_000, "too large for a config"),
     ],
     ids=lambda value: value[:30],
@@ -98,6 +100,9 @@ def test_units_and_durations():
     assert unit_factor("energy", "KCAL/MOL") == pytest.approx(0.0433641, rel=1e-5)
     assert unit_factor("stress", "-kbar") == pytest.approx(-1 / 1602.1766, rel=1e-6)
     assert unit_factor("stress", "Ry/Bohr^3") == pytest.approx(91.8158, rel=1e-5)
+    for spelling in ("kcal/mol/Ang", "kcal/(mol*Å)", "kilocalorie_per_mole / angstrom", "kcal mol-1/A"):
+        assert unit_factor("forces", spelling) == pytest.approx(0.0433641, rel=1e-5)
+    assert unit_factor("forces", "a.u.") == pytest.approx(51.42207, rel=1e-6)
     assert [seconds(text) for text in ("90s", "1h30m", "2-01:00:30", "0.5 d")] == [90, 5400, 176430, 43200]
 
 

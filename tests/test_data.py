@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import ase.io
 import numpy as np
@@ -304,3 +305,48 @@ def test_common_remarks_do_not_hide_a_warning_about_units(check, write, frames, 
         path.write_text(path.read_text().rstrip())
     check(tmp_path / "*.xyz")
     assert "5.xyz: forces are typically" in caplog.text and "3 more files" in caplog.text
+
+
+def test_reference_energies_that_the_compositions_leave_open_are_named(check, write, frames, caplog):
+    check(write(frames))
+    assert "do not determine" not in caplog.text
+    for atoms in frames[:2]:
+        atoms.symbols = "H2O2"
+    check(write(frames))
+    assert "do not determine the reference energies of H, O. " in caplog.text
+
+
+def test_stated_units_are_followed_unless_the_config_says_otherwise(check, write, frames, caplog):
+    for atoms in frames:
+        atoms.info |= {"Energy-Unit": "meV", "forces_unit": "eV/nm", "stress-unit": "GPa"}
+    in_ev, stated = expected(frames[0]), stored(load(write(frames)).train)[0]
+    for name, factor in {"energy": 1e-3, "forces": 0.1, "stress": units.GPa}.items():
+        assert_close(stated[name], in_ev[name] * factor)
+    report = check(write(frames), "data.units.forces=eV/A")["train"]
+    assert report["forces_rms"] == pytest.approx(np.sqrt(np.mean([atoms.arrays["forces"] ** 2 for atoms in frames])))
+    assert "forces unit as eV/nm, but are read in eV/A" in caplog.text and "energy in meV, stress in GPa" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "values"), [("charge", (0, -1)), ("spin", (1, 3)), ("head", ("pbe", "r2scan"))])
+def test_frames_of_different_charge_spin_or_head_get_a_warning(check, write, frames, caplog, key, values):
+    for atoms in frames:
+        atoms.info[key] = values[0]
+    check(write([lone("Cu", -1, config_type="IsolatedAtom", **{key: values[1]}), *frames]))
+    assert "differ in" not in caplog.text
+    frames[2].info[key] = values[1]
+    check(write(frames))
+    assert f"{key} ({values[0]} in 5, {values[1]} in 1)" in caplog.text
+
+
+def test_unreadable_files_are_named_and_can_be_skipped(check, write, frames, tmp_path, caplog):
+    for number in range(5):
+        (tmp_path / f"runs/{number}").mkdir(parents=True)
+        write(frames, f"runs/{number}/a.xyz")
+    (tmp_path / "runs/1/a.xyz").write_text((tmp_path / "runs/1/a.xyz").read_text()[:-90])
+    (tmp_path / "runs/3/a.xyz").write_text("")
+    with pytest.raises(InputError, match=r"1/a.xyz, frame 5: .*cut short.*data.skip_unreadable: true"):
+        load(tmp_path / "runs")
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        assert check(tmp_path / "runs", "data.skip_unreadable=true")["train"]["frames"] == 18
+        assert re.findall(r"Left out: \S+runs/(\d)", caplog.text) == ["1", "3"]

@@ -72,3 +72,20 @@ def test_predictions_replace_only_earlier_predictions(unbroken, files, capsys):
     command = ["evaluate", str(unbroken), str(files / "a.xyz"), "--predictions"]
     assert [main([*command, str(files / name)]) for name in names] == [2, 2, 2, 0, 0]
     assert capsys.readouterr().err.count("would overwrite") == 3
+
+
+def test_set_changes_the_precision_and_refuses_what_has_no_effect(unbroken, files, capsys):
+    double, single = (evaluate(capsys, unbroken, files / "a.xyz", *more) for more in ([], ["--set=dtype=float32"]))
+    assert 0 < abs(single["forces_rmse"] - double["forces_rmse"]) < 1e-5
+    for setting in ("model.cutoff=3", "model={cutoff: 3}", "loss.stress=1", "data.validation=0"):
+        assert main(["evaluate", str(unbroken), str(files / "a.xyz"), "--set", setting]) == 2
+        assert "has no effect on a saved model" in capsys.readouterr().err
+
+
+def test_predictions_are_scored_against_their_labels_with_the_keys_that_the_refusal_names(
+    unbroken, files, tmp_path, capsys
+):
+    first = evaluate(capsys, unbroken, files / "a.xyz", "--predictions", tmp_path / "out.xyz")
+    assert main(["evaluate", str(unbroken), str(tmp_path / "out.xyz")]) == 2
+    again = evaluate(capsys, unbroken, tmp_path / "out.xyz", "--set", capsys.readouterr().err.split("'")[-2])
+    harness.assert_close(*({key: scores[key] for key in first if "_rmse" in key} for scores in (again, first)))

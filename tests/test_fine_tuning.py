@@ -19,7 +19,7 @@ def tune(base, frames, folder, **sections):
     )
 
 
-def test_a_shift_of_the_energies_is_absorbed_and_an_absent_element_is_dropped(unbroken, tmp_path):
+def test_a_shift_of_the_energies_is_absorbed_and_an_absent_element_is_kept(unbroken, tmp_path, caplog):
     """The labels are the base model's own, in another level of theory's zero of energy."""
     base, random = hvdtrain.Calculator(unbroken, "cpu"), np.random.RandomState(0)
     frames = [samples.crystal(random) for _ in range(6)]
@@ -31,7 +31,33 @@ def test_a_shift_of_the_energies_is_absorbed_and_an_absent_element_is_dropped(un
     outcome = tune(unbroken, frames, tmp_path, optimizer={"lr": 1e-300}, training={"epochs": 1})
     (record,) = harness.records(outcome.model.parent)
     assert record["energy_rmse"] < 1e-6 and record["forces_rmse"] < 1e-6
-    assert SavedModel.read(outcome.model).recipe.elements == ["Cu", "Au"]
+    assert SavedModel.read(outcome.model).recipe.elements == ["Li", "Cu", "Au"]
+    assert "another zero of energy, and lack Li" in caplog.text
+
+
+def test_one_composition_moves_the_reference_energies_least_and_absent_elements_not_at_all(
+    unbroken, sample_data, tmp_path
+):
+    """The labels are 0.2 eV an atom above the base model's, and every frame is Cu3Au."""
+    base, random = hvdtrain.Calculator(unbroken, "cpu"), np.random.RandomState(0)
+    frames = [samples.crystal(random) for _ in range(4)]
+    for atoms in frames:
+        atoms.symbols = "Cu3Au"
+        atoms.calc = SinglePointCalculator(atoms, energy=base.get_potential_energy(atoms) + 0.8, forces=np.ones((4, 3)))
+    data = {"train": samples.write(tmp_path / "a.xyz", frames), "validation": sample_data / "seven.xyz"}  # with Li
+    outcome = tune(unbroken, frames, tmp_path, data=data, optimizer={"weight_decay": 0.1}, training={"epochs": 3})
+    old, new = (SavedModel.read(path).weights for path in (unbroken, outcome.model))
+    harness.assert_close(new["reference_energies"] - old["reference_energies"], np.array([0, 0.24, 0.08]))
+    assert (new["network.embedding"] == old["network.embedding"]).all(dim=1).tolist() == [True, False, False]
+
+    for atoms in frames:  # a new element has no value to keep, so it takes all of a shift
+        labels, atoms.symbols = atoms.calc.results, "Cu3Ag"
+        atoms.calc = SinglePointCalculator(atoms, **labels | {"energy": labels["energy"] - 5000})
+    new = SavedModel.read(
+        tune(unbroken, frames, tmp_path, output=tmp_path / "Ag", training={"epochs": 1}).model
+    ).weights
+    harness.assert_close(new["reference_energies"][[0, 1, 3]], old["reference_energies"])
+    assert new["reference_energies"][2] == pytest.approx(-5000, abs=20)
 
 
 def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
@@ -54,7 +80,7 @@ def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
     )
     assert (after - gold).norm() < 0.9 * (before - gold).norm()
     old, new = SavedModel.read(unbroken), SavedModel.read(outcome.model)
-    assert new.recipe.elements == ["Li", "Cu", "Ag"] and new.recipe.settings == old.recipe.settings
+    assert new.recipe.elements == ["Li", "Cu", "Ag", "Au"] and new.recipe.settings == old.recipe.settings
     for name in (name for name in old.weights if name.startswith("network.layers")):
         assert torch.equal(old.weights[name], new.weights[name]) == ("layers.0" in name or "radial" in name), name
 
@@ -95,4 +121,4 @@ def test_without_energies_the_reference_energies_stay(unbroken, tmp_path):
     frames = [samples.labelled(samples.crystal(random), random, energy=False) for _ in range(4)]
     outcome = tune(unbroken, frames, tmp_path, loss={"energy": 0}, training={"epochs": 1})
     old, new = (SavedModel.read(path).weights["reference_energies"] for path in (unbroken, outcome.model))
-    assert torch.equal(old[1:], new)
+    assert torch.equal(old, new)

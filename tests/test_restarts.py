@@ -14,8 +14,10 @@ from horovod.runner.common.util import safe_shell_exec
 
 import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.data.store import FrameSet
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.training import stopping
+from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
 from tests.programs.runs import scenarios
@@ -264,3 +266,65 @@ def test_moved_data_must_keep_its_units(train, sample_data, tmp_path):
     with pytest.raises(InputError, match=r"data.per_file now reads .* but read .*meV"):
         train(data={"train": moved, "per_file": {"train.xyz": in_mev}})
     assert train(until=3, data={"train": moved, "per_file": {"moved.xyz": in_mev}}).step == 3
+
+
+def test_fewer_epochs_do_not_bring_back_the_peak_learning_rate(train, run):
+    train(until=21)
+    train(training={"epochs": 2})
+    assert harness.records(run, "train")[-1]["lr"] == pytest.approx(0.05 * 0.001)
+
+
+def test_init_from_may_be_removed_once_there_is_a_checkpoint(unbroken, sample_data, run):
+    config = samples.config(sample_data, run, training={"max_time": "0.001s"})
+    models = [{"init_from": unbroken}, {}, {}]
+    assert [hvdtrain.train(config | {"model": model}).step for model in models] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("every", "epoch"), [(8, 1), (99, None)])
+def test_the_validation_details_are_rolled_back_with_the_model(train, run, every, epoch):
+    sections = {"training": {"checkpoint_every": every}}
+    train(until=13, **sections)
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "validation.json").write_text(json.dumps({"epoch": 2}))
+    train(until=9 if epoch else 1, **sections)
+    assert RunFolder(run).read_validation().get("epoch") == epoch
+
+
+def test_test_files_that_are_added_to_a_finished_run_are_evaluated(unbroken, sample_data, run):
+    shutil.copytree(unbroken, run)
+    files = [f"{sample_data}/one.xyz", f"{sample_data}/seven.xyz"]
+    for _ in range(2):
+        hvdtrain.train(samples.config(sample_data, run, data={"test": files}))
+    assert harness.records(run)[:-1] == harness.records(unbroken) and harness.records(run)[-1]["file"] == files[1]
+    best = min(record["loss"] for record in harness.records(run, "validation"))
+    assert harness.records(run)[-1]["loss"] == pytest.approx(best)
+
+
+def test_a_job_whose_folder_was_replaced_ends_without_writing_there(sample_data, run, monkeypatch):
+    real_step, second = Stepper.step, {}
+
+    def step(self, *arguments):
+        if self._state.position.step == 3 and not second:
+            shutil.rmtree(run)
+            second["started"] = True
+            hvdtrain.train(samples.config(sample_data, run, seed=1, training={"epochs": 1}))
+            second["files"] = contents(run)
+        return real_step(self, *arguments)
+
+    monkeypatch.setattr(Stepper, "step", step)
+    with pytest.raises(ExplainedError, match="was deleted, moved or taken by another job"):
+        hvdtrain.train(samples.config(sample_data, run))
+    assert contents(run) == second["files"]
+
+
+def test_a_run_does_not_resume_on_labels_that_are_now_read_differently(train, monkeypatch):
+    train(until=2)
+    monkeypatch.setattr(FrameSet, "force_rms", lambda self: 27.2)
+    with pytest.raises(InputError, match="the run began on misread data"):
+        train()
+
+
+def test_with_rank_0_frozen_another_rank_records_the_failure(config_file, run):
+    job = harness.python_job(2, "tests.programs.troubled", "freeze 0", config_file(), "cluster.timeout=6s")
+    job.finish(1, timeout=120)
+    assert (harness.status(run)["state"], harness.status(run)["step"]) == ("failed", 2)

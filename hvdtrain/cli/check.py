@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
         with before_ranks_meet():
             config = load_config(arguments.config, arguments.overrides)
         ranks = ranks_for(config, "cpu")
-        config = StartingPoint(config, None).config  # a model to fine-tune brings its own cutoff
-        dataset = load_dataset(config, ranks)
+        start = StartingPoint(config, None)  # a model to fine-tune brings its own cutoff and elements
+        config, dataset = start.config, load_dataset(start.config, ranks, more_elements=start.elements)
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)
         data_check.log_report(report, dataset, config)

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="a config key that bears on reading or running, such as data.units.energy=eV or device=cpu",
+        help="a config key that bears on reading or running, such as data.units.energy=eV or dtype=float64",
     )
 
 

@@ -95,6 +95,10 @@ for _name, (_pattern, _convert) in _PLAIN.items():
 
 def read_yaml(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
     """The content, and the line of each key by its path. `source` names the text in messages."""
+    if text.count(",") + text.count("\n") > 2 * MAX_VALUES:  # PyYAML would take many seconds to find that out
+        raise InputError(
+            f"{source} is too long: a config may hold {MAX_VALUES:,} values. Use globs for lists of files."
+        )
     try:
         loader = _Loader(text)
         return loader.get_single_data(), loader.lines

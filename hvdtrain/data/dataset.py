@@ -1,7 +1,7 @@
 """A run's data: its splits, and the statistics that the model is built from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ class Statistics:
     elements: list[str]
     reference_energies: list[float]
     reference_sources: list[str]
+    undetermined: list[str]  # elements whose fitted energy the data leave open
     residual_mean: float  # eV/atom, after the reference energies
     residual_rms: float
     scale: float  # of the network's output
@@ -45,7 +46,10 @@ class Dataset:
         return list({id(split.store): split.store for split in self.splits.values()}.values())
 
 
-def load_dataset(config: Config, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
+def load_dataset(
+    config: Config, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None, more_elements: Sequence[str] = ()
+) -> Dataset:
+    """`more_elements` are those that the model knows already."""
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train = cache.open(data.train).frames()
@@ -78,7 +82,7 @@ def load_dataset(config: Config, ranks: Ranks, heartbeat: Callable[[], None] = l
         require_labels(train, validation, config.second_loss, "second_stage")
         statistics = _statistics(train, given, source)
         for held_out in (validation, test):
-            require_known_elements(held_out, statistics.elements)
+            require_known_elements(held_out, list(dict.fromkeys([*statistics.elements, *more_elements])))
         return asdict(statistics)
 
     # One process computes these, so that nodes with different CPUs cannot round them differently.
@@ -102,13 +106,14 @@ def split_off(frames: FrameSet, fraction: float, seed: int) -> tuple[FrameSet, F
 
 def _statistics(train: FrameSet, known: dict[str, float], source: str) -> Statistics:
     elements = [chemical_symbols[number] for number in train.first_frames_by_element()]
-    energies = reference_energies.fit_the_rest(train, elements, known)
+    energies, undetermined = reference_energies.fit_the_rest(train, elements, known)
     residuals = reference_energies.residuals(train, elements, energies)[1]
     mean, spread = (float(residuals.mean()), float(residuals.std())) if len(residuals) else (0.0, 0.0)
     return Statistics(
         elements=elements,
         reference_energies=energies.tolist(),
         reference_sources=[source if symbol in known else FITTED for symbol in elements],
+        undetermined=undetermined,
         residual_mean=mean,
         residual_rms=math.hypot(mean, spread),
         scale=next((scale for scale in (train.force_rms() or 0.0, spread) if scale > 1e-6), 1.0),

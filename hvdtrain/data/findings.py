@@ -42,6 +42,12 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
             "for the model to learn. Check that all files and references share a level of theory and data.units, "
             "or set data.reference_energies: fit."
         )
+    if statistics.undetermined and not config.model.init_from:
+        yield (
+            "The compositions of the training frames do not determine the reference energies of "
+            f"{', '.join(statistics.undetermined)}. The fitted values suit these compositions, but energies of others, "
+            "and so of reactions, can be far off. If you need those, give data.reference_energies."
+        )
     if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
         yield "No frame can be spared for validation, since training must see every element."
     for (first, second), count in shared_frames(dataset).items():
@@ -105,14 +111,16 @@ def _about_unconverged(store: Store) -> Iterator[str]:
 
 
 def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
-    for name in ELECTRONIC_STATE:
+    unseen = (
+        "The model sees only the atoms, so it cannot tell two states of one structure apart. Train a model for each"
+    )
+    advice = dict.fromkeys(ELECTRONIC_STATE, f"{unseen}, unless the atoms decide the state.")
+    advice["head"] = "The model has one head, so it would blend their levels of theory. Train a model for each."
+    for name, cure in advice.items():
         counts = sum((Counter(notes[name]) for store in stores for notes in store.notes), Counter[str]())
         if len(counts) > 1:
             values = _first_few([f"{value} in {count:,}" for value, count in counts.most_common()], ", ")
-            yield (
-                f"The frames differ in {name} ({values}). The model sees only the atoms, so it cannot tell two states "
-                "of one structure apart. Train a model for each, unless the atoms decide the state."
-            )
+            yield f"The frames differ in {name} ({values}). {cure}"
 
 
 def _first_few(items: Sequence[object], joint: str) -> str:

@@ -22,6 +22,7 @@ _OTHER_KEYS: dict[str, tuple[str, ...]] = {
     f"{target.name}_weight": (f"config_{target.name}_weight",) for target in TARGETS
 } | {
     "config_type": ("config_type",),
+    "head": ("head",),
     "virial_weight": ("config_virials_weight",),
 }
 # A model that sees only the atoms cannot tell frames apart that differ in these.
@@ -51,12 +52,14 @@ class Labeller:
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
         self._units: dict[tuple, FileUnits] = {}
-        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("remarks", "units", *ELECTRONIC_STATE)}
+        self._counts: dict[str, Counter[str]] = {
+            name: Counter() for name in ("remarks", "units", "head", *ELECTRONIC_STATE)
+        }
         self._remarks = self._counts["remarks"]
 
     def notes(self) -> dict[str, Counter[str]]:
         """Frame counts: of the keys `present`, of those taken for each label, of `remarks`, of the `units`
-        that the file states, and of each charge and spin."""
+        that the file states, and of each charge, spin and `head`."""
         notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
         for signature, count in self._uses.items():
             notes["present"].update(dict.fromkeys((*signature[0], *signature[1]), count))
@@ -129,6 +132,8 @@ class Labeller:
         return units.factors
 
     def _note_electronic_state(self, raw: RawFrame, keys: dict[str, list[str]]) -> None:
+        if "head" in keys and len(self._counts["head"]) < _MOST_STATES:
+            self._counts["head"][str(raw.values[keys["head"][0]])[:40]] += 1
         for name in ELECTRONIC_STATE.keys() & keys.keys():
             with suppress(FrameError):  # such a key may hold anything
                 value = f"{round(_numbers(name, raw.values[keys[name][0]], (1,)).item(), 2) + 0:g}"

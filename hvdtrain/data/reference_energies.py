@@ -10,6 +10,7 @@ from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import ENERGY
 
 _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
+_LARGEST_STANDARD_ERROR = 5.0  # eV, about an atom's whole binding energy
 
 
 def from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
@@ -31,12 +32,15 @@ def from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
     return {symbol: float(store.index["energy"][rows[0]]) for symbol, rows in found.items()}
 
 
-def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float]) -> np.ndarray:
-    """All elements' energies: `known` as given, the others by least squares on the energy per atom."""
+def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float]) -> tuple[np.ndarray, list[str]]:
+    """All elements' energies: `known` as given, the others by least squares on the energy per atom.
+
+    Also the elements whose energies the data leave open.
+    """
     energies = np.array([known.get(symbol, 0.0) for symbol in elements])
     free = np.array([symbol not in known for symbol in elements])
     if not free.any():
-        return energies
+        return energies, []
     numbers = [atomic_numbers[symbol] for symbol in elements]
     # A running QR factor streams like normal equations, without squaring the condition number.
     factor = np.zeros((0, free.sum() + 1))
@@ -48,7 +52,13 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
         factor = np.asarray(np.linalg.qr(stacked, mode="r"))
     # With one composition in every frame the system is singular, and this takes the shortest solution.
     energies[free] = np.linalg.lstsq(factor[:, :-1], factor[:, -1], rcond=1e-9)[0]
-    return energies
+    if not len(factor):
+        return energies, []
+    scatter = np.linalg.norm(factor[:, :-1] @ energies[free] - factor[:, -1]) / np.sqrt(frames.has(ENERGY).sum())
+    _, values, directions = np.linalg.svd(factor[:, :-1])
+    values = np.maximum(np.pad(values, (0, len(directions) - len(values))), 1e-12)
+    errors = max(scatter, _AGREEMENT) * np.linalg.norm(directions / values[:, None], axis=0)
+    return energies, np.array(elements)[free][errors > _LARGEST_STANDARD_ERROR].tolist()
 
 
 def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:

@@ -31,7 +31,7 @@ def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bo
             ):
                 raise InputError(
                     f"data.keys.{label} is {key}, but no frame of {path} has such a {label}. "
-                    f"{_keys_present([notes])} Correct the key, or give this file its own in data.per_file."
+                    f"{keys_present([notes])} Correct the key, or give this file its own in data.per_file."
                 )
 
 
@@ -40,12 +40,12 @@ def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig, sect
     for name in (target.name for target in trained if not train.has(target).any()):
         raise InputError(
             f"{section}.{name} is {loss.weights[name]}, but no training frame in {_names(train.store)} has {name}. "
-            f"{_keys_present(train.store.notes)} Name the right one in data.keys.{name}, or set {section}.{name}: 0."
+            f"{keys_present(train.store.notes)} Name the right one in data.keys.{name}, or set {section}.{name}: 0."
         )
     if len(validation) and not any(validation.has(target).any() for target in trained):
         raise InputError(
             f"No validation frame in {_names(validation.store)} has a label that the loss uses. "
-            f"{_keys_present(validation.store.notes)} Check data.keys and data.validation."
+            f"{keys_present(validation.store.notes)} Check data.keys and data.validation."
         )
 
 
@@ -63,7 +63,7 @@ def unknown_element(number: int, elements: Sequence[str]) -> str:
     )
 
 
-def _keys_present(notes: Iterable[dict]) -> str:
+def keys_present(notes: Iterable[dict]) -> str:
     keys = dict.fromkeys(key for file in notes for key in file["present"])
     return f"The keys present are: {', '.join(list(keys)[:60]) or 'none'}."
 

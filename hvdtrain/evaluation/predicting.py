@@ -7,6 +7,7 @@ import torch
 
 from hvdtrain.data.batches import Batch, BatchBuilder, built_ahead
 from hvdtrain.data.store import FrameSet
+from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.models.potential import Potential, Prediction
 
 # Enough to hide the cost of a call, and less than most training steps hold.
@@ -24,7 +25,7 @@ def predict(
     """With `everything`, stress too for frames that have no such label."""
     potential.eval()
     for batch in built_ahead(partial(build, everything=everything), parts, build.threads):
-        batch = batch.to(potential.scale.device)
-        with torch.no_grad():
+        with explained_memory([batch.frames], potential.scale.device), torch.no_grad():
+            batch = batch.to(potential.scale.device)
             prediction = potential(batch.graph, batch.volumes)
         yield batch, prediction

@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.config.loading import load_config
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, ReadingConfig
 from hvdtrain.data import findings, plan
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.cache import DataCache
-from hvdtrain.data.requirements import require_known_elements, require_named_keys
+from hvdtrain.data.requirements import keys_present, require_known_elements, require_named_keys
+from hvdtrain.data.sources import settings_for as reading_of
 from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.metrics import Metrics
@@ -25,22 +27,41 @@ from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import atomic_writer
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.targets import TARGETS
 
 log = logging.getLogger(__name__)
 
 _EDGES_PER_ROUND = 4_000_000  # bounds the text that is gathered at once
+_MAY_BE_SET = (
+    *(
+        f"data.{key}"
+        for key in (*ReadingConfig.model_fields, "per_file", "keep_unconverged", "skip_unreadable", "cache")
+    ),
+    *("dtype", "device", "model.kernels", "training.max_edges", "cluster"),
+)
 
 
 def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[str]) -> Config:
     """Files are read with the keys and units of the model's training data, unless `overrides` say otherwise."""
-    return load_config({"output": "unused", "data": model.reading | {"train": list(files)}}, overrides)
+    content = {"output": "unused", "dtype": model.recipe.dtype, "data": model.reading | {"train": list(files)}}
+    config = load_config(content, overrides)
+    given = load_config({"output": "unused", "data": {"train": "unused"}}, overrides).model_dump(exclude_unset=True)
+    given["data"].pop("train")
+    keys = [key.partition("=")[0] for key in overrides if key.partition("=")[0] not in ("data", "model", "training")]
+    keys += [f"{section}.{key}" for section in ("data", "model", "training") for key in given.get(section, ())]
+    for key in keys:
+        if not f"{key}.".startswith(tuple(f"{known}." for known in _MAY_BE_SET)):
+            raise InputError(f"--set {key} has no effect on a saved model. It can set {', '.join(_MAY_BE_SET)}.")
+    return config
 
 
 def evaluate(model: SavedModel, config: Config, ranks: Ranks, output: Path | None) -> dict[str, Any]:
     frames, device = _frames(model, config, ranks), ranks.device
+    _require_labels(frames, config, predicting=output is not None)
     if output is not None and ranks.is_writer:
         _require_free(output, frames.store.paths)
-    recipe, potential = model.recipe, model.build().to(device)
+    recipe = replace(model.recipe, dtype=config.dtype)
+    potential = replace(model, recipe=recipe).build().to(device)
     select_kernels(potential, config.model.kernels)
     build, metrics = recipe.batch_builder(device), Metrics(recipe.elements, store=frames.store)
 
@@ -60,6 +81,35 @@ def evaluate(model: SavedModel, config: Config, ranks: Ranks, output: Path | Non
                 file.writelines(text.encode() for _, text in sorted(item for items in gathered for item in items))
             progress.advance(len(part))
     return metrics.breakdown(ranks)
+
+
+def _require_labels(frames: FrameSet, config: Config, predicting: bool) -> None:
+    """Without labels, or with a model's own predictions for labels, the errors would mean nothing."""
+    store, unlabelled = frames.store, []
+    notes = dict(zip(store.paths, store.notes, strict=True))
+    for path, own in frames.by_file():
+        keys = reading_of(path, config.data).keys
+        guessed = [t.name for t in TARGETS if t.name in notes[path][t.name] and getattr(keys, t.name) is None]
+        if guessed and "predicted_for" in notes[path]["present"]:
+            chosen = ", ".join(
+                f"{t.name}: label_{t.name}" for t in TARGETS if f"label_{t.name}" in notes[path]["present"]
+            )
+            raise InputError(
+                f"{path} holds a model's predictions as {', '.join(guessed)}, and not labels. Evaluate the files that "
+                "it was made from, or name every key that you mean, as in "
+                f"--set 'data.keys={{{chosen or 'energy: energy, forces: forces'}}}'."
+            )
+        unlabelled += [] if own.column("labelled").any() else [path]
+    if unlabelled and not predicting:
+        problem = (
+            f"No frame of {unlabelled[0]} has a label. {keys_present([notes[unlabelled[0]]])} Name the right ones, as "
+            "in --set data.keys.energy=KEY, or ask for --predictions."
+        )
+        if not frames.column("labelled").any():
+            raise InputError(problem)
+        log.warning("%s", problem)
+    if not len(frames):
+        raise InputError(f"{store.paths[0]} has no frame to evaluate, only unconverged ones or isolated atoms.")
 
 
 def _require_free(output: Path, inputs: Sequence[Path]) -> None:

@@ -19,6 +19,8 @@ class Architecture(Protocol):
     embedding: str | None = None
     """The tensor with a row for each element, if no other depends on them. A saved model can then gain elements."""
     runs_users_code: bool = False
+    builds_on_meta: bool = False
+    """Whether it can be built on torch's meta device, which gives its size without taking the memory."""
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`model.options`, checked and with their defaults."""

@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config, UnitsConfig
-from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.dataset import FITTED, Dataset
 from hvdtrain.data.findings import warnings_about
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.store import FrameSet
@@ -68,7 +68,8 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
     for symbol, energy, source in zip(
         statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
     ):
-        by_source[source].append(f"{symbol} {energy:.4f}")
+        if source != FITTED or not config.model.init_from:  # fine-tuning starts from the model's own
+            by_source[source].append(f"{symbol} {energy:.4f}")
     for source, energies in by_source.items():
         log.info("Reference energies in eV, from %s: %s.", source, ", ".join(energies))
     log.info("Residual: mean %.4f, RMS %.4f eV/atom.", statistics.residual_mean, statistics.residual_rms)

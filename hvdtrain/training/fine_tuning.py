@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from ase.data import atomic_numbers
+from torch import Tensor
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
@@ -20,11 +21,13 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import ENERGY
+from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
 
 _FRAMES_FOR_REFIT = 1000
 _NEW_ELEMENT_SPREAD = 0.1  # of a fresh embedding, around the mean of the known ones
+_ANOTHER_ZERO_OF_ENERGY = 1.0  # eV
 
 
 def inherit_architecture(config: Config, recipe: Recipe) -> Config:
@@ -32,7 +35,7 @@ def inherit_architecture(config: Config, recipe: Recipe) -> Config:
     model, inherited = config.model, recipe.config_keys()
     if recipe.architecture.runs_users_code and model.name != recipe.name:
         raise InputError(
-            f"{model.init_from} is built by {recipe.name}, and importing that runs code. If you trust it, set "
+            f"The model to continue from is built by {recipe.name}, and importing that runs code. If you trust it, set "
             f"model.name: {recipe.name}."
         )
     for key, value in inherited.items():
@@ -49,29 +52,24 @@ def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ran
     recipe = _adapted_recipe(base, config, dataset.statistics.elements)
     model = recipe.build(config.seed, blank=True)
     _load_base(model, base)
-    build = recipe.batch_builder(ranks.device)
-    _refit_reference_energies(model.to(ranks.device), dataset, build, ranks, config.training.max_edges)
+    before, build = model.reference_energies.clone(), recipe.batch_builder(ranks.device)
+    _refit_reference_energies(
+        model.to(ranks.device), base.recipe.elements, dataset, build, ranks, config.training.max_edges
+    )
+    _log_reference_energies(model, before, base.recipe.elements, dataset.statistics.elements)
     return recipe, model
 
 
 def _adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Recipe:
     recipe = replace(base.recipe, dtype=config.dtype)
     new = [symbol for symbol in elements if symbol not in recipe.elements]
-    if recipe.architecture.embedding is not None:
-        dropped = [symbol for symbol in recipe.elements if symbol not in elements]
-        log.info(
-            "Fine-tuning %s. New elements: %s. Dropped: %s.",
-            config.model.init_from,
-            *(" ".join(s) or "none" for s in (new, dropped)),
-        )
-        return replace(recipe, elements=elements)
-    if new:
+    if new and recipe.architecture.embedding is None:
         raise InputError(
             f"{config.model.init_from} does not have {', '.join(new)}, and {recipe.name} cannot take new elements. "
             "Remove those frames, or train from scratch."
         )
-    log.info("Fine-tuning %s.", config.model.init_from)
-    return recipe
+    log.info("Fine-tuning %s. New elements: %s.", config.model.init_from, " ".join(new) or "none")
+    return replace(recipe, elements=sorted([*recipe.elements, *new], key=atomic_numbers.__getitem__)) if new else recipe
 
 
 def _load_base(model: Potential, base: SavedModel) -> None:
@@ -90,15 +88,15 @@ def _load_base(model: Potential, base: SavedModel) -> None:
 
 
 def _refit_reference_energies(
-    model: Potential, dataset: Dataset, build: BatchBuilder, ranks: Ranks, max_edges: int | None
+    model: Potential, known: Sequence[str], dataset: Dataset, build: BatchBuilder, ranks: Ranks, max_edges: int | None
 ) -> None:
-    """Fit those that are not given to what the network leaves unexplained, so that its knowledge is kept."""
+    """Fit those that are not given to what the network leaves unexplained, changing the `known` ones least."""
     statistics, device = dataset.statistics, model.scale.device
     frames, free = dataset.train.having(ENERGY), []
     for symbol, energy, source in zip(
         statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
     ):
-        if source != FITTED or len(frames):  # with no energy to fit, the base's value stays
+        if source != FITTED:
             model.reference_energies[model.elements.index(symbol)] = energy
         free += [symbol] if source == FITTED else []
     if not free or not len(frames):
@@ -115,9 +113,54 @@ def _refit_reference_energies(
     predicted = np.array([energy for _, energy in sorted(pair for part in ranks.gather(own) for pair in part)])
     atoms = frames.column("atoms")
     counts = np.vstack([counts[:, [atomic_numbers[symbol] for symbol in free]] for _, counts in frames.compositions()])
-    shifts = np.linalg.lstsq(counts / atoms[:, None], (frames.column("energy") - predicted) / atoms, rcond=1e-6)[0]
+    unexplained = (frames.column("energy") - predicted) / atoms
+    shifts = _smallest_shifts(counts / atoms[:, None], unexplained, np.isin(free, known))
     model.reference_energies[[model.elements.index(symbol) for symbol in free]] += torch.from_numpy(shifts).to(device)
-    log.info("Reference energies are refitted around the network, by up to %.3f eV.", np.abs(shifts).max())
+
+
+def _smallest_shifts(fractions: np.ndarray, unexplained: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Of the least-squares solutions, the one that moves the `known` columns least."""
+
+    def inverse(matrix: np.ndarray) -> np.ndarray:
+        left, values, right = np.linalg.svd(matrix, full_matrices=False)
+        kept = values > 1e-6 * np.linalg.norm(fractions)
+        return right[kept].T / values[kept] @ left.T[kept]
+
+    old, new, shifts = fractions[:, known], fractions[:, ~known], np.zeros(len(known))
+    to_new = inverse(new)
+    shifts[known] = inverse(old - new @ (to_new @ old)) @ (unexplained - new @ (to_new @ unexplained))
+    shifts[~known] = to_new @ (unexplained - old @ shifts[known])
+    return shifts
+
+
+def _log_reference_energies(model: Potential, before: Tensor, known: Sequence[str], present: Sequence[str]) -> None:
+    after = dict(zip(model.elements, model.reference_energies.tolist(), strict=True))
+    moved = max((abs(after[s] - old) for s, old in zip(model.elements, before.tolist(), strict=True) if s in known))
+    values = ", ".join(f"{symbol} {after[symbol]:.4f}" for symbol in present)
+    log.info("Reference energies in eV, within %.3f eV of the first model's: %s.", moved, values)
+    if moved > _ANOTHER_ZERO_OF_ENERGY and (absent := [symbol for symbol in known if symbol not in present]):
+        log.warning(
+            "The new data have another zero of energy, and lack %s. Those keep the first model's, so their energies "
+            "cannot be compared with the others'.",
+            " ".join(absent),
+        )
+
+
+def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:
+    """No gradient reaches the embedding of an element that the data lack, so weight decay would erase it."""
+    name, rows = (
+        state.recipe.architecture.embedding,
+        [n for n, s in enumerate(state.recipe.elements) if s not in present],
+    )
+    if name is not None and rows:
+        table = state.model.network.get_parameter(name).data
+        index = torch.tensor(rows, device=table.device)
+        values = table[index]
+
+        def restore(*_: object) -> None:
+            table.index_copy_(0, index, values)
+
+        state.optimizer.register_step_post_hook(restore)
 
 
 def freeze(model: Potential, patterns: Sequence[str]) -> None:

@@ -1,8 +1,10 @@
 """The epochs of a run: steps, validation, the best model, checkpoints and the final tests."""
 
+import json
 import logging
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import as_dict
@@ -13,12 +15,13 @@ from hvdtrain.data.batches import built_ahead
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
+from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.evaluation.parity import ParitySample
 from hvdtrain.evaluation.predicting import edges_per_batch, predict
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import ExplainedError, Interruption
-from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training import timing
 from hvdtrain.training.observers import Observer
 from hvdtrain.training.run_writer import RunWriter
@@ -65,7 +68,7 @@ class Loop:
             while not self.reason_to_finish():
                 self._train_epoch()
                 self._end_epoch()
-            tests = self._test()
+            tests = self._test(list(self._dataset.test.by_file()))
         except Interruption:
             self._save()
             raise
@@ -73,6 +76,19 @@ class Loop:
         self._save(tests)
         for observer in self._observers if tests else ():
             observer.recorded(tests, best=False)
+
+    def untested_files(self) -> list[tuple[Path, FrameSet]]:
+        """Those of data.test that a finished run has no record of."""
+        folder = self._writer.folder
+        tested = on_writer(self._ranks, lambda: [[r.get("file"), r["frames"]] for r in folder.read_metrics()])
+        return [
+            (path, frames) for path, frames in self._dataset.test.by_file() if [str(path), len(frames)] not in tested
+        ]
+
+    def add_tests(self, files: Sequence[tuple[Path, FrameSet]]) -> None:
+        self._writer.append_metrics(records := self._test(files))
+        for observer in self._observers:
+            observer.recorded(records, best=False)
 
     def best_model(self) -> SavedModel | None:
         if self._state.best_weights is None:
@@ -94,7 +110,8 @@ class Loop:
         self._state.model.train()
         self._state.stopwatch.restart()
         for share in built_ahead(self._stepper.prepare, batches, self._build.threads):
-            (save_now, *stop_flags), skipped = self._stepper.step(share, self._flags)
+            with explained_memory([batch.frames for batch in share], self._ranks.device):
+                (save_now, *stop_flags), skipped = self._stepper.step(share, self._flags)
             for observer in self._observers:
                 observer.stepped(position)
             if reason := first_reason(stop_flags):
@@ -126,7 +143,8 @@ class Loop:
                 self._writer.write_model(self.best_model())
         if better and validated:
             details = metrics.breakdown(self._ranks) | {"epoch": epoch, "parity": sample.points(self._ranks)}
-            self._writer.write_validation(details)
+            state.validation = json.dumps(details)
+            self._writer.write_validation(state.validation)
         self._writer.append_metrics(records)
         self._writer.write_status("running", epoch, position.step)
         for observer in self._observers:
@@ -179,7 +197,7 @@ class Loop:
         head = {"epoch": epoch, "step": state.position.step, "split": split}
         return head | {"seconds": time.perf_counter() - started} | metrics.record(self._ranks)
 
-    def _test(self) -> list[dict[str, Any]]:
+    def _test(self, files: Sequence[tuple[Path, FrameSet]]) -> list[dict[str, Any]]:
         state = self._state
         if state.position.best_loss is None:
             raise ExplainedError(
@@ -187,7 +205,7 @@ class Loop:
             )
         records = []
         with state.best_applied(self._ranks):
-            for path, frames in self._dataset.test.by_file():
+            for path, frames in files:
                 metrics = Metrics(state.recipe.elements, state.loss)
                 records.append(self._evaluate(frames, "test", state.position.epoch, metrics) | {"file": str(path)})
         return records

@@ -27,7 +27,7 @@ _MACE_DEFAULTS_1 = {"model.layers": 2, "model.l_max": 1, "model.radial_hidden": 
 
 
 def _from_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 records the defaults, and keeps the running errors as sums."""
+    """Version 2 records the defaults, the labels' size and validation.json, and keeps the running errors as sums."""
     defaults = {section + key: value for section, keys in _DEFAULTS_1.items() for key, value in keys.items()}
     defaults |= _MACE_DEFAULTS_1 if state["recipe"]["name"] == "mace" else {}
 
@@ -39,7 +39,13 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
     )
     totals = {"frames": sums[:1, 0], "energy": sums[1:2], "stress": sums[2:3], "forces": sums[3:].sum(0, keepdims=True)}
     metrics = {"all": totals, "elements": {"forces": sums[3:]}}
-    return state | {"defaults": defaults, "metrics": metrics, "recipe": state["recipe"] | {"outputs": []}}
+
+    fine_tuned = state["config"]["model"]["init_from"] is not None
+    # A new model's scale was the training frames' force RMS, which is all that shows how their labels were read.
+    labels = {} if fine_tuned else {"forces_rms": state["weights"]["scale"].item()}
+    data = {name: split | {"labels": labels if name == "train" else {}} for name, split in state["data"].items()}
+    added = {"defaults": defaults, "fine_tuned": fine_tuned, "validation": None}
+    return state | added | {"data": data, "metrics": metrics, "recipe": state["recipe"] | {"outputs": []}}
 
 
 CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1,))

@@ -47,7 +47,7 @@ class Schedule:
             return (step + 1) / config.warmup_steps * self._plateau
         if config.name != "cosine":
             return self._plateau
-        progress = (step - top) / max(1, total_steps - top)
+        progress = min(1, (step - top) / max(1, total_steps - top))  # a resumed run may have fewer epochs
         return config.floor + (1 - config.floor) * (1 + math.cos(math.pi * progress)) / 2
 
     def restart(self) -> None:

@@ -1,5 +1,6 @@
 """Whether a checkpoint belongs to the run that a config describes."""
 
+import math
 from collections.abc import Mapping
 from functools import reduce
 from itertools import groupby
@@ -39,12 +40,19 @@ def run_identity(config: Config, dataset: Dataset) -> dict[str, Any]:
         name: {
             "digest": split.store.digest,
             "frames": len(split),
+            "labels": _labels(split),
             "reading": _reading(split, config),
             "first_file": str(split.store.paths[0]),
         }
         for name, split in (("train", dataset.train), ("validation", dataset.validation))
     }
     return {"config": as_dict(config), "data": data}
+
+
+def _labels(split: FrameSet) -> dict[str, float]:
+    """Shows if a later reader makes other labels of the same files."""
+    sizes = {"forces_rms": split.force_rms() or 0.0, "energy_sum": float(split.column("energy").sum())}
+    return {name: size for name, size in sizes.items() if abs(size) > 1e-6}
 
 
 def _reading(split: FrameSet, config: Config) -> list[list[Any]]:
@@ -75,7 +83,7 @@ def require_same_config(saved: Mapping[str, Any], config: Config, defaults: Mapp
 def require_same_data(saved: Mapping[str, Any], config: Config, dataset: Dataset) -> None:
     for name, new in run_identity(config, dataset)["data"].items():
         old = saved["data"][name]
-        if (old["digest"], old["frames"]) != (new["digest"], new["frames"]):
+        if old["digest"] != new["digest"]:
             raise _refusal(
                 config,
                 f"the content of data.{name} has changed, from {old['frames']} frames ({old['first_file']}) to "
@@ -84,6 +92,13 @@ def require_same_data(saved: Mapping[str, Any], config: Config, dataset: Dataset
         if old["reading"] != new["reading"]:
             now, then = (" and ".join(f"{count} with {how}" for how, count in side["reading"]) for side in (new, old))
             raise _refusal(config, f"data.per_file now reads the files of data.{name} as {now}, but read {then}")
+        sizes = [(size, new["labels"].get(key, size)) for key, size in old["labels"].items()]
+        if old["frames"] != new["frames"] or not all(math.isclose(*pair, rel_tol=1e-6) for pair in sizes):
+            raise InputError(
+                f"Cannot resume the run in {config.output}: the files of data.{name} are the same, but they now give "
+                f"other frames or labels ({new['frames']} frames, and {old['frames']} before), so the run began on "
+                "misread data. Choose another output, and set model.init_from to keep what the model has learnt."
+            )
 
 
 def _refusal(config: Config, problem: str) -> InputError:

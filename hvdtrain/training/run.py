@@ -9,7 +9,9 @@ from pathlib import Path
 from hvdtrain.config.schema import Config
 from hvdtrain.config.values import seconds
 from hvdtrain.data.dataset import load_dataset
+from hvdtrain.distributed.engine import is_lost_rank
 from hvdtrain.distributed.failures import describe
+from hvdtrain.evaluation.memory import SMALLER_MODEL, is_out_of_memory
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.files import user_path
@@ -21,7 +23,7 @@ from hvdtrain.training.observers import Observer, RunStart
 from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.run_writer import RunWriter
 from hvdtrain.training.starting_point import StartingPoint
-from hvdtrain.training.state import Position, is_out_of_memory
+from hvdtrain.training.state import Position
 from hvdtrain.training.stopping import StopRequests, catching_signals, slurm_time_left
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Run:
     def __init__(self, config: Config, ranks: Ranks, observers: Sequence[Observer] = ()) -> None:
         self.config, self._ranks, self._observers = config, ranks, observers
         self._writer = RunWriter(RunFolder(user_path(config.output)), ranks)
+        self._position: Position | None = None  # once the run has begun to write
 
     def train(self) -> Outcome:
         """Train, or resume, until the run is finished or is asked to stop."""
@@ -50,7 +53,10 @@ class Run:
             for observer in self._observers:
                 cleanup.callback(observer.close)
             keep_freed_memory()
-            return self._train(self._stop_requests())
+            try:
+                return self._train(self._stop_requests())
+            except BaseException as error:
+                raise self._failure(error) from error.__cause__
 
     def _train(self, stops: StopRequests) -> Outcome:
         ranks, writer = self._ranks, self._writer
@@ -59,7 +65,7 @@ class Run:
         self.config = config = start.config
         self._first = Position(**checkpoint["position"]) if checkpoint else Position()
         try:
-            dataset = load_dataset(config, ranks, stops.interrupt_if_urgent)
+            dataset = load_dataset(config, ranks, stops.interrupt_if_urgent, start.elements)
         except Interruption as stop:  # a finished run stays finished
             return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
         with paused_collector():  # the first optimizer imports torch's compiler
@@ -67,14 +73,20 @@ class Run:
         loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
         position = state.position
         if position.finished and (reason := loop.reason_to_finish()):
-            log.info("The run in %s is already finished: %s. Nothing to do.", writer.folder.path, reason)
+            files = loop.untested_files()
+            task = "Evaluating the new files of data.test." if files else "Nothing to do."
+            log.info("The run in %s is already finished: %s. %s", writer.folder.path, reason, task)
+            if files:
+                select_kernels(state.model, config.model.kernels)
+                with contextlib.suppress(Interruption):
+                    loop.add_tests(files)
             writer.write_model(loop.best_model(), replace=False)
             return self._end("finished", position, reason)
 
         position.finished = False
         kernels = ranks.gather(select_kernels(state.model, config.model.kernels))
-        if not checkpoint:
-            writer.create()
+        writer.begin(resumed=bool(checkpoint))
+        self._position = position
         try:
             writer.write_config(config)
             writer.write_status("running", position.epoch, position.step)
@@ -89,8 +101,6 @@ class Run:
             loop.run()
         except Interruption as stop:
             return self._end("stopped", position, str(stop))
-        except BaseException as error:
-            raise self._failure(error, position) from error.__cause__
         return self._end("finished", position, str(loop.reason_to_finish()))
 
     def _stop_requests(self) -> StopRequests:
@@ -99,16 +109,14 @@ class Run:
             left -= min(seconds(self.config.cluster.time_margin), left / 2)
         return StopRequests(self._writer.stop_requested, seconds(max_time) if max_time else None, left)
 
-    def _failure(self, error: BaseException, position: Position) -> BaseException:
+    def _failure(self, error: BaseException) -> BaseException:
         if is_out_of_memory(error):
-            limit = self.config.training.max_edges
-            error = ExplainedError(
-                f"Out of memory on {self._ranks.device} after step {position.step}. {'Lower' if limit else 'Set'} "
-                f"training.max_edges (now {limit or 'null'}), which does not change the result, and run the "
-                "same command to resume."
-            )
-        with contextlib.suppress(ExplainedError):  # a full disk may be the very failure
-            self._writer.write_status("failed", position.epoch, position.step, describe(error))
+            error = ExplainedError(f"Out of memory on {self._ranks.device}. Use more of it, or {SMALLER_MODEL}.")
+        if self._position is not None:
+            with contextlib.suppress(ExplainedError):  # a full disk may be the very failure
+                self._writer.write_failure(
+                    self._position.epoch, self._position.step, describe(error), is_lost_rank(error)
+                )
         return error
 
     def _end(self, state: str, position: Position, reason: str) -> Outcome:

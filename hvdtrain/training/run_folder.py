@@ -20,6 +20,7 @@ class RunFolder:
         self.status = path / "status.json"
         self.validation = path / "validation.json"
         self.stop_file = path / "STOP"
+        self.job = path / ".job"
         self.checkpoints = path / "checkpoints"
 
     def read_status(self) -> dict[str, Any]:

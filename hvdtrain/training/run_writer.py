@@ -4,15 +4,16 @@ import functools
 import json
 import logging
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hvdtrain.config.loading import as_yaml
 from hvdtrain.config.schema import Config
 from hvdtrain.models.saving import MODEL_FILE, SavedModel
-from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, explained_write, flush_to_disk, write_atomically
-from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.checkpoints import Checkpoints
 from hvdtrain.training.run_folder import RUN_FOLDER, RunFolder
 
@@ -27,7 +28,10 @@ _LOCK_WAIT = 6  # seconds; the ranks of a killed horovodrun live on for five
 def _writer_only(method: Callable[Concatenate["RunWriter", P], T]) -> Callable[Concatenate["RunWriter", P], T | None]:
     @functools.wraps(method)
     def on_writer(self: "RunWriter", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
-        return method(self, *args, **kwargs) if self._ranks.is_writer else None
+        if not self._ranks.is_writer:
+            return None
+        self._require_ownership()
+        return method(self, *args, **kwargs)
 
     return on_writer
 
@@ -38,18 +42,20 @@ class RunWriter:
         self._checkpoints = Checkpoints(folder.checkpoints)
         self._lock: FileLock | None = None
         self._earlier_status: dict[str, Any] = {}
+        self._job: str | None = None
 
     def newest_checkpoint(self) -> dict[str, Any] | None:
         """On every rank. A folder that exists is claimed, but none is created, so a wrong config leaves nothing."""
         return self._ranks.broadcast(self._claim_if_present())
 
-    @_writer_only
-    def create(self) -> None:
-        """For a run without a checkpoint, once its data has been read."""
-        if self._claim_and_load():
-            raise InputError(f"Another job has just run in {self.folder.path}. Run the command again to resume it.")
+    def begin(self, resumed: bool) -> None:
+        """Once the data has been read, and before the first write."""
+        self._job = on_writer(self._ranks, lambda: self._begin(resumed))
 
     def release(self) -> None:
+        if self._ranks.is_writer and self._owns_folder():
+            self.folder.job.unlink()
+        self._job = None
         if self._lock is not None:
             self._lock.release()
             self._lock = None
@@ -69,8 +75,13 @@ class RunWriter:
 
     @_writer_only
     def write_status(self, state: str, epoch: int, step: int, reason: str | None = None, **more: int) -> None:
-        status = {"state": state, "epoch": epoch, "step": step, "reason": reason, "version": RUN_FOLDER.version}
-        write_atomically(self.folder.status, json.dumps(status | more, indent=2).encode() + b"\n")
+        self._write_status(state, epoch, step, reason, **more)
+
+    def write_failure(self, epoch: int, step: int, reason: str, lost_rank: bool) -> None:
+        """The rank that is lost may be the writer, so the next one then writes in its place."""
+        stands_in = lost_rank and self._ranks.rank == 1 and self.folder.read_status().get("state") == "running"
+        if (self._ranks.is_writer or stands_in) and self._owns_folder():
+            self._write_status("failed", epoch, step, reason)
 
     @_writer_only
     def write_last_status(self, state: str, epoch: int, step: int, reason: str, progressed: bool) -> None:
@@ -89,8 +100,8 @@ class RunWriter:
             model.write(self.model)
 
     @_writer_only
-    def write_validation(self, details: dict[str, Any]) -> None:
-        write_atomically(self.folder.validation, json.dumps(details).encode())
+    def write_validation(self, details: str) -> None:
+        write_atomically(self.folder.validation, details.encode())
 
     @_writer_only
     def append_metrics(self, records: Sequence[dict[str, Any]]) -> None:
@@ -119,6 +130,39 @@ class RunWriter:
         if content:
             with explained_write(metrics):
                 os.truncate(metrics, content.rfind(b"\n", 0, length) + 1)
+        if checkpoint["validation"] is not None:
+            self.write_validation(checkpoint["validation"])
+        elif self.folder.read_validation().get("epoch", 0) > checkpoint["position"]["epoch"]:
+            self.folder.validation.unlink()
+
+    def _write_status(self, state: str, epoch: int, step: int, reason: str | None, **more: int) -> None:
+        status = {"state": state, "epoch": epoch, "step": step, "reason": reason, "version": RUN_FOLDER.version}
+        write_atomically(self.folder.status, json.dumps(status | more, indent=2).encode() + b"\n")
+
+    def _begin(self, resumed: bool) -> str:
+        self.release()  # reading the data can take hours, in which the folder may have been replaced
+        if resumed:
+            self._claim()
+        elif self._claim_and_load():
+            raise InputError(f"Another job has just run in {self.folder.path}. Run the command again to resume it.")
+        write_atomically(self.folder.job, (job := uuid.uuid4().hex).encode())
+        return job
+
+    def _owns_folder(self) -> bool:
+        """A lock does not outlast its folder, and some file systems have none. So the folder names its job."""
+        try:
+            return self._job is not None and self.folder.job.read_bytes() == self._job.encode()
+        except FileNotFoundError:
+            return False
+        except OSError:  # a file system that stumbles is no new owner, and a write will say what is wrong
+            return self._job is not None
+
+    def _require_ownership(self) -> None:
+        if self._job is not None and not self._owns_folder():
+            raise ExplainedError(
+                f"{self.folder.path} was deleted, moved or taken by another job while this one ran, so this one ends "
+                "without writing there. To stop a run, create the file STOP in its folder."
+            )
 
     @_writer_only
     def _claim_if_present(self) -> dict[str, Any] | None:

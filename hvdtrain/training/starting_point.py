@@ -14,6 +14,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training import fine_tuning, resuming
 from hvdtrain.training.exactness import require_exact
+from hvdtrain.training.model_size import require_room
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
@@ -26,22 +27,32 @@ class StartingPoint:
         # A run keeps the defaults that it began with, whatever a later release makes them.
         self._defaults = default_values() | dict(checkpoint["defaults"] if checkpoint else architecture.defaults)
         config = with_defaults(config, self._defaults)
-        if (base := config.model.init_from) is None:
-            architecture.options(config.model.options)  # a mistake there shows before the data is read
-        elif checkpoint:
-            log.info("model.init_from is not used: the run's own checkpoint wins.")
-            config = fine_tuning.inherit_architecture(config, Recipe(**checkpoint["recipe"]))
-        else:
+        base = config.model.init_from
+        self._fine_tuned = checkpoint["fine_tuned"] if checkpoint else base is not None
+        self.elements: list[str] = []  # that the model knows before it sees the data
+        if checkpoint:
+            self.elements = checkpoint["recipe"]["elements"]
+            if base is not None:
+                log.info("model.init_from is not used: the run's own checkpoint wins.")
+            if self._fine_tuned or base is not None:
+                config = fine_tuning.inherit_architecture(config, Recipe(**checkpoint["recipe"]))
+        elif base is not None:
             # Reading imports nothing, and inherit_architecture asks for the consent.
             self._base = SavedModel.read(base, trust_code=True)
+            self.elements = self._base.recipe.elements
             config = fine_tuning.inherit_architecture(config, self._base.recipe)
+        else:
+            architecture.options(config.model.options)  # a mistake there shows before the data is read
         if checkpoint:
             resuming.require_same_config(checkpoint, config, self._defaults)
         self.config = config
 
     def identity(self, dataset: Dataset) -> dict[str, Any]:
         """What checkpoints keep beside the state, to know their run by."""
-        return resuming.run_identity(self.config, dataset) | {"defaults": self._defaults}
+        return resuming.run_identity(self.config, dataset) | {
+            "defaults": self._defaults,
+            "fine_tuned": self._fine_tuned,
+        }
 
     def state(self, dataset: Dataset, ranks: Ranks) -> TrainingState:
         recipe, model = self._model(dataset, ranks)
@@ -51,6 +62,7 @@ class StartingPoint:
         ranks.distribute(state.model, state.optimizer, state.ema)
         if self._checkpoint:
             state.restore(self._checkpoint)
+        fine_tuning.keep_absent_elements(state, dataset.statistics.elements)
         return state
 
     def _model(self, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
@@ -63,6 +75,7 @@ class StartingPoint:
         if self._base is not None:
             return fine_tuning.adapted_model(self._base, config, dataset, ranks)
         recipe = Recipe.from_config(config, statistics.elements, statistics.average_neighbours)
+        require_room(recipe, ranks.device)
         model = recipe.build(config.seed)
         model.reference_energies.copy_(torch.tensor(statistics.reference_energies, dtype=torch.float64))
         model.scale.fill_(statistics.scale)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hvdtrain.config.schema import Config
@@ -42,6 +41,7 @@ class TrainingState:
         self.schedule = optimizers.Schedule(config.schedule)
         self.position = Position()
         self.best_weights: dict[str, Tensor] | None = None
+        self.validation: str | None = None  # validation.json, which describes the best weights
         self.start_epoch()
 
     @property
@@ -77,6 +77,7 @@ class TrainingState:
             "schedule": self.schedule.state_dict(),
             "position": asdict(self.position),
             "best_weights": self.best_weights,
+            "validation": self.validation,
             "logger_id": self.logger_id,
             "metrics": self.metrics.merged(ranks),
             "seconds": timing.mean_seconds(self.stopwatch.by_rank(ranks)),
@@ -89,11 +90,8 @@ class TrainingState:
         self.schedule.load_state_dict(saved["schedule"])
         self.position = Position(**saved["position"])
         self.best_weights = saved["best_weights"]
+        self.validation = saved["validation"]
         self.logger_id = saved["logger_id"]
         self.start_epoch()  # now that the stage, and so the loss, is known
         self.metrics.resume(saved["metrics"])
         self.stopwatch.seconds.update(saved["seconds"])
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -22,7 +22,7 @@ def gradient(self, batches):
                 raise ZeroDivisionError("the real cause")
             case ("raise", "0") | ("hang", "1"):
                 time.sleep(600)
-            case "freeze", "1":
+            case ("freeze", "1") | ("freeze 0", "0"):
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "die", "1":
                 os.kill(os.getpid(), signal.SIGKILL)

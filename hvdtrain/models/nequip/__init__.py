@@ -17,6 +17,7 @@ __all__ = ["NequIP", "NequIPArchitecture"]
 class NequIPArchitecture(Architecture):
     shape_keys = ("layers", "l_max", "features", "radial_hidden", "radial_basis", "parity")
     embedding = "embedding"
+    builds_on_meta = True
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if given:

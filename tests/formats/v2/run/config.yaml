@@ -13,6 +13,7 @@ data:
   units:
     energy: null
     length: null
+    forces: null
     stress: null
   type_map: null
   train:
@@ -20,6 +21,8 @@ data:
   validation: 0.3
   test: []
   per_file: {}
+  keep_unconverged: false
+  skip_unreadable: false
   reference_energies: null
   cache: null
 model:

@@ -1,0 +1,28 @@
+"""A quick refusal of a model that cannot fit. Building it would end in the kernel killing the process."""
+
+import psutil
+import torch
+
+from hvdtrain.evaluation.memory import SMALLER_MODEL
+from hvdtrain.models.recipe import Recipe
+from hvdtrain.runtime.errors import InputError
+
+_COPIES = 7  # the weights, their gradient in parts and whole, two moments, the average and the best
+
+
+def require_room(recipe: Recipe, device: torch.device) -> None:
+    if not recipe.architecture.builds_on_meta:
+        return
+    with torch.device("meta"):
+        parameters = sum(parameter.numel() for parameter in recipe.build(blank=True).parameters())
+    needed = _COPIES * parameters * recipe.torch_dtype.itemsize
+    room = (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+    if needed > room:
+        raise InputError(
+            f"The model would have {parameters:,} parameters, and training them needs {needed / 1e9:,.0f} GB, but "
+            f"{device} has {room / 1e9:,.0f} GB. To make it smaller, {SMALLER_MODEL}."
+        )

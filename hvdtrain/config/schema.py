@@ -137,14 +137,21 @@ class ModelConfig(Section):
     """Interaction layers. For `mace` the default is 2."""
     l_max: CountOrZero = Field(default=2, le=3)
     """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1."""
-    features: Count = Field(default=32, le=4096)
-    """Channels of each rotation order and parity."""
+    features: int | list[int] = 32
+    """Channels of each rotation order and parity, or a list with one number for each order, such as `[128, 64, 32]`.
+    A list also sets `l_max`."""
     parity: Switch = False
     """Whether features of both parities are kept for each rotation order."""
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
     """Widths of the radial network's hidden layers. For `mace` the default is [64, 64, 64]."""
     radial_basis: Count = Field(default=8, le=256)
     """Bessel functions of the distance."""
+    radial_knots: Annotated[Count, Field(ge=8, le=1024)] | None = 64
+    """The radial network is evaluated at this many distances and joined by a cubic spline. Null evaluates it for
+    every pair, as nequip does, which is much slower."""
+    self_connections: Annotated[Count, Field(le=4096)] | None = 4
+    """Matrices from which each element mixes its own self-connection. Null is one for each scalar channel, as in
+    nequip."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch. `fused` insists, and
     is refused for a model that has none."""
@@ -154,6 +161,22 @@ class ModelConfig(Section):
     """A saved model to fine-tune. The keys above then come from it."""
     freeze: list[str] = []
     """Parameters that are not trained, by name or pattern, as in `[embedding, layers.0]`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _l_max_of_a_list(cls, value: Any) -> Any:
+        listed = isinstance(value, dict) and isinstance(value.get("features"), list) and 0 < len(value["features"]) < 5
+        return {"l_max": len(value["features"]) - 1} | value if listed else value
+
+    @field_validator("features", mode="plain")
+    @classmethod
+    def _one_width_or_one_per_degree(cls, value: Any, info: ValidationInfo) -> int | list[int]:
+        widths = [values.whole_number(width) for width in (value if isinstance(value, list) else [value])]
+        if not all(type(width) is int and 1 <= width <= 4096 for width in widths):
+            raise ValueError("must be a whole number from 1 to 4096, or a list of them")
+        if isinstance(value, list) and len(widths) != info.data.get("l_max", len(widths) - 1) + 1:
+            raise ValueError("must have one number for each rotation order from 0 to model.l_max, which is at most 3")
+        return widths if isinstance(value, list) else widths[0]
 
     @field_validator("options")
     @classmethod

@@ -3,7 +3,7 @@
 Nothing here knows a target language. A generator walks the expressions and prints one statement for each.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -14,10 +14,10 @@ class Expression:
     """Equal expressions are one object, so a shared subexpression is computed once."""
 
     operation: str
-    arguments: tuple[Any, ...]  # values, except for "load", which has an array's number and a position
+    arguments: tuple[Any, ...]  # values, except for "load", which has a name, a phase and a position
     _existing: ClassVar[WeakValueDictionary[object, "Expression"]] = WeakValueDictionary()
 
-    def __new__(cls, operation: str, *arguments: Value) -> "Expression":
+    def __new__(cls, operation: str, *arguments: Any) -> "Expression":
         expression = super().__new__(cls)
         expression.operation, expression.arguments = operation, arguments
         return cls._existing.setdefault((operation, arguments), expression)
@@ -58,16 +58,10 @@ class Expression:
                 return (-1.0,)
             case "inverse_root":
                 return (-0.5 * self * self * self,)
-            case "sin":
-                return (Expression("cos", *self.arguments),)
-            case "cos":
-                return (-Expression("sin", *self.arguments),)
             case "sigmoid":
                 return (self * (1 - self),)
             case "tanh":
                 return (1 - self * self,)
-            case "below_one":
-                return (0.0,)
         raise ValueError(f"{self.operation} has no derivative")
 
 
@@ -100,3 +94,31 @@ def pull_back(outputs: Sequence[Value], weights: Sequence[Value]) -> dict[Value,
                 if isinstance(argument, Expression):
                     totals[argument] = totals.get(argument, 0.0) + total * derivative
     return totals
+
+
+def push_forward(outputs: Sequence[Value], tangents: Mapping[Value, Value]) -> list[Value]:
+    """How fast the outputs change when the loads change at the rates in `tangents`."""
+    rates = dict(tangents)
+    for expression in in_order(outputs, set()):
+        if expression.operation != "load":
+            pairs = zip(expression.arguments, expression.derivatives(), strict=True)
+            rates[expression] = sum((derivative * rates.get(argument, 0.0) for argument, derivative in pairs), 0.0)
+    return [rates.get(output, 0.0) for output in outputs]
+
+
+def substitute(output: Value, replacements: Mapping[Value, Value]) -> Value:
+    """With some loads replaced, and simplified where they become 0 or 1."""
+    new = dict(replacements)
+    for expression in in_order([output], set()):
+        if expression.operation != "load":
+            first, *others = (new.get(argument, argument) for argument in expression.arguments)
+            match expression.operation:
+                case "add":
+                    new[expression] = first + others[0]
+                case "multiply":
+                    new[expression] = first * others[0]
+                case "negate":
+                    new[expression] = -first
+                case _:
+                    new[expression] = Expression(expression.operation, first, *others)
+    return new.get(output, output)

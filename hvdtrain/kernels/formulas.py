@@ -1,114 +1,150 @@
-"""What each kernel computes for one channel of one atom or pair, and the derivatives of that."""
+"""What each kernel computes for one channel of one atom or pair. Only values are written; the rest is derived."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum, auto
 from itertools import chain
-from typing import NamedTuple
 
-from hvdtrain.kernels.expressions import Expression, Value, pull_back
+from hvdtrain.kernels.expressions import Expression, Value, in_order, pull_back, push_forward, substitute
 from hvdtrain.kernels.harmonics import Term, spherical_harmonics
-from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.operations import Phase
-from hvdtrain.kernels.reference import SILU_GAIN, TANH_GAIN, envelope
+from hvdtrain.kernels.layout import Degrees, Irrep
+from hvdtrain.kernels.reference import SILU_GAIN, TANH_GAIN, spline_basis
 
-# The arrays of `path`.
-HARMONICS, WEIGHTS, FIRST_SENDS, SECOND_SENDS, FIRST_RECEIVES, SECOND_RECEIVES = range(6)
-
-Arrays = Sequence[Sequence[Value]]
+Arrays = dict[str, list[Value]]
 
 
-class Program(NamedTuple):
-    """One phase of a kernel. Its arrays are those that it reads, followed by those that it writes.
+class Phase(StrEnum):
+    """The four passes of training on forces, in order. Each is named for what it gives every array."""
 
-    The backward phase reads the inputs and the outputs' gradients, and writes the inputs' gradients. The
-    double backward phase is the backward phase of that.
-    """
+    VALUE = auto()
+    ADJOINT = auto()  # the energy's derivative with respect to it, which ends in the forces
+    TANGENT = auto()  # its rate of change as the atoms move along the loss's derivative with respect to the forces
+    ADJOINT_TANGENT = auto()  # the adjoint's rate of change, which is the loss's derivative with respect to it
 
-    shaped_like: list[int]  # for each array, an array of the forward phase
-    results: Arrays  # for each array that is written
-
-    @property
-    def reads(self) -> int:
-        return len(self.shaped_like) - len(self.results)
-
-    def without_first_result(self) -> "Program":
-        """A backward phase that leaves out the gradient of the first input."""
-        return Program(self.shaped_like, [[], *self.results[1:]])
+    def __init__(self, name: str) -> None:
+        self.runs_forward = name in ("value", "tangent")
 
 
-def _programs(formula: Callable[..., Arrays], sizes: Sequence[int]) -> list[Program]:
-    """The three phases of a formula whose arguments are arrays of these sizes."""
-
-    def loads(sizes: Sequence[int], first: int) -> list[list[Expression]]:
-        return [[Expression("load", n, i) for i in range(size)] for n, size in enumerate(sizes, first)]
-
-    read = loads(sizes, 0)
-    results = formula(*read)
-    programs = [Program(list(range(len(read) + len(results))), results)]
-    for _ in (Phase.BACKWARD, Phase.DOUBLE_BACKWARD):
-        last = programs[-1]
-        weights = loads([len(array) for array in last.results], last.reads)
-        gradients = pull_back(list(chain(*last.results)), list(chain(*weights)))
-        results = [[gradients.get(load, 0.0) for load in array] for array in read]
-        programs.append(Program(last.shaped_like + last.shaped_like[: last.reads], results))
-        read = read + weights
-    return programs
+def load(name: str, phase: Phase, position: int = 0) -> Expression:
+    return Expression("load", name, phase, position)
 
 
-def expansion(layout: Layout) -> list[Program]:
+def derive(formula: Callable[..., Arrays], sizes: Mapping[str, int], phase: Phase) -> Arrays:
+    """That phase of the formula's outputs or, if it runs backward, of its inputs, whose `sizes` are given by name."""
+
+    def loads(arrays: Mapping[str, int], phase: Phase) -> Arrays:
+        return {name: [load(name, phase, position) for position in range(size)] for name, size in arrays.items()}
+
+    def flat(arrays: Arrays) -> list[Value]:
+        return list(chain(*arrays.values()))
+
+    inputs = loads(sizes, Phase.VALUE)
+    results = formula(**inputs)
+    output_sizes = {name: len(array) for name, array in results.items()}
+    adjoints = flat(loads(output_sizes, Phase.ADJOINT))
+    if not phase.runs_forward:
+        gradients = pull_back(flat(results), adjoints)
+        results = {name: [gradients.get(value, 0.0) for value in array] for name, array in inputs.items()}
+    if phase in (Phase.VALUE, Phase.ADJOINT):
+        return results
+    rates = flat(loads(sizes, Phase.TANGENT)) + flat(loads(output_sizes, Phase.ADJOINT_TANGENT))
+    tangents = dict(zip(flat(inputs) + adjoints, rates, strict=True))
+    return {name: push_forward(array, tangents) for name, array in results.items()}
+
+
+def geometry(l_max: int, phase: Phase) -> Arrays:
+    """A pair's harmonics, with its length in place of the first, which is always 1."""
+
     def formula(vector: Sequence[Value]) -> Arrays:
         x, y, z = vector
         square = x * x + y * y + z * z
         inverse = Expression("inverse_root", square)
-        length = square * inverse
-        factor = envelope(length) * Expression("below_one", length) * inverse
-        step_sine, step_cosine = (Expression(name, math.pi * length) for name in ("sin", "cos"))
-        sine: Value = 0.0
-        cosine: Value = 1.0
-        basis = []
-        for _ in range(layout.radial_basis):  # adding angles is far cheaper than a sine for each order
-            sine, cosine = sine * step_cosine + cosine * step_sine, cosine * step_cosine - sine * step_sine
-            basis.append(sine * factor)
-        return basis, spherical_harmonics(x * inverse, y * inverse, z * inverse, layout.l_max)
+        return {"geometry": [square * inverse, *spherical_harmonics(x * inverse, y * inverse, z * inverse, l_max)[1:]]}
 
-    return _programs(formula, [3])
+    return derive(formula, {"vector": 3}, phase)
 
 
 def _silu(value: Value) -> Value:
     return value * Expression("sigmoid", value)
 
 
-def silu() -> list[Program]:
-    return _programs(lambda values: [[_silu(values[0])]], [1])
+def silu(phase: Phase) -> Arrays:
+    return derive(lambda before: {"after": [_silu(before[0])]}, {"before": 1}, phase)
 
 
-def gate(layer: LayerLayout) -> list[Program]:
-    def formula(even_scalars: Sequence[Value], *others: Sequence[Value]) -> Arrays:
-        scalar, *gates = (SILU_GAIN * _silu(value) for value in even_scalars)
-        results = [[scalar]]
-        for target, components in zip(layer.targets[1:], others, strict=True):
-            if target.degree == 0:
-                results.append([TANH_GAIN * Expression("tanh", *components)])
-            else:
-                results.append([component * gates[layer.gated.index(target)] for component in components])
-        return results
-
-    return _programs(formula, [layer.blocks_before_gate(t) * t.components for t in layer.targets])
+def gate(irrep: Irrep, phase: Phase) -> Arrays:
+    if irrep.degree:
+        sizes = {"before": irrep.components, "gate": 1}
+        return derive(lambda before, gate: {"after": [x * (SILU_GAIN * _silu(gate[0])) for x in before]}, sizes, phase)
+    if irrep.odd:
+        return derive(lambda before: {"after": [TANH_GAIN * Expression("tanh", before[0])]}, {"before": 1}, phase)
+    return derive(lambda before: {"after": [SILU_GAIN * _silu(before[0])]}, {"before": 1}, phase)
 
 
-def path(degrees: Degrees, terms: Sequence[Term]) -> list[Program]:
-    """Both messages of a pair: from harmonics, weight, and the two atoms' features to what each receives."""
-    sources, harmonics, targets = (2 * degree + 1 for degree in degrees)
+def path(degrees: Degrees, terms: Sequence[Term], knots: int | None, phase: Phase, by_pair: bool) -> Arrays:
+    """Both messages of a pair, from its geometry, some rows of the table, and the two atoms' features.
 
-    def message(harmonic: Sequence[Value], weight: Value, sender: Sequence[Value]) -> list[Value]:
-        sums: list[Value] = [0.0] * targets
+    The geometry's adjoint has a place for every harmonic up to this path's. With `by_pair`, the table's gradient is
+    that of the pair's own weight and slope, even if they come from a spline.
+    """
+    offset, count = degrees[1] ** 2, 2 * degrees[1] + 1
+    speed = load("geometry", Phase.TANGENT)
+    own_rows: tuple[Sequence[Value], Sequence[Value]] = [1.0, 0.0], [0.0, 1.0]
+    values, slopes = spline_factors(knots) if knots else own_rows
+
+    def from_table(factors: Sequence[Value]) -> Value:
+        return sum((factor * load("table", Phase.VALUE, row) for row, factor in enumerate(factors)), 0.0)
+
+    replacements: dict[Value, Value] = {
+        load("weight", Phase.VALUE): from_table(values),
+        load("weight", Phase.TANGENT): from_table([speed * slope for slope in slopes]),
+    }
+    for kind, constant in ((Phase.VALUE, 1.0), (Phase.TANGENT, 0.0)):
+        for j in range(count):
+            replacements[load("harmonic", kind, j)] = load("geometry", kind, offset + j) if offset else constant
+
+    def program(weigh_first: bool) -> Arrays:
+        formula, sources = _messages(degrees, terms, weigh_first), 2 * degrees[0] + 1
+        sizes = {"harmonic": count, "weight": 1, "first": sources, "second": sources}
+        results = derive(formula, sizes, phase)
+        if phase is Phase.ADJOINT:
+            (weight,), harmonics = results.pop("weight"), results.pop("harmonic")
+            results["geometry"] = [weight * from_table(slopes), *([0.0] * (offset - 1) + harmonics if offset else [])]
+        elif phase is Phase.ADJOINT_TANGENT:
+            (rate,), (adjoint,) = results.pop("weight"), derive(formula, sizes, Phase.ADJOINT)["weight"]
+            rows = zip(*(own_rows if by_pair else (values, slopes)), strict=True)
+            results["table_gradient"] = [value * rate + (speed * slope) * adjoint for value, slope in rows]
+            del results["harmonic"]
+        return {name: [substitute(value, replacements) for value in array] for name, array in results.items()}
+
+    return min(map(program, (True, False)), key=_products)
+
+
+def _products(arrays: Arrays) -> int:
+    return sum(step.operation == "multiply" for step in in_order(chain(*arrays.values()), set()))
+
+
+def spline_factors(knots: int) -> tuple[Sequence[Value], Sequence[Value]]:
+    """What four rows of the table, from row `knot` on, are multiplied by for the weight and for its slope."""
+    length = load("geometry", Phase.VALUE)
+    values = spline_basis(length * knots - load("knot", Phase.VALUE))
+    return values, push_forward(values, {length: 1.0})
+
+
+def _messages(degrees: Degrees, terms: Sequence[Term], weigh_first: bool) -> Callable[..., Arrays]:
+    """The weight can multiply the sender's features or the message, and either may be cheaper."""
+
+    def formula(harmonic: list[Value], weight: list[Value], first: list[Value], second: list[Value]) -> Arrays:
+        coupling: dict[tuple[int, int], Value] = {}  # the same for all channels and for both messages
         for term in terms:
-            sums[term.target] += term.coefficient * harmonic[term.harmonic] * sender[term.source]
-        return [total * weight for total in sums]
+            part, place = abs(term.coefficient) * harmonic[term.harmonic], (term.target, term.source)
+            coupling[place] = coupling.get(place, 0.0) + (part if term.coefficient > 0 else -part)
 
-    def formula(
-        harmonic: Sequence[Value], weight: Sequence[Value], first: Sequence[Value], second: Sequence[Value]
-    ) -> Arrays:
-        return message(harmonic, weight[0], second), message(harmonic, (-1) ** degrees[1] * weight[0], first)
+        def message(weight: Value, sender: Sequence[Value]) -> list[Value]:
+            sums: list[Value] = [0.0] * (2 * degrees[2] + 1)
+            for (target, source), factor in coupling.items():
+                sums[target] += factor * (weight * sender[source] if weigh_first else sender[source])
+            return sums if weigh_first else [weight * total for total in sums]
 
-    return _programs(formula, [harmonics, 1, sources, sources])
+        return {"to_first": message(weight[0], second), "to_second": message((-1) ** degrees[1] * weight[0], first)}
+
+    return formula

@@ -1,65 +1,79 @@
-"""What the C and the Triton kernels share: the shapes and the order of each operation's arrays."""
+"""What the C and the Triton kernels each provide. `passes` puts a network together from it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from enum import StrEnum, auto
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from hvdtrain.kernels.autograd import Shapes
-from hvdtrain.kernels.harmonics import Term, nonzero_terms
+from hvdtrain.kernels.harmonics import nonzero_terms
 from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.operations import Convolution, Expansion, Gate, Operation, Silu
-from hvdtrain.kernels.reference import ReferenceKernels
+from hvdtrain.kernels.operations import ConvolutionKernel, NetworkKernels, RowKernel, Terms
 
 
-def _terms(coefficients: Mapping[Degrees, Tensor]) -> dict[Degrees, list[Term]]:
-    return {degrees: nonzero_terms(tensor) for degrees, tensor in coefficients.items()}
+class Connection(StrEnum):
+    """Which of a self-connection's three factors a kernel works out from the other two."""
+
+    OUTPUTS = auto()
+    INPUTS = auto()
+    TABLES = auto()
 
 
-class GeneratedKernels(ReferenceKernels, ABC):
+class GeneratedKernels(ABC):
     """The coefficients are compiled in, so other coefficients need another instance."""
 
+    gradient_by_pair: ClassVar[bool]
+    geometry_copies = 1
+    """The geometry's adjoint is the sum of this many arrays, so that parts of a kernel need not share one."""
+
     def __init__(self, layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> None:
-        super().__init__(layout)
-        self.dtype, self._terms = dtype, _terms(coefficients)
+        self.layout, self.dtype, self._terms = layout, dtype, _terms(coefficients)
+        self._load()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("layout", "dtype", "_terms")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load()
+
+    def _load(self) -> None:
+        self.plan = NetworkKernels(self.layout, self._terms, self.gradient_by_pair)
 
     def has(self, coefficients: Mapping[Degrees, Tensor]) -> bool:
         return _terms(coefficients) == self._terms
 
-    def expand(self, vectors: Tensor) -> Sequence[Tensor]:
-        pairs = len(vectors)
-        shapes = [(pairs, self.layout.radial_basis), (pairs, (self.layout.l_max + 1) ** 2)]
-        return self._apply(Expansion(), [vectors], shapes, pairs)
+    def product(self, left: Tensor, right: Tensor, scale: float, out: Tensor | None = None) -> Tensor:
+        out = left.new_empty(len(left), right.shape[1]) if out is None else out
+        return out.addmm_(left, right, beta=0, alpha=scale)
 
-    def silu(self, values: Tensor) -> Tensor:
-        return self._apply(Silu(), [values], [values.shape], values.numel())[0]
-
-    def convolve(
-        self,
-        layer: LayerLayout,
-        coefficients: Mapping[Degrees, Tensor],
-        pair_index: Tensor,
-        harmonics: Tensor,
-        weights: Tensor,
-        features: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
-        atoms, channels = features[0].shape
-        shapes = [(atoms * t.components, len(layer.paths_to(t)) * channels) for t in layer.targets]
-        return self._apply(Convolution(layer), [harmonics, weights, *features], shapes, atoms, len(weights), pair_index)
-
-    def gate(self, layer: LayerLayout, features: Sequence[Tensor]) -> Sequence[Tensor]:
-        shapes = [(block.shape[0], self.layout.channels) for block in features]
-        return self._apply(Gate(layer), features, shapes, len(features[0]))
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
 
     @abstractmethod
-    def _apply(
-        self,
-        operation: Operation,
-        inputs: Sequence[Tensor],
-        output_shapes: Shapes,
-        rows: int,
-        others: int = 0,
-        index: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        """`others` counts the pairs of a convolution, or the species of a self-connection."""
+    def suits(self, tensor: Tensor) -> bool:
+        """Whether it has the dtype and the device of these kernels. With another, they would read the wrong memory."""
+
+    @abstractmethod
+    def run(self, kernel: RowKernel, rows: int, arrays: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def index_pairs(self, pair_index: Tensor, atoms: int) -> list[Tensor]:
+        """What all convolutions of a graph share. The first is `pair_index`, contiguous."""
+
+    @abstractmethod
+    def convolve(
+        self, kernel: ConvolutionKernel, atoms: int, index: list[Tensor], arrays: Sequence[Tensor | None]
+    ) -> Tensor | None:
+        """The geometry's adjoint is added to. An array of None stands for the table's gradient, which is returned."""
+
+    @abstractmethod
+    def connect(self, layer: LayerLayout, wanted: Connection, species: Tensor, arrays: Sequence[Tensor]) -> None:
+        """`arrays` are the inputs, table and outputs of each connected irrep. Tables are set, and others added to."""
+
+
+def _terms(coefficients: Mapping[Degrees, Tensor]) -> Terms:
+    return {degrees: nonzero_terms(tensor) for degrees, tensor in coefficients.items()}

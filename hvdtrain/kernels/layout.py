@@ -4,6 +4,7 @@ Features are one matrix per irrep, of shape (atoms × components, channels), ato
 vector lanes, and mixing them is a single matrix product with no reshaping.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -40,11 +41,13 @@ class Path(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerLayout:
-    """Paths are sorted by target. Radial weights have one block of channels per path, in this order, and
-    the messages of a target have one block for each of its paths.
+    """Paths are sorted by target, and each has its source's channels. Radial weights have one block of channels
+    per path, in this order, and the messages of a target have one block for each of its paths.
     """
 
     paths: tuple[Path, ...]
+    widths: tuple[int, ...]  # channels, by degree
+    self_connection: bool
 
     @cached_property
     def sources(self) -> list[Irrep]:
@@ -62,25 +65,45 @@ class LayerLayout:
     @cached_property
     def connected(self) -> list[Irrep]:
         """The irreps that a self-connection carries from input to output."""
-        return [target for target in self.targets if target in self.sources]
+        return [target for target in self.targets if self.self_connection and target in self.sources]
 
     def paths_to(self, target: Irrep) -> list[Path]:
         return [path for path in self.paths if path.target == target]
 
-    def blocks_before_gate(self, target: Irrep) -> int:
-        return 1 + len(self.gated) if target == SCALAR else 1
+    def width(self, irrep: Irrep) -> int:
+        return self.widths[irrep.degree]
+
+    def path_widths(self, paths: Sequence[Path]) -> list[int]:
+        return [self.width(path.source) for path in paths]
+
+    @cached_property
+    def radial_width(self) -> int:
+        return sum(self.path_widths(self.paths))
+
+    @cached_property
+    def message_widths(self) -> dict[Irrep, int]:
+        return {target: sum(self.path_widths(self.paths_to(target))) for target in self.targets}
+
+    @cached_property
+    def widths_before_gate(self) -> dict[Irrep, int]:
+        gates = sum(map(self.width, self.gated))
+        return {target: self.width(target) + gates * (target == SCALAR) for target in self.targets}
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Radial weights come from a table. With `knots`, its rows are the control points of a cubic B-spline with that
+    many intervals, the last four of them zero. Without, they are every pair's weights and then every pair's slopes.
+    """
+
     layers: tuple[LayerLayout, ...]
-    channels: int
     l_max: int
-    radial_basis: int
+    knots: int | None
 
     @classmethod
-    def plan(cls, layers: int, l_max: int, parity: bool, channels: int, radial_basis: int) -> "Layout":
+    def plan(cls, layers: int, widths: Sequence[int], parity: bool, knots: int | None) -> "Layout":
         """Every path that the scalar embedding can feed and that can reach the scalar output."""
+        l_max = len(widths) - 1
         degrees = range(l_max + 1)
         irreps = [Irrep(n, odd) for n in degrees for odd in (False, True) if parity or odd == (n % 2 == 1)]
         allowed = [
@@ -96,11 +119,12 @@ class Layout:
             fed.append({path.target for path in allowed if path.source in fed[-1]})
         needed = [SCALAR]
         planned: list[LayerLayout] = []
-        for sources in reversed(fed):
+        for number, sources in reversed(list(enumerate(fed))):
             paths = tuple(path for path in allowed if path.source in sources and path.target in needed)
-            planned.insert(0, LayerLayout(paths))
+            # Without a self-connection in the first layer, a lone atom has exactly its reference energy.
+            planned.insert(0, LayerLayout(paths, tuple(widths), self_connection=number > 0))
             needed = planned[0].sources
-        return cls(tuple(planned), channels, l_max, radial_basis)
+        return cls(tuple(planned), l_max, knots)
 
     def number(self, layer: LayerLayout) -> int:
         """Layers with equal paths have the same number, and share their kernels."""

@@ -18,7 +18,7 @@ int product_lanes(void) { return LANES; }
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 #define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 
-typedef struct { int64_t rows, depth, columns, row_stride, depth_stride; const real *left, *right; real *result; } Product;
+typedef struct { int64_t rows, depth, columns, row_stride, depth_stride; const real *left, *right; real *result, scale; } Product;
 
 INLINE void add_tile(const Product p, int64_t row, int64_t column, int64_t begin, int64_t end, int vectors) {
     vector sums[TILE_ROWS][4];
@@ -35,12 +35,12 @@ INLINE void add_tile(const Product p, int64_t row, int64_t column, int64_t begin
         EACH(v, vectors) right[v] = VECTOR_AT(p.right + k * p.columns + column + v * LANES);
         EACH(r, TILE_ROWS) EACH(v, vectors) sums[r][v] += left[r][k * p.depth_stride] * right[v];
     }
-    EACH(r, TILE_ROWS) EACH(v, vectors) VECTOR_AT(result[r] + v * LANES) = sums[r][v];
+    EACH(r, TILE_ROWS) EACH(v, vectors) VECTOR_AT(result[r] + v * LANES) = sums[r][v] * (end == p.depth ? p.scale : 1);
 }
 
 /* `sizes` are the first five fields of Product. `right` is contiguous, and LANES divides its columns. */
-void product(const int64_t *sizes, int threads, const real *left, const real *right, real *result) {
-    const Product p = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], left, right, result};
+void product(const int64_t *sizes, int threads, const real *left, const real *right, real *result, double scale) {
+    const Product p = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], left, right, result, scale};
     FOR_SHARES((p.rows + TILE_ROWS - 1) / TILE_ROWS)
         for (int64_t block = begin; block < end; block += TILES_PER_BLOCK)
             for (int64_t k = 0; k < p.depth; k += DEPTH_PER_BLOCK)

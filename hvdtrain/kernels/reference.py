@@ -1,8 +1,7 @@
-"""The network's operations in plain torch. They run on any device and define what the kernels compute."""
+"""The network's layers in plain torch. They run on any device and define what the fused kernels compute."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,84 +16,117 @@ SILU_GAIN = 1.6791767923989418
 TANH_GAIN = 1.5937334472592695
 
 
+class Neighbours(NamedTuple):
+    vectors: Tensor  # (pairs, 3), from the first atom to the second, in units of the cutoff
+    pair_index: Tensor  # (2, pairs)
+    species: Tensor  # (atoms,), each atom's matrix in a self-connection
+
+
+class LayerWeights(NamedTuple):
+    """Matrices are (inputs, outputs), and are divided on use by the root of their inputs."""
+
+    mix_in: Sequence[Tensor]  # by source
+    mix_out: Sequence[Tensor]  # by target
+    self_connection: Sequence[Tensor]  # by connected irrep, (species, inputs, outputs), used as they are
+
+
 def envelope(x: Any) -> Any:
     """Falls from 1 at x = 0 to 0 at x = 1, where its first two derivatives vanish too."""
     cube = x * x * x
     return 1 - cube * cube * (28 - x * (48 - 21 * x))
 
 
-class ReferenceKernels:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+def spline_basis(t: Any) -> list[Any]:
+    """The four cubic B-splines that are not zero in an interval, at the fraction `t` of it."""
+    rest = 1 - t
+    return [
+        rest * rest * rest / 6,
+        2 / 3 + t * t * (t / 2 - 1),
+        2 / 3 + rest * rest * (rest / 2 - 1),
+        t * t * t / 6,
+    ]
 
-    @property
-    def description(self) -> str:
-        return "plain torch"
 
-    def expand(self, vectors: Tensor) -> Sequence[Tensor]:
-        """The Bessel basis and the harmonics of vectors that are given in units of the cutoff."""
-        length = vectors.square().sum(1, keepdim=True).sqrt()
-        orders = torch.arange(1, self.layout.radial_basis + 1, dtype=vectors.dtype, device=vectors.device)
-        basis = torch.sin(length * (math.pi * orders)) * (envelope(length) * (length < 1) / length)
-        x, y, z = (vectors / length).unbind(1)
-        return basis, torch.stack(spherical_harmonics(x, y, z, self.layout.l_max), dim=1)
+def read_table(layout: Layout, table: Tensor, lengths: Tensor) -> Tensor:
+    """Each pair's radial weights. `Layout` describes the table."""
+    if not layout.knots:
+        values, slopes = table.chunk(2) if len(table) else (table, table)
+        return (values + (lengths - lengths.detach())[:, None] * slopes) * (lengths < 1)[:, None]
+    position = (lengths * layout.knots).clamp(max=layout.knots)
+    knot = position.detach().nan_to_num().long()
+    factors = torch.stack(spline_basis(position - knot), dim=1)
+    columns = knot[:, None] + torch.arange(4, device=knot.device)
+    return factors.new_zeros(len(knot), len(table)).scatter(1, columns, factors) @ table
 
-    def product(self, left: Tensor, right: Tensor, even_if_slower: bool = False) -> Tensor:
-        """A subclass with its own product uses that where it pays, or `even_if_slower`."""
-        return left @ right
 
-    def silu(self, values: Tensor) -> Tensor:
-        return silu(values)
+def propagate(
+    layout: Layout,
+    coefficients: Mapping[Degrees, Tensor],
+    embedded: Tensor,
+    neighbours: Neighbours,
+    radial_weights: Iterable[Tensor],
+    weights: Sequence[LayerWeights],
+) -> Tensor:
+    """The atoms' scalars after the last layer."""
+    x, y, z = (neighbours.vectors / neighbours.vectors.norm(dim=1, keepdim=True)).unbind(1)
+    harmonics = torch.stack(spherical_harmonics(x, y, z, layout.l_max), dim=1)
+    features = [embedded]
+    for layer, radial, own in zip(layout.layers, radial_weights, weights, strict=True):
+        messages = convolve(layer, coefficients, neighbours.pair_index, harmonics, radial, _mix(features, own.mix_in))
+        mixed = _mix(messages, own.mix_out)
+        for irrep, table in zip(layer.connected, own.self_connection, strict=True):
+            block, place = features[layer.sources.index(irrep)], layer.targets.index(irrep)
+            kept = block.unflatten(0, (len(embedded), -1)) @ table.index_select(0, neighbours.species)
+            mixed[place] = mixed[place] + kept.flatten(0, 1)
+        features = _gate(layer, mixed)
+    return features[0]
 
-    def convolve(
-        self,
-        layer: LayerLayout,
-        coefficients: Mapping[Degrees, Tensor],
-        pair_index: Tensor,
-        harmonics: Tensor,
-        weights: Tensor,
-        features: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
-        """Each atom's sum of messages, for every target. Both atoms of a pair send to each other.
 
-        `harmonics` are those of the vector from the first atom to the second. A message uses the direction
-        from its receiver to its sender, so the second atom sees odd degrees with the opposite sign.
-        """
-        channels, pairs, atoms = self.layout.channels, len(weights), len(features[0])
-        receivers, senders = pair_index.flatten(), pair_index.flip(0).flatten()
-        sent = {
-            source: block.view(atoms, source.components, channels).index_select(0, senders)
-            for source, block in zip(layer.sources, features, strict=True)
-        }
-        by_degree = harmonics.split([2 * n + 1 for n in range(self.layout.l_max + 1)], dim=1)
-        directed = [torch.cat([block, -block if n % 2 else block]) for n, block in enumerate(by_degree)]
-        sums: dict[Irrep, list[Tensor]] = {target: [] for target in layer.targets}
-        for path, weight in zip(layer.paths, weights.split(channels, dim=1), strict=True):
-            coupling = coefficients[path.degrees].to(weights.dtype)
-            matrices = torch.einsum("ijk,ej->eki", coupling, directed[path.harmonic])
-            shape = (path.target.components, channels)
-            messages = (matrices @ sent[path.source]).view(2, pairs, *shape) * weight[:, None]
-            total = messages.new_zeros(atoms, *shape).index_add(0, receivers, messages.flatten(0, 1))
-            sums[path.target].append(total.flatten(0, 1))
-        return [torch.cat(blocks, dim=1) for blocks in sums.values()]
+def convolve(
+    layer: LayerLayout,
+    coefficients: Mapping[Degrees, Tensor],
+    pair_index: Tensor,
+    harmonics: Tensor,
+    weights: Tensor,
+    features: Sequence[Tensor],
+) -> list[Tensor]:
+    """Each atom's sum of messages, for every target. Both atoms of a pair send to each other.
 
-    def mix_by_species(
-        self, layer: LayerLayout, index: Tensor, features: Sequence[Tensor], tables: Sequence[Tensor]
-    ) -> Sequence[Tensor]:
-        """For each connected irrep, an atom's features times matrix number `index[atom]` of its table."""
-        return [
-            (block.unflatten(0, (len(index), -1)) @ table.index_select(0, index)).flatten(0, 1)
-            for block, table in zip(features, tables, strict=True)
-        ]
+    `harmonics` are those of the vector from the first atom to the second. A message uses the direction
+    from its receiver to its sender, so the second atom sees odd degrees with the opposite sign.
+    """
+    pairs, atoms = len(weights), len(features[0])
+    receivers, senders = pair_index.flatten(), pair_index.flip(0).flatten()
+    sent = {
+        source: block.unflatten(0, (atoms, source.components)).index_select(0, senders)
+        for source, block in zip(layer.sources, features, strict=True)
+    }
+    by_degree = harmonics.split([2 * n + 1 for n in range(len(layer.widths))], dim=1)
+    directed = [torch.cat([block, -block if n % 2 else block]) for n, block in enumerate(by_degree)]
+    sums: dict[Irrep, list[Tensor]] = {target: [] for target in layer.targets}
+    for path, weight in zip(layer.paths, weights.split(layer.path_widths(layer.paths), dim=1), strict=True):
+        coupling = coefficients[path.degrees].to(weights.dtype)
+        matrices = torch.einsum("ijk,ej->eki", coupling, directed[path.harmonic])
+        shape = (path.target.components, layer.width(path.source))
+        messages = (matrices @ sent[path.source]).view(2, pairs, *shape) * weight[:, None]
+        total = messages.new_zeros(atoms, *shape).index_add(0, receivers, messages.flatten(0, 1))
+        sums[path.target].append(total.flatten(0, 1))
+    return [torch.cat(blocks, dim=1) for blocks in sums.values()]
 
-    def gate(self, layer: LayerLayout, features: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Activate the scalars, and scale each other irrep by its own activated scalars."""
-        scalars, *gates = (SILU_GAIN * silu(features[0])).split(self.layout.channels, dim=1)
-        results = [scalars]
-        for target, block in zip(layer.targets[1:], features[1:], strict=True):
-            if target.degree == 0:
-                results.append(TANH_GAIN * torch.tanh(block))  # an odd function keeps the parity
-            else:
-                gate = gates[layer.gated.index(target)]
-                results.append((block.unflatten(0, (-1, target.components)) * gate[:, None]).flatten(0, 1))
-        return results
+
+def _mix(blocks: Sequence[Tensor], matrices: Sequence[Tensor]) -> list[Tensor]:
+    return [block @ (matrix * len(matrix) ** -0.5) for block, matrix in zip(blocks, matrices, strict=True)]
+
+
+def _gate(layer: LayerLayout, features: Sequence[Tensor]) -> list[Tensor]:
+    """Activate the scalars, and scale each other irrep by its own activated scalars."""
+    widths = [layer.widths[0], *map(layer.width, layer.gated)]
+    scalars, *gates = (SILU_GAIN * silu(features[0])).split(widths, dim=1)
+    results = [scalars]
+    for target, block in zip(layer.targets[1:], features[1:], strict=True):
+        if target.degree == 0:
+            results.append(TANH_GAIN * torch.tanh(block))  # an odd function keeps the parity
+        else:
+            gate = gates[layer.gated.index(target)]
+            results.append((block.unflatten(0, (-1, target.components)) * gate[:, None]).flatten(0, 1))
+    return results

@@ -1,17 +1,19 @@
-"""Chooses between the fused and the reference kernels, and trusts the fused ones only after comparing the two."""
+"""Chooses between the fused kernels and plain torch, and trusts the kernels only after comparing the two."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from itertools import chain
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.build import KernelsUnavailable
 from hvdtrain.kernels.c_kernels import CKernels
 from hvdtrain.kernels.generated import GeneratedKernels
-from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.reference import ReferenceKernels
+from hvdtrain.kernels.layout import Degrees, Layout
+from hvdtrain.kernels.reference import LayerWeights, Neighbours
 from hvdtrain.kernels.triton_kernels import TritonKernels
 from hvdtrain.runtime.errors import InputError
 
@@ -23,11 +25,11 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest valu
 
 
 def select_kernels(
-    mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Tensor], like: Tensor
-) -> ReferenceKernels:
-    """Kernels for the dtype and device of `like`."""
+    mode: Mode, layout: Layout, coefficients: Mapping[Degrees, Tensor], like: Tensor, training: bool = True
+) -> tuple[GeneratedKernels | None, str]:
+    """Kernels for the dtype and device of `like`, or None for plain torch, and a description of the choice."""
     if mode == "torch":
-        return ReferenceKernels(layout)
+        return None, "plain torch"
     try:
         if like.device.type not in ("cpu", "cuda") or like.dtype not in _TOLERANCES:
             raise KernelsUnavailable(
@@ -37,99 +39,95 @@ def select_kernels(
         fused = (CKernels if like.is_cpu else TritonKernels)(layout, coefficients, like.dtype)
         if like.is_cuda:
             log.info("Checking the Triton kernels. For a new model shape, compiling them can take a few minutes.")
-        check_against_reference(fused, coefficients, like.device)
+        check_against_reference(fused, coefficients, like.device, training)
     except KernelsUnavailable as reason:
         if mode == "fused":
             raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
         log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
-        return ReferenceKernels(layout)
-    return fused
-
-
-class Example(NamedTuple):
-    name: str
-    run: Callable[[ReferenceKernels, Sequence[Tensor]], Sequence[Tensor]]
-    inputs: list[Tensor]
-
-
-def examples(
-    layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype, device: torch.device | str = "cpu"
-) -> Iterator[Example]:
-    """A small random case for every operation of a network."""
-    generator = torch.Generator().manual_seed(0)
-    channels = layout.channels
-    species = torch.tensor([1, 0, 1, 1], device=device)
-    # With an atom's own image, a repeated pair and a lone atom.
-    pairs = torch.tensor([[0, 0, 2, 1, 0], [1, 2, 1, 1, 1]], device=device)
-    atoms, count = len(species), pairs.shape[1]
-
-    def random(*shape: int, scale: float = 1.0) -> Tensor:
-        return (scale * torch.randn(shape, generator=generator, dtype=dtype)).to(device).requires_grad_()
-
-    def of_layer(layer: LayerLayout) -> Iterator[Example]:
-        widths = {target: layer.blocks_before_gate(target) * channels for target in layer.targets}
-        connected = len(layer.connected)
-        yield Example(
-            "convolution",
-            lambda kernels, x: kernels.convolve(layer, coefficients, pairs, x[0], x[1], x[2:]),
-            [random(count, (layout.l_max + 1) ** 2), random(count, len(layer.paths) * channels)]
-            + [random(atoms * source.components, channels) for source in layer.sources],
-        )
-        yield Example(
-            "self-connection",
-            lambda kernels, x: kernels.mix_by_species(layer, species, x[:connected], x[connected:]),
-            [random(atoms * irrep.components, channels) for irrep in layer.connected]
-            + [random(2, channels, widths[irrep]) for irrep in layer.connected],
-        )
-        yield Example(
-            "gate",
-            lambda kernels, x: kernels.gate(layer, x),
-            [random(atoms * target.components, width) for target, width in widths.items()],
-        )
-
-    yield Example("expansion", lambda kernels, x: kernels.expand(x[0]), [random(19, 3, scale=0.4)])
-    yield Example("SiLU", lambda kernels, x: [kernels.silu(x[0])], [random(5, 7, scale=4)])
-    factors = [random(13, channels), random(channels, 7 * channels)]
-    yield Example("product", lambda kernels, x: [kernels.product(x[0], x[1], even_if_slower=True)], factors)
-    for layer in dict.fromkeys(layout.layers):
-        yield from of_layer(layer)
-
-
-def three_phases(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
-    """The outputs, their gradients and the gradients of those, each time for a fixed random weighting."""
-    generator = torch.Generator().manual_seed(1)
-    leaves, results = list(example.inputs), list(example.run(kernels, example.inputs))
-    collected = list(results)
-    for last in (False, True):
-        weights = [
-            torch.randn(r.shape, generator=generator, dtype=r.dtype).to(r.device).requires_grad_() for r in results
-        ]
-        total = torch.stack([(r * weight).sum() for r, weight in zip(results, weights, strict=True)]).sum()
-        results = list(torch.autograd.grad(total, leaves, create_graph=not last, materialize_grads=True))
-        collected += results
-        leaves += weights
-    return collected
+        return None, "plain torch"
+    return fused, fused.description
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def check_against_reference(
-    fused: GeneratedKernels, coefficients: Mapping[Degrees, Tensor], device: torch.device | str = "cpu"
+    fused: GeneratedKernels,
+    coefficients: Mapping[Degrees, Tensor],
+    device: torch.device | str = "cpu",
+    training: bool = True,
 ) -> None:
-    reference = ReferenceKernels(fused.layout)
+    """On a small random network: what molecular dynamics calls and, if `training`, what a step calls."""
     # Tensors that were made in inference mode cannot take part in a gradient, but their copies can.
-    coefficients = {degrees: tensor.clone() for degrees, tensor in coefficients.items()}
-    for example in examples(fused.layout, coefficients, fused.dtype, device):
-        try:
-            results = three_phases(fused, example)
-        except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
+    trial = _Trial(fused, {degrees: tensor.clone() for degrees, tensor in coefficients.items()}, device)
+    expected = trial.plain(training)
+    try:
+        with torch.no_grad():
+            actual = trial.fused(training=False)
+        if training:
+            actual, expected = actual + trial.fused(training=True), expected[:2] + expected
+    except KernelsUnavailable:
+        raise
+    except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
+        raise KernelsUnavailable(f"They failed: {str(failure)[-300:]}. Set `kernels: torch`.") from failure
+    for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        error = ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-20)).item()
+        if not error <= _TOLERANCES[fused.dtype]:
+            what = ("energies", "forces")[place % 2] if place < 4 else "gradients"
             raise KernelsUnavailable(
-                f"Their {example.name} failed: {str(failure)[-300:]}. Set `kernels: torch`."
-            ) from failure
-        for actual, expected in zip(results, three_phases(reference, example), strict=True):
-            error = (actual - expected).abs().max().item()
-            if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):
-                raise KernelsUnavailable(
-                    f"Their {example.name} differs from plain torch by {error:.1e}. Set `kernels: torch`, or on a CPU "
-                    "set CC to another C compiler."
-                )
+                f"Their {what} differ from plain torch's by {error:.1e}. Set `kernels: torch`, or on a CPU set CC to "
+                "another C compiler."
+            )
+
+
+class _Trial:
+    """With an atom's own image, a repeated pair, a pair beyond the cutoff and a lone atom."""
+
+    def __init__(
+        self, kernels: GeneratedKernels, coefficients: Mapping[Degrees, Tensor], device: torch.device | str
+    ) -> None:
+        self._kernels, self._coefficients, layout = kernels, coefficients, kernels.layout
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape: int, scale: float = 1.0) -> Tensor:
+            values = scale * torch.randn(shape, generator=generator, dtype=kernels.dtype, device="cpu")
+            return values.to(device).requires_grad_()
+
+        pairs = torch.tensor([[0, 0, 2, 1, 0, 3, 2], [1, 2, 1, 1, 1, 0, 4]], device=device)
+        lengths = torch.tensor([[0.31], [0.52], [0.77], [0.99], [0.43], [0.6], [1.2]], device=device)
+        vectors = torch.nn.functional.normalize(random(7, 3).detach()) * lengths
+        self._neighbours = Neighbours(vectors, pairs, torch.tensor([1, 0, 1, 1, 0], device=device))
+        width = layout.layers[0].widths[0]
+        self._embedded, self._readout, self._seeds = random(5, width), random(width), [random(5, width), random(7, 3)]
+        # Small weights keep a deep network from growing, which would make it as sensitive to rounding as to faults.
+        rows = layout.knots + 4 if layout.knots else 14
+        live = (torch.arange(rows, device=device) < (layout.knots or rows))[:, None]
+        self._tables = [(random(rows, n.radial_width, scale=0.3) * live).detach().requires_grad_() for n in layout.layers]
+        self._weights = [
+            LayerWeights(
+                [random(layer.width(source), layer.width(source)) for source in layer.sources],
+                [random(layer.message_widths[t], width) for t, width in layer.widths_before_gate.items()],
+                [random(2, layer.width(i), layer.widths_before_gate[i], scale=0.5 / width**0.5) for i in layer.connected],
+            )
+            for layer in layout.layers
+        ]
+
+    def plain(self, training: bool) -> list[Tensor]:
+        layout, vectors = self._kernels.layout, self._neighbours.vectors.clone().requires_grad_()
+        radial = [reference.read_table(layout, table, vectors.norm(dim=1)) for table in self._tables]
+        neighbours = self._neighbours._replace(vectors=vectors)
+        scalars = reference.propagate(layout, self._coefficients, self._embedded, neighbours, radial, self._weights)
+        (gradients,) = torch.autograd.grad((scalars @ self._readout).sum(), vectors, create_graph=training)
+        return self._results([scalars, gradients], training)
+
+    def fused(self, training: bool) -> list[Tensor]:
+        inputs = self._embedded, self._neighbours, self._tables, self._weights, self._readout
+        return self._results(list(passes.propagate(self._kernels, *inputs)), training)
+
+    def _results(self, outputs: list[Tensor], training: bool) -> list[Tensor]:
+        if not training:
+            return outputs
+        leaves = [self._embedded, self._readout, *self._tables, *chain(*chain(*self._weights))]
+        gradients = list(torch.autograd.grad(outputs, leaves, [seed.detach() for seed in self._seeds]))
+        if knots := self._kernels.layout.knots:  # the last rows are fixed at zero
+            gradients[2 : 2 + len(self._tables)] = [table[:knots] for table in gradients[2 : 2 + len(self._tables)]]
+        return outputs + gradients

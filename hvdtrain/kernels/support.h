@@ -1,4 +1,4 @@
-/* The fixed part of every kernel library. REAL_BYTES, CHANNELS and L_MAX are defined before it. */
+/* The fixed part of every kernel library. REAL_BYTES, CHANNELS, L_MAX and KNOTS are defined before it. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 #define REGISTER_LANES (16 / REAL_BYTES)
 #endif
 
-/* The widest vector that divides the channels, so that no loop has a remainder. */
+/* The widest vector that divides CHANNELS, the common divisor of all widths, so that no loop has a remainder. */
 #if CHANNELS % REGISTER_LANES == 0
 #define LANES REGISTER_LANES
 #else
@@ -86,15 +86,20 @@ INLINE float exponential(float x) {
 /* Convolution. Each thread owns a range of atoms and visits every pair that touches it. What belongs to
  * another thread is written to a spare buffer, so there are no locks, and the order of every sum is the
  * same for any number of threads. Pairs go through the paths a tile at a time, to stay in the cache. */
-#define TILE 16
-typedef struct { int64_t pair, first, second; int owns_first, owns_second; } Visit;
+#define TILE 32
+typedef struct { int64_t pair, first, second, knot; int owns_first, owns_second; } Visit;
 
-static int next_tile(Visit *tile, int64_t *next, int64_t pairs, const int64_t *index, int64_t begin, int64_t end) {
+/* The first number of a pair's geometry is its length. Pairs beyond the cutoff add nothing, and are passed over. */
+static int next_tile(Visit *tile, int64_t *next, int64_t pairs, const int64_t *index, const real *geometry,
+                     int64_t begin, int64_t end) {
     int count = 0;
     for (; *next < pairs && count < TILE; ++*next) {
         int64_t first = index[*next], second = index[pairs + *next];
-        tile[count] = (Visit){*next, first, second, begin <= first && first < end, begin <= second && second < end};
-        count += tile[count].owns_first || tile[count].owns_second;
+        int owns_first = begin <= first && first < end, owns_second = begin <= second && second < end;
+        if (!owns_first && !owns_second) continue;
+        real length = geometry[*next * (L_MAX + 1) * (L_MAX + 1)];
+        tile[count] = (Visit){*next, first, second, length < 1 ? (int64_t)(length * KNOTS) : 0, owns_first, owns_second};
+        count += !(length >= 1); /* a NaN is kept */
     }
     return count;
 }
@@ -103,23 +108,25 @@ INLINE void clear_rows(real *array, int64_t width, int64_t begin, int64_t end) {
     if (begin < end) memset(array + begin * width, 0, (end - begin) * width * sizeof(real));
 }
 
-/* Self-connection. An atom has `components` rows of CHANNELS inputs and of `width` outputs, and each species
- * has a table of (CHANNELS, width). These three add to one of them the product of the other two. */
+/* Self-connection. An atom has `components` rows of `height` inputs and of `width` outputs, and each species
+ * has a table of (height, width). These three add to one of them the product of the other two. */
 #define MIX(name) \
-    INLINE void name(real *inputs, real *tables, real *outputs, int components, int width, int64_t atoms, \
+    INLINE void name(real *inputs, real *tables, real *outputs, int components, int height, int width, int64_t atoms, \
                      const int64_t *species, int64_t begin, int64_t end)
 #define MAX_COMPONENTS (2 * L_MAX + 1)
 #define EACH_COMPONENT _Pragma("GCC unroll 8") for (int m = 0; m < components; m++)
+#define ROWS_OF(atom, kind) \
+    real *input = inputs + (atom) * components * height, *output = outputs + (atom) * components * width; \
+    real *table = tables + (kind) * height * width
 
 MIX(add_to_outputs) {
     for (int64_t atom = begin; atom < end; atom++) {
-        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
-        real *table = tables + species[atom] * CHANNELS * width;
+        ROWS_OF(atom, species[atom]);
         for (int column = 0; column < width; column += LANES) {
             vector sums[MAX_COMPONENTS];
             EACH_COMPONENT sums[m] = VECTOR_AT(output + m * width + column);
-            for (int c = 0; c < CHANNELS; c++)
-                EACH_COMPONENT sums[m] += input[m * CHANNELS + c] * VECTOR_AT(table + c * width + column);
+            for (int c = 0; c < height; c++)
+                EACH_COMPONENT sums[m] += input[m * height + c] * VECTOR_AT(table + c * width + column);
             EACH_COMPONENT VECTOR_AT(output + m * width + column) = sums[m];
         }
     }
@@ -127,29 +134,29 @@ MIX(add_to_outputs) {
 
 MIX(add_to_inputs) {
     for (int64_t atom = begin; atom < end; atom++) {
-        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
-        real *table = tables + species[atom] * CHANNELS * width;
-        for (int c = 0; c < CHANNELS; c++) EACH_COMPONENT {
+        ROWS_OF(atom, species[atom]);
+        for (int c = 0; c < height; c++) EACH_COMPONENT {
             vector sum = {0};
             for (int column = 0; column < width; column += LANES)
                 sum += VECTOR_AT(output + m * width + column) * VECTOR_AT(table + c * width + column);
-            input[m * CHANNELS + c] += lane_sum(&sum);
+            input[m * height + c] += lane_sum(&sum);
         }
     }
 }
 
-/* Here the range is of species, not of atoms. */
+/* Here the range is of species, and the inputs and outputs hold every atom twice: see passes.py. */
 MIX(add_to_tables) {
     for (int64_t atom = 0; atom < atoms; atom++) {
         if (species[atom] < begin || species[atom] >= end) continue;
-        real *input = inputs + atom * components * CHANNELS, *output = outputs + atom * components * width;
-        real *table = tables + species[atom] * CHANNELS * width;
+        ROWS_OF(atom, species[atom]);
+        real *input_2 = input + atoms * components * height, *output_2 = output + atoms * components * width;
         for (int column = 0; column < width; column += LANES) {
-            vector rows[MAX_COMPONENTS];
+            vector rows[MAX_COMPONENTS], rows_2[MAX_COMPONENTS];
             EACH_COMPONENT rows[m] = VECTOR_AT(output + m * width + column);
-            for (int c = 0; c < CHANNELS; c++) {
+            EACH_COMPONENT rows_2[m] = VECTOR_AT(output_2 + m * width + column);
+            for (int c = 0; c < height; c++) {
                 vector sum = VECTOR_AT(table + c * width + column);
-                EACH_COMPONENT sum += input[m * CHANNELS + c] * rows[m];
+                EACH_COMPONENT sum = sum + input[m * height + c] * rows[m] + input_2[m * height + c] * rows_2[m];
                 VECTOR_AT(table + c * width + column) = sum;
             }
         }

@@ -1,9 +1,9 @@
-"""The reference kernels' operations as Triton kernels. The self-connection stays a batched matrix product."""
+"""The generated kernels on a CUDA GPU."""
 
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
 from types import ModuleType
@@ -12,67 +12,72 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdtrain.kernels.autograd import Shapes, differentiable
 from hvdtrain.kernels.build import KernelsUnavailable
-from hvdtrain.kernels.generated import GeneratedKernels
-from hvdtrain.kernels.layout import Degrees, Layout
-from hvdtrain.kernels.operations import Gate, Operation, Phase
-from hvdtrain.kernels.triton_source import ROW_BLOCK, lanes, module_source
+from hvdtrain.kernels.generated import Connection, GeneratedKernels
+from hvdtrain.kernels.layout import LayerLayout
+from hvdtrain.kernels.operations import ConvolutionKernel, RowKernel
+from hvdtrain.kernels.triton_connection import BLOCK, TABLE_BLOCK
+from hvdtrain.kernels.triton_source import PAIR_BLOCK, ROW_BLOCK, lanes, module_source
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.files import cache_folder, explained_write, write_atomically
 
 
 class TritonKernels(GeneratedKernels):
-    def __init__(self, layout: Layout, coefficients: Mapping[Degrees, Tensor], dtype: torch.dtype) -> None:
-        super().__init__(layout, coefficients, dtype)
-        self._source = module_source(layout, self._terms, dtype.itemsize)
-        self._last_visits: tuple[Tensor, ...] = ()
-        load_module(self._source)
+    gradient_by_pair = True
+
+    def _load(self) -> None:
+        super()._load()
+        self.module = load_module(module_source(self.layout, self.plan, self.dtype.itemsize))
+        self.geometry_copies = max(len(layer.sources) for layer in self.layout.layers)
 
     @property
     def description(self) -> str:
         return "fused Triton kernels"
 
-    def _apply(
-        self,
-        operation: Operation,
-        inputs: Sequence[Tensor],
-        output_shapes: Shapes,
-        rows: int,
-        others: int = 0,
-        index: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        device, channels = inputs[0].device, self.layout.channels
-        if any(tensor.dtype != self.dtype for tensor in inputs):
-            raise RuntimeError(f"The Triton kernels were built for {self.dtype}. Call use_kernels again after a cast.")
-        leading: list[Any]
-        if index is None:
-            items = rows * (channels if isinstance(operation, Gate) else 1)
-            programs, leading, warps = -(-items // ROW_BLOCK), [items], 4
-        else:
-            programs, leading = rows if others else 0, [others, *self._visits(index, rows)]
-            warps = min(16, max(4, lanes(channels) // 32))
+    def suits(self, tensor: Tensor) -> bool:
+        return tensor.dtype == self.dtype  # Triton itself refuses memory that the GPU cannot reach
 
-        def launch(phase: Phase, tensors: Sequence[Tensor], shapes: Shapes) -> tuple[Tensor, ...]:
-            results = [torch.empty(shape, dtype=self.dtype, device=device) for shape in shapes]
-            if not programs:
-                return tuple(result.zero_() for result in results)
-            if index is not None and phase is not Phase.FORWARD:
-                results[0].zero_()  # no path writes to a harmonic that the layer does not use
-            kernel = getattr(load_module(self._source), f"{operation.name(self.layout)}_{phase}")
+    def run(self, kernel: RowKernel, rows: int, arrays: Sequence[Tensor]) -> None:
+        items = rows * max(part.channels for part in kernel.parts)
+        self._launch(kernel.name, (-(-items // ROW_BLOCK),), rows, arrays)
+
+    def index_pairs(self, pair_index: Tensor, atoms: int) -> list[Tensor]:
+        """With where each atom's visits start, and the visits. The spline's matrix joins them once it is needed."""
+        owners, visits = pair_index.flatten().sort(stable=True)
+        starts = torch.searchsorted(owners, torch.arange(atoms + 1, device=pair_index.device))
+        return [pair_index.contiguous(), starts, visits]
+
+    def convolve(
+        self, kernel: ConvolutionKernel, atoms: int, index: list[Tensor], arrays: Sequence[Tensor | None]
+    ) -> Tensor | None:
+        pairs, layer, geometry, gradient = index[0].shape[1], kernel.layer, arrays[0], None
+        assert geometry is not None
+        if any(array is None for array in arrays):
+            gradient = geometry.new_empty(2 * pairs, layer.radial_width)
+        given = [*index[:3], *(gradient if array is None else array for array in arrays)]
+        warps = min(16, max(4, lanes(max(layer.widths)) // 32))
+        self._launch(kernel.name, (atoms, len(layer.sources)), pairs, given, warps)
+        if gradient is None or not self.layout.knots:
+            return gradient
+        if len(index) == 3:
+            index.append(geometry.new_empty(2 * pairs, self.layout.knots + 4))
+            self._launch("spline_matrix", (-(-pairs // PAIR_BLOCK),), pairs, [geometry, index[3]])
+        return index[3].T @ gradient
+
+    def connect(self, layer: LayerLayout, wanted: Connection, species: Tensor, arrays: Sequence[Tensor]) -> None:
+        height, width = (max(table.shape[axis] for table in arrays[1::3]) for axis in (1, 2))
+        grids = {
+            Connection.OUTPUTS: (len(species), -(-width // BLOCK)),
+            Connection.INPUTS: (len(species), -(-height // BLOCK)),
+            Connection.TABLES: (len(arrays[1]), -(-height // TABLE_BLOCK), -(-width // TABLE_BLOCK)),
+        }
+        self._launch(f"connect{self.layout.number(layer)}_{wanted}", grids[wanted], len(species), [species, *arrays])
+
+    def _launch(self, name: str, grid: tuple[int, ...], count: int, arrays: Sequence[Any], warps: int = 4) -> None:
+        device = arrays[0].device
+        if all(grid):
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                kernel[(programs,)](*leading, *(tensor.contiguous() for tensor in tensors), *results, num_warps=warps)
-            return tuple(results)
-
-        return differentiable(launch, inputs, output_shapes)
-
-    def _visits(self, index: Tensor, atoms: int) -> tuple[Tensor, ...]:
-        """The pair index, where each atom's visits start, and the visits. All layers of a pass share them."""
-        if not self._last_visits or self._last_visits[0] is not index:
-            owners, visits = index.flatten().sort(stable=True)
-            starts = torch.searchsorted(owners, torch.arange(atoms + 1, device=index.device))
-            self._last_visits = (index, index.contiguous(), starts, visits)
-        return self._last_visits[1:]
+                getattr(self.module, name)[grid](count, *arrays, num_warps=warps)
 
 
 @cache

@@ -1,16 +1,18 @@
 """The Triton source of a network's kernels: GPU loops around the same formulas as the C kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from math import isqrt
 
-from hvdtrain.kernels import formulas
-from hvdtrain.kernels.expressions import Expression, Value, in_order
-from hvdtrain.kernels.formulas import FIRST_RECEIVES, FIRST_SENDS, HARMONICS, SECOND_SENDS, WEIGHTS, Program
-from hvdtrain.kernels.harmonics import Term
-from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.operations import Convolution, Expansion, Gate, Phase, Silu
+from hvdtrain.kernels.expressions import Expression, Value
+from hvdtrain.kernels.formulas import Phase, spline_factors
+from hvdtrain.kernels.generated import Connection
+from hvdtrain.kernels.layout import LayerLayout, Layout
+from hvdtrain.kernels.operations import ConvolutionKernel, Kernel, NetworkKernels, Part, Row
+from hvdtrain.kernels.triton_connection import connection_body
 
 ROW_BLOCK = 256
+PAIR_BLOCK = 16
 _THREADS = 128  # of a convolution's program, each with one channel of one edge
 
 _SPELLING = {
@@ -18,26 +20,18 @@ _SPELLING = {
     "multiply": "{} * {}",
     "negate": "-{}",
     "inverse_root": "1 / tl.sqrt({})",
-    "sin": "tl.sin({})",
-    "cos": "tl.cos({})",
     "tanh": "2 / (1 + tl.exp(-2 * {})) - 1",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
-    "below_one": "({} < 1).to(REAL)",
 }
 
 
-def module_source(layout: Layout, terms: Mapping[Degrees, Sequence[Term]], real_bytes: int) -> str:
-    """Kernels are named as in `c_source`."""
+def module_source(layout: Layout, plan: NetworkKernels, real_bytes: int) -> str:
     lines = ["import triton", "import triton.language as tl", f"REAL = tl.constexpr(tl.float{8 * real_bytes})"]
-    lines += _row_by_row(Expansion.stem, formulas.expansion(layout), channels=1)
-    lines += _row_by_row(Silu.stem, formulas.silu(), channels=1)
-    paths = {degrees: formulas.path(degrees, terms[degrees]) for degrees in layout.degrees}
-    for layer in dict.fromkeys(layout.layers):
-        lines += _row_by_row(Gate(layer).name(layout), formulas.gate(layer), layout.channels)
-        for place, phase in enumerate(Phase):
-            programs = [paths[path.degrees][place] for path in layer.paths]
-            lines += _Convolution(layout, layer, phase).source(f"{Convolution(layer).name(layout)}_{phase}", programs)
-    return "\n".join(lines) + "\n"
+    for kernel in plan:
+        lines += _convolution(kernel, layout) if isinstance(kernel, ConvolutionKernel) else _row_by_row(kernel)
+    for layer in plan.layers:
+        lines += _self_connection(layout.number(layer), layer)
+    return "\n".join([*lines, *(_spline_matrix(layout) if layout.knots else ())]) + "\n"
 
 
 def lanes(channels: int) -> int:
@@ -57,19 +51,19 @@ class _Printer:
             self.lines.append(f"{self._names[text]} = {text}")
         return self._names[text]
 
-    def value(self, result: Value, load: Callable[[int, int], str]) -> str:
+    def reader(self, load: Callable[[str, Phase, int], str]) -> Callable[[Value], str]:
         names: dict[Value, str] = {}
 
         def of(value: Value) -> str:
-            # A bare literal could be rounded to float32.
-            return names[value] if isinstance(value, Expression) else self.name(f"tl.full((), {float(value)!r}, REAL)")
+            if not isinstance(value, Expression):  # a bare literal could be rounded to float32
+                return self.name(f"tl.full((), {float(value)!r}, REAL)")
+            if value.operation == "load":
+                return load(*value.arguments)
+            if value not in names:
+                names[value] = self.name(_SPELLING[value.operation].format(*map(of, value.arguments)))
+            return names[value]
 
-        for step in in_order([result], set()):
-            if step.operation == "load":
-                names[step] = load(*step.arguments)
-            else:
-                names[step] = self.name(_SPELLING[step.operation].format(*map(of, step.arguments)))
-        return of(result)
+        return of
 
 
 def _function(name: str, counts: Sequence[str], pointers: Sequence[str], body: Sequence[str]) -> Iterator[str]:
@@ -79,119 +73,140 @@ def _function(name: str, counts: Sequence[str], pointers: Sequence[str], body: S
     yield from (f"    {line}" for line in body)
 
 
-def _row_by_row(name: str, programs: Sequence[Program], channels: int) -> Iterator[str]:
-    sizes = [len(array) for array in (*programs[1].results, *programs[0].results)]
-    for phase, program in zip(Phase, programs, strict=True):
+def _pointers(kernel: Kernel) -> list[str]:
+    return [f"{variable}_{phase}" for variable, phase in kernel.arrays]
+
+
+def _address(part: Part, name: str, phase: Phase, position: int, row: str) -> str:
+    place = part.places[name]
+    address = f"{place.variable}_{phase} + {row} * {place.stride} + {place.offset} + {position} * {place.step}"
+    return address if name == "geometry" else f"{address} + c"
+
+
+def _row_by_row(kernel: Kernel) -> Iterator[str]:
+    """Each part is a function of its own, and all share one grid that covers the widest."""
+    calls = []
+    for number, part in enumerate(kernel.parts):
         printer = _Printer()
-
-        def place(array: int, position: int, program: Program = program) -> str:
-            return f"a{array} + row * {sizes[program.shaped_like[array]] * channels} + {position * channels} + c"
-
-        def load(array: int, position: int, printer: _Printer = printer) -> str:
-            return printer.name(f"tl.load({place(array, position)}, live, 1)")
-
         printer.lines += [
             f"item = tl.program_id(0).to(tl.int64) * {ROW_BLOCK} + tl.arange(0, {ROW_BLOCK})",
-            f"row, c, live = item // {channels}, item % {channels}, item < items",
+            f"row, c = item // {part.channels}, item % {part.channels}",
+            "live = row < rows",
         ]
-        for array, results in enumerate(program.results, program.reads):
+        read = printer.reader(lambda *place: printer.name(f"tl.load({_address(part, *place, 'row')}, live, 1)"))  # noqa: B023
+        for name, results in part.results.items():
             for position, result in enumerate(results):
-                value = printer.value(result, load)
-                printer.lines.append(f"tl.store({place(array, position)}, {value}, live)")
-        pointers = [f"a{n}" for n in range(len(program.shaped_like))]
-        yield from _function(f"{name}_{phase}", ["items"], pointers, printer.lines)
+                value = read(result)
+                printer.lines.append(f"tl.store({_address(part, name, kernel.phase, position, 'row')}, {value}, live)")
+        yield from _function(f"_{kernel.name}_{number}", ["rows"], _pointers(kernel), printer.lines)
+        calls.append(f"_{kernel.name}_{number}(rows, {', '.join(_pointers(kernel))})")
+    yield from _function(kernel.name, ["rows"], _pointers(kernel), calls)
 
 
-class _Convolution:
-    """One program for each atom, which walks over its pairs and is always the formula's first atom.
+def _convolution(kernel: ConvolutionKernel, layout: Layout) -> Iterator[str]:
+    """A program for each atom and source irrep. All paths of a layer at once would not fit in the registers."""
+    pointers, calls = ["index", "starts", "visits", *_pointers(kernel)], []
+    for group, source in enumerate(kernel.layer.sources):
+        parts = [part for part, path in zip(kernel.parts, kernel.layer.paths, strict=True) if path.source == source]
+        name = f"_{kernel.name}_{source}"
+        yield from _function(name, ["pairs"], pointers, _walk(kernel.phase, parts, group, layout))
+        calls += [f"if tl.program_id(1) == {group}:", f"    {name}(pairs.to(tl.int64), {', '.join(pointers)})"]
+    yield from _function(kernel.name, ["pairs"], pointers, calls)
+
+
+def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> list[str]:
+    """The program's atom walks over its pairs, and is always the formula's first atom.
 
     So sums stay in registers, there are no atomic additions, and results are the same on every run. Where the atom
     is really the second of a pair, odd harmonics change sign, and the pair's own gradients are left to the first.
     """
+    printer, width, harmonics = _Printer(), lanes(parts[0].channels), (layout.l_max + 1) ** 2
+    tile, rows = max(1, _THREADS // width), {Row.FIRST: "atom", Row.SECOND: "other", Row.PAIR: "pair", Row.KNOT: "knot"}
+    own: dict[str, str] = {}  # by address: what is loaded before the loop
+    sums: dict[str, str] = {}  # and what is stored after it
+    geometry_sums = defaultdict(list)
+    for part in parts:
 
-    def __init__(self, layout: Layout, layer: LayerLayout, phase: Phase) -> None:
-        self._layer, self._channels, self._harmonics = layer, layout.channels, (layout.l_max + 1) ** 2
-        sizes = {True: 2 + len(layer.sources), False: len(layer.targets)}
-        self._like_inputs = phase.array_groups
-        self._starts = [sum(sizes[kind] for kind in self._like_inputs[:n]) for n in range(len(self._like_inputs) + 1)]
-        self._printer = _Printer()
-        self._before_loop: dict[str, str] = {}
+        def address(name: str, phase: Phase, position: int, part: Part = part) -> str:
+            return _address(part, name, phase, position, rows[part.places[name].row])
 
-    def source(self, name: str, programs: Sequence[Program]) -> Iterator[str]:
-        printer, width = self._printer, lanes(self._channels)
-        tile = max(1, _THREADS // width)
-        sums: dict[str, str] = {}  # by address
-        harmonic_sums = defaultdict(list)
-        for number, program in enumerate(programs):
-            for array, results in enumerate(program.results, program.reads):
-                role = program.shaped_like[array]
-                for position, result in enumerate(
-                    results if role in (HARMONICS, WEIGHTS, FIRST_SENDS, FIRST_RECEIVES) else ()
-                ):
-                    value = printer.value(result, lambda a, p, n=number, of=program: self._load(n, of, a, p))  # type: ignore[misc]
-                    address = self._address(number, program, array, position)
-                    if role == HARMONICS:
-                        harmonic_sums[address].append(value)
-                    elif role == WEIGHTS:
-                        printer.lines.append(f"tl.store({address}, {value}, live & is_first)")
-                    else:
-                        printer.lines.append(
-                            f"{sums.setdefault(address, f's{len(sums)}')} += tl.where(live, {value}, 0)"
-                        )
-        for address, values in harmonic_sums.items():
-            total = f"tl.sum(tl.where(live, {' + '.join(values)}, 0), 1, keep_dims=True)"
-            printer.lines.append(f"tl.store({address}, {total}, present & is_first)")
+        def load(name: str, phase: Phase, position: int, part: Part = part) -> str:
+            if name == "knot":
+                return printer.name("knot.to(REAL)")
+            if name == "geometry":
+                sign = " * sign" * (isqrt(position) % 2)
+                return printer.name(f"tl.load({address(name, phase, position)}, near, 0){sign}")
+            if part.places[name].row is Row.FIRST:
+                return own.setdefault(address(name, phase, position), f"own{len(own)}")
+            return printer.name(f"tl.load({address(name, phase, position)}, live, 0)")
 
-        body = [
-            "atom = tl.program_id(0).to(tl.int64)",
-            f"c = tl.arange(0, {width})[None, :]",
-            f"used = c < {self._channels}",
-            "cursor, end = tl.load(starts + atom), tl.load(starts + atom + 1)",
-            *(f"{variable} = tl.load({address}, used, 0)" for address, variable in self._before_loop.items()),
-            *(f"{variable} = tl.zeros(({tile}, {width}), REAL)" for variable in sums.values()),
-            "while cursor < end:",
-            f"    slot = cursor + tl.arange(0, {tile})[:, None]",
-            "    present = slot < end",
-            "    live = present & used",
-            "    visit = tl.load(visits + slot, present, 0)",  # a position in the flattened pair index
-            "    is_first = visit < pairs",
-            "    pair = tl.where(is_first, visit, visit - pairs)",
-            "    other = tl.load(index + tl.where(is_first, visit + pairs, pair), present, 0)",
-            "    sign = tl.where(is_first, 1, -1).to(REAL)",
-            *(f"    {line}" for line in printer.lines),
-            f"    cursor += {tile}",
-            *(
-                f"tl.store({address}, tl.sum({variable}, 0, keep_dims=True), used)"
-                for address, variable in sums.items()
-            ),
-        ]
-        pointers = ["index", "starts", "visits", *(f"a{n}" for n in range(self._starts[-1]))]
-        return _function(name, ["pairs"], pointers, body)
+        read = printer.reader(load)
+        for name, results in part.results.items():
+            for position, result in enumerate(results if part.places[name].row is not Row.SECOND else ()):
+                if result == 0 and name == "geometry":
+                    continue
+                value, place = f"tl.where(live, {read(result)}, 0)", address(name, phase, position)
+                if name == "geometry":
+                    geometry_sums[f"{place} + {group * harmonics} * pairs"].append(value)
+                elif name == "table_gradient":
+                    printer.lines.append(f"tl.store({place}, {value}, present & used & is_first)")
+                else:
+                    printer.lines.append(f"{sums.setdefault(place, f's{len(sums)}')} += {value}")
+    for place, values in geometry_sums.items():
+        total = f"tl.load({place}, near & is_first, 0) + tl.sum({' + '.join(values)}, 1, keep_dims=True)"
+        printer.lines.append(f"tl.store({place}, {total}, near & is_first)")
+    return [
+        "atom = tl.program_id(0).to(tl.int64)",
+        f"c = tl.arange(0, {width})[None, :]",
+        f"used = c < {parts[0].channels}",
+        "cursor, end = tl.load(starts + atom), tl.load(starts + atom + 1)",
+        *(f"{variable} = tl.load({place}, used, 0)" for place, variable in own.items()),
+        *(f"{variable} = tl.zeros(({tile}, {width}), REAL)" for variable in sums.values()),
+        "while cursor < end:",
+        f"    slot = cursor + tl.arange(0, {tile})[:, None]",
+        "    present = slot < end",
+        "    visit = tl.load(visits + slot, present, 0)",  # a position in the flattened pair index
+        "    is_first = visit < pairs",
+        "    pair = tl.where(is_first, visit, visit - pairs)",
+        "    other = tl.load(index + tl.where(is_first, visit + pairs, pair), present, 0)",
+        "    sign = tl.where(is_first, 1, -1).to(REAL)",
+        f"    length = tl.load(geometry_value + pair * {harmonics}, present, 1)",
+        "    near = present & ~(length >= 1)",  # a NaN is kept
+        "    live = near & used",
+        f"    knot = tl.where(length < 1, length * {layout.knots or 0}, 0).to(tl.int32)",
+        *(f"    {line}" for line in printer.lines),
+        f"    cursor += {tile}",
+        *(f"tl.store({place}, tl.sum({variable}, 0, keep_dims=True), used)" for place, variable in sums.items()),
+    ]
 
-    def _address(self, number: int, program: Program, array: int, position: int) -> str:
-        layer, channels, role = self._layer, self._channels, program.shaped_like[array]
-        path = layer.paths[number]
-        # A group shaped like the inputs has four of the formula's arrays, and one like the outputs has two.
-        groups = [n for n, like_inputs in enumerate(self._like_inputs) for _ in range(4 if like_inputs else 2)]
-        start = self._starts[groups[array]]
-        atom = "atom" if role in (FIRST_SENDS, FIRST_RECEIVES) else "other"
-        if role == HARMONICS:
-            return f"a{start} + pair * {self._harmonics} + {path.harmonic**2 + position}"
-        if role == WEIGHTS:
-            return f"a{start + 1} + pair * {len(layer.paths) * channels} + {number * channels} + c"
-        if role in (FIRST_SENDS, SECOND_SENDS):
-            array, stride = start + 2 + layer.sources.index(path.source), path.source.components * channels
-            return f"a{array} + {atom} * {stride} + {position * channels} + c"
-        siblings = layer.paths_to(path.target)
-        array, width = start + layer.targets.index(path.target), len(siblings) * channels
-        offset = position * width + siblings.index(path) * channels
-        return f"a{array} + {atom} * {path.target.components * width} + {offset} + c"
 
-    def _load(self, number: int, program: Program, array: int, position: int) -> str:
-        address, role = self._address(number, program, array, position), program.shaped_like[array]
-        if role in (FIRST_SENDS, FIRST_RECEIVES):
-            return self._before_loop.setdefault(address, f"own{len(self._before_loop)}")
-        if role != HARMONICS:
-            return self._printer.name(f"tl.load({address}, live, 0)")
-        odd = self._layer.paths[number].harmonic % 2
-        return self._printer.name(f"tl.load({address}, present, 0)" + " * sign" * odd)
+def _spline_matrix(layout: Layout) -> Iterator[str]:
+    """The matrix that takes a spline's table to all pairs' weights and slopes.
+
+    Its transpose gives the table's gradient in one product, where a scatter into so few rows would need atomics.
+    """
+    assert layout.knots is not None
+    printer, columns = _Printer(), layout.knots + 4
+    printer.lines += [
+        f"pair = tl.program_id(0).to(tl.int64) * {PAIR_BLOCK} + tl.arange(0, {PAIR_BLOCK})[:, None]",
+        f"column = tl.arange(0, {lanes(columns)})[None, :]",
+        f"length = tl.load(geometry + pair * {(layout.l_max + 1) ** 2}, pair < pairs, 1)",
+        f"knot = tl.where(length < 1, length * {layout.knots}, 0).to(tl.int32)",
+    ]
+    read = printer.reader(lambda name, *_: printer.name("knot.to(REAL)") if name == "knot" else "length")
+    for half, factors in enumerate(spline_factors(layout.knots)):
+        entry = " + ".join(f"tl.where(column == knot + {j}, {read(factor)}, 0)" for j, factor in enumerate(factors))
+        place = f"matrix + (pair + {half} * pairs) * {columns} + column"
+        printer.lines.append(f"tl.store({place}, tl.where(length < 1, {entry}, 0), (pair < pairs) & (column < {columns}))")
+    return _function("spline_matrix", ["pairs"], ["geometry", "matrix"], printer.lines)
+
+
+def _self_connection(number: int, layer: LayerLayout) -> Iterator[str]:
+    pointers = ["species", *(f"{name}_{irrep}" for irrep in layer.connected for name in ("inputs", "tables", "outputs"))]
+    for wanted in Connection if layer.connected else ():
+        name, calls = f"connect{number}_{wanted}", []
+        for irrep in layer.connected:
+            body = connection_body(wanted, irrep.components, layer.width(irrep), layer.widths_before_gate[irrep])
+            yield from _function(f"_{name}_{irrep}", ["atoms"], ["species", "inputs", "tables", "outputs"], body)
+            calls.append(f"_{name}_{irrep}(atoms, species, inputs_{irrep}, tables_{irrep}, outputs_{irrep})")
+        yield from _function(name, ["atoms"], pointers, calls)

@@ -40,6 +40,8 @@ class MaceArchitecture(Architecture):
             ) from None
 
     def build(self, recipe: "Recipe", blank: bool) -> nn.Module:
+        if isinstance(recipe.settings["features"], list):
+            raise InputError("model.features must be one number for mace, whose rotation orders share their channels.")
         return Mace(recipe.elements, recipe.cutoff, **recipe.settings)
 
 

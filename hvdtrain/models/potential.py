@@ -55,17 +55,14 @@ class Potential(nn.Module):
 
     def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
-        vectors = graph.pair_vectors.detach().requires_grad_()
-        with torch.enable_grad(), default_dtype(vectors.dtype):
-            graph = replace(graph, pair_vectors=vectors)
-            outputs = self.network(graph)
-            outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
-            learned = self._checked(outputs, "energy", graph.species.shape) * self.scale
+        vectors = graph.pair_vectors.detach()
+        with torch.set_grad_enabled(self.training), default_dtype(vectors.dtype):
+            outputs, gradients = self._differentiate(self.network, graph)
+            learned, gradients = outputs["energy"] * self.scale, gradients * self.scale
             if self.repulsion is not None:
-                learned = learned + self.repulsion(graph)
-            gradients = self._pair_gradients(learned, vectors)
-        if not self.training:
-            learned, vectors = learned.detach(), vectors.detach()
+                with torch.no_grad():  # it has no weights
+                    repulsion, its_gradients = self._differentiate(self.repulsion, graph)
+                learned, gradients = learned + repulsion["energy"], gradients + its_gradients
 
         atom_energies = learned.double() + self.reference_energies[graph.species]
         energy = atom_energies.new_zeros(graph.frames).index_add(0, graph.batch, atom_energies)
@@ -86,10 +83,18 @@ class Potential(nn.Module):
             prediction[target.name] = values if self.training else values.detach()
         return prediction
 
-    def _pair_gradients(self, energies: Tensor, vectors: Tensor) -> Tensor:
-        if not energies.requires_grad:  # a network that ignores the geometry, with nothing left to train
-            return torch.zeros_like(vectors)
-        return torch.autograd.grad(energies.sum(), vectors, create_graph=self.training, materialize_grads=True)[0]
+    def _differentiate(self, network: nn.Module, graph: Graph) -> tuple[Mapping[str, Tensor], Tensor]:
+        """The network's outputs, and the gradient of its energy with respect to the pairs' vectors."""
+        if (own := getattr(network, "with_pair_gradients", None)) and (results := own(graph)):
+            return results
+        for_training, vectors = torch.is_grad_enabled(), graph.pair_vectors.detach().requires_grad_()
+        with torch.enable_grad():
+            outputs = network(replace(graph, pair_vectors=vectors))
+            outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
+            total = self._checked(outputs, "energy", graph.species.shape).sum()
+            if not total.requires_grad:  # a network that ignores the geometry, with nothing left to train
+                return outputs, torch.zeros_like(vectors)
+            return outputs, torch.autograd.grad(total, vectors, create_graph=for_training, materialize_grads=True)[0]
 
     def _checked(self, outputs: Mapping[str, object], name: str, shape: tuple[int, ...]) -> Tensor:
         output, network = outputs.get(name), type(self.network).__name__

@@ -20,8 +20,13 @@ MODEL_FILE = "model.safetensors"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
+def recipe_from_1(recipe: dict[str, Any]) -> dict[str, Any]:
+    added = {"radial_knots": None, "self_connections": None} if recipe["name"] == "nequip" else {}
+    return recipe | {"outputs": [], "settings": recipe["settings"] | added}
+
+
 def _from_1(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {"recipe": state["recipe"] | {"outputs": []}}
+    return state | {"recipe": recipe_from_1(state["recipe"])}
 
 
 MODEL = Format("hvdtrain-model", (_from_1,))

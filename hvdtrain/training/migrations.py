@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.models.saving import recipe_from_1
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
     "": {"seed": 0, "dtype": "float32", "device": "auto"},
     "data.": {"validation": 0.1, "keep_unconverged": True},
     "model.": {"name": "nequip", "cutoff": 5.0, "layers": 4, "l_max": 2, "features": 32, "parity": False}
-    | {"radial_hidden": [64, 64], "radial_basis": 8, "kernels": "auto", "zbl": False},
+    | {"radial_hidden": [64, 64], "radial_basis": 8, "kernels": "auto", "zbl": False}
+    | {"radial_knots": None, "self_connections": None},
     "loss.": {"energy": 1.0, "forces": 1.0, "stress": 0.0, "kind": "mse", "huber_delta": 0.01},
     "optimizer.": {"name": "adam", "lr": 0.03, "weight_decay": 0.0},
     "schedule.": {"name": "cosine", "warmup_steps": 20, "floor": 0.001, "factor": 0.5, "patience": 10},
@@ -45,7 +47,7 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
     labels = {} if fine_tuned else {"forces_rms": state["weights"]["scale"].item()}
     data = {name: split | {"labels": labels if name == "train" else {}} for name, split in state["data"].items()}
     added = {"defaults": defaults, "fine_tuned": fine_tuned, "validation": None}
-    return state | added | {"data": data, "metrics": metrics, "recipe": state["recipe"] | {"outputs": []}}
+    return state | added | {"data": data, "metrics": metrics, "recipe": recipe_from_1(state["recipe"])}
 
 
 CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1,))

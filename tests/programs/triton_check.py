@@ -14,12 +14,12 @@ from hvdtrain.config.schema import ModelConfig
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
 from hvdtrain.kernels.selection import check_against_reference
-from hvdtrain.kernels.triton_kernels import TritonKernels, load_module
+from hvdtrain.kernels.triton_kernels import TritonKernels
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from tests import samples
 
-DEFAULT_SHAPE = ModelConfig().model_dump(include={"layers", "l_max", "features", "parity"})
+DEFAULT_SHAPE = ModelConfig().model_dump(include={"layers", "l_max", "features", "parity", "radial_knots", "self_connections"})
 
 
 def network_and_kernels(dtype, **shape):
@@ -38,15 +38,15 @@ def force_loss_gradients(network, frames):
 
 def interpret():
     for dtype, shape in [
-        (torch.float64, {"layers": 3, "l_max": 2, "features": 3, "parity": False}),
+        (torch.float64, {"layers": 3, "l_max": 2, "features": [3, 2, 1], "parity": False, "radial_knots": 8}),
         (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True}),
     ]:
         network, kernels = network_and_kernels(dtype, **shape)
         check_against_reference(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
         print("agrees", shape)
 
-    # With 20 features a tile has four edges, so an atom of this crystal needs several.
-    network, kernels = network_and_kernels(torch.float64, layers=2, l_max=1, features=20, parity=False)
+    # A tile has four edges or two, so an atom of this crystal needs several, and a table has several blocks.
+    network, kernels = network_and_kernels(torch.float64, layers=2, l_max=1, features=[20, 33], parity=False, radial_knots=9)
     batches = [[samples.crystal(np.random.RandomState(0)), samples.dimer(9.0)], [samples.dimer(9.0)]]
     expected = [force_loss_gradients(network, frames) for frames in batches]
     network._kernels = kernels
@@ -56,10 +56,11 @@ def interpret():
 
 
 def compile_for(architectures, **shape):
-    module = load_module(network_and_kernels(torch.float32, **shape)[1]._source)
+    module = network_and_kernels(torch.float32, **shape)[1].module
     for name, kernel in vars(module).items():
-        for architecture in architectures if isinstance(kernel, triton.JITFunction) else ():
-            kinds = {"items": "i32", "pairs": "i32", "index": "*i64", "starts": "*i64", "visits": "*i64"}
+        for architecture in architectures if isinstance(kernel, triton.JITFunction) and name[0] != "_" else ():
+            kinds = dict.fromkeys(("rows", "pairs", "atoms"), "i32")
+            kinds |= dict.fromkeys(("index", "starts", "visits", "species"), "*i64")
             source = triton.compiler.ASTSource(kernel, {n: kinds.get(n, "*fp32") for n in kernel.arg_names})
             compiled = triton.compile(source, GPUTarget("cuda", architecture, 32))
             assert compiled.asm["cubin"] and f"sm_{architecture}" in compiled.asm["ptx"]

@@ -15,7 +15,7 @@ __all__ = ["NequIP", "NequIPArchitecture"]
 
 
 class NequIPArchitecture(Architecture):
-    shape_keys = ("layers", "l_max", "features", "radial_hidden", "radial_basis", "parity")
+    shape_keys = ("layers", "l_max", "features", "radial_hidden", "radial_basis", "parity", "radial_knots", "self_connections")
     embedding = "embedding"
     builds_on_meta = True
 

@@ -1,22 +1,20 @@
 """The network: an embedding, layers of message passing and a linear readout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
+from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
-from hvdtrain.kernels.reference import ReferenceKernels
+from hvdtrain.kernels.reference import LayerWeights, Neighbours
 from hvdtrain.kernels.selection import Mode, select_kernels
-from hvdtrain.models.nequip.layer import EdgeFeatures, Layer, uniform_parameter
-
-# Puts the radial network's first activations in SiLU's curved range. With nequip's 2 / cutoff², the network
-# starts out almost linear and learns more slowly.
-BASIS_SCALE = 0.5
+from hvdtrain.models.nequip import radial
+from hvdtrain.models.nequip.layer import Layer, uniform_parameter
 
 
 class Coefficients(nn.Module):
@@ -36,6 +34,8 @@ class Coefficients(nn.Module):
 class NequIP(nn.Module):
     """Gives one number per atom, which is zero for an atom without neighbours."""
 
+    _knots: Tensor
+
     def __init__(
         self,
         elements: list[str],
@@ -43,10 +43,12 @@ class NequIP(nn.Module):
         *,
         layers: int,
         l_max: int,
-        features: int,
+        features: int | list[int],
         parity: bool,
         radial_hidden: list[int],
         radial_basis: int = 8,
+        radial_knots: int | None = None,
+        self_connections: int | None = None,
         average_neighbours: float,
         dtype: torch.dtype,
         outputs: Sequence[str] = (),
@@ -54,47 +56,79 @@ class NequIP(nn.Module):
     ) -> None:
         """`outputs` are scalars to read out beside the energy. A `blank` network waits for stored coefficients."""
         super().__init__()
-        self.cutoff = cutoff
-        self.layout = Layout.plan(layers, l_max, parity, features, radial_basis)
+        widths = [features] * (l_max + 1) if isinstance(features, int) else features
+        self.cutoff, self.layout = cutoff, Layout.plan(layers, widths, parity, radial_knots)
         self.coefficients = Coefficients(self.layout.degrees, blank)
-        self.embedding = nn.Parameter(torch.randn(len(elements), features, dtype=dtype))
+        self.embedding = nn.Parameter(torch.randn(len(elements), widths[0], dtype=dtype))
         radial_sizes = [radial_basis, *radial_hidden]
-        # Without a self-connection in the first layer, a lone atom has exactly its reference energy.
+        self._radial_scales = radial.scales(radial_sizes, average_neighbours)
+        if radial_knots:
+            self.register_buffer("_knots", radial.basis_at_knots(radial_knots, radial_basis).to(dtype), persistent=False)
         self.layers = nn.ModuleList(
-            Layer(layout, features, radial_sizes, average_neighbours, self_connection=n > 0, dtype=dtype)
-            for n, layout in enumerate(self.layout.layers)
+            Layer(layout, radial_sizes, self_connections or widths[0], dtype) for layout in self.layout.layers
         )
-        self.readout = uniform_parameter(features, 1, dtype=dtype)
-        self.other_readouts = nn.ParameterDict({name: uniform_parameter(features, 1, dtype=dtype) for name in outputs})
-        self._kernels = ReferenceKernels(self.layout)
+        self.readout = uniform_parameter(widths[0], 1, dtype=dtype)
+        self.other_readouts = nn.ParameterDict({name: uniform_parameter(widths[0], 1, dtype=dtype) for name in outputs})
+        self.mixture = None
+        if self_connections and layers > 1:
+            self.mixture = nn.Parameter(torch.randn(widths[0], self_connections, dtype=dtype))
+        self._kernels: GeneratedKernels | None = None
         self._mode: Mode = "torch"
         self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
 
-    def forward(self, graph: Graph) -> Tensor | dict[str, Tensor]:
-        channels = self.layout.channels
-        basis, harmonics = self._kernels.expand(graph.pair_vectors / self.cutoff)
-        edges = EdgeFeatures(
-            graph,
-            basis * BASIS_SCALE,
-            harmonics,
-            self.embedding.index_select(0, graph.present_species) / channels,
-            self.coefficients.by_degrees(),
-        )
-        features = [self.embedding.index_select(0, graph.species)]
-        for layer in self.layers:
-            features = layer(features, edges, self._kernels)
-        readouts = {"energy": self.readout, **self.other_readouts}
-        outputs = {name: (features[0] @ (matrix * channels**-0.5)).squeeze(1) for name, matrix in readouts.items()}
-        return outputs if self.other_readouts else outputs["energy"]
+    def forward(self, graph: Graph) -> dict[str, Tensor]:
+        """In plain torch."""
+        embedded, neighbours, weights = self._inputs(graph)
+        lengths = neighbours.vectors.norm(dim=1)
+        if self.layout.knots:
+            by_pair = (reference.read_table(self.layout, table, lengths) for table in self._radial(self._knots))
+        else:
+            by_pair = (table for table in self._radial(radial.bessel_basis(lengths, len(self._matrices()[0][0]))))
+        coefficients = self.coefficients.by_degrees()
+        return self._read_out(reference.propagate(self.layout, coefficients, embedded, neighbours, by_pair, weights))
+
+    def with_pair_gradients(self, graph: Graph) -> tuple[dict[str, Tensor], Tensor] | None:
+        if self._kernels is None:
+            return None
+        embedded, neighbours, weights = self._inputs(graph)
+        if self.layout.knots:
+            tables = self._radial(self._knots)
+        else:
+            lengths = neighbours.vectors.norm(dim=1)
+            tables = radial.values_and_slopes(self._kernels, lengths, self._matrices(), self._radial_scales)
+        readout = self.readout.view(-1) * (len(self.readout) ** -0.5 / self.cutoff)
+        scalars, gradients = passes.propagate(self._kernels, embedded, neighbours, list(tables), weights, readout)
+        return self._read_out(scalars), gradients
 
     def use_kernels(self, mode: Mode) -> str:
         """Choose kernels for the present device, dtype and coefficients, and describe them."""
-        self._kernels = select_kernels(mode, self.layout, self.coefficients.by_degrees(), self.embedding)
+        coefficients, training = self.coefficients.by_degrees(), any(p.requires_grad for p in self.parameters())
+        self._kernels, description = select_kernels(mode, self.layout, coefficients, self.embedding, training)
         self._mode = mode
-        return self._kernels.description
+        return description
+
+    def _inputs(self, graph: Graph) -> tuple[Tensor, Neighbours, list[LayerWeights]]:
+        # The embedding depends on the species alone, so it goes into the self-connection and not into each atom.
+        present = mixtures = self.embedding.index_select(0, graph.present_species)
+        scale = present.shape[1] ** -0.5
+        if self.mixture is not None:
+            mixtures, scale = present @ self.mixture, scale * self.mixture.shape[1] ** -0.5
+        by_width = {width: mixtures * (scale * width**-0.5) for width in set(self.layout.layers[0].widths)}
+        neighbours = Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index)
+        return present.index_select(0, graph.present_index), neighbours, [layer.weights(by_width) for layer in self.layers]  # type: ignore[operator]
+
+    def _matrices(self) -> radial.Matrices:
+        return [list(layer.radial) for layer in self.layers]  # type: ignore[arg-type]
+
+    def _radial(self, basis: Tensor) -> Iterator[Tensor]:
+        return radial.evaluate(basis, self._matrices(), self._radial_scales)
+
+    def _read_out(self, scalars: Tensor) -> dict[str, Tensor]:
+        readouts = {"energy": self.readout, **self.other_readouts}
+        return {name: (scalars @ (matrix * len(matrix) ** -0.5)).squeeze(1) for name, matrix in readouts.items()}
 
 
 def _follow_loaded_coefficients(network: NequIP, _: object) -> None:
     """Fused kernels have the coefficients compiled in."""
-    if isinstance(network._kernels, GeneratedKernels) and not network._kernels.has(network.coefficients.by_degrees()):
+    if network._kernels is not None and not network._kernels.has(network.coefficients.by_degrees()):
         network.use_kernels(network._mode)

@@ -1,0 +1,43 @@
+"""CP2K's output by itself. It has the positions of a single point, or of a run's first step."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.readers import cp2k_evaluations, cp2k_files, output_text
+from hvdtrain.data.readers.file_format import FileFormat
+
+_NO_STEP = (
+    "it holds no energy with its coordinates and cell: the run was cut short or aborted, or printed too little. "
+    "Repeat it with PRINT_LEVEL MEDIUM, or leave the file out."
+)
+_FIRST_STEP = (
+    "are the only steps whose positions the output has; for the others, put PROJECT-pos-1.xyz beside it and name that"
+)
+
+
+def _frames(path: Path) -> Iterator[RawFrame]:
+    if trajectory := cp2k_files.trajectory_of(path):
+        raise FrameError(
+            f"the positions of this CP2K run are in {trajectory.name}. Name that file or the folder, and this output "
+            "is read with it."
+        )
+    with output_text.lines_of(path, "CP2K") as lines:
+        held, remark = None, None
+        for evaluation in cp2k_evaluations.evaluations(lines):
+            if evaluation.positions is None or evaluation.cell is None:
+                remark = _FIRST_STEP
+                continue
+            if held:
+                yield held.frame(remark)
+            held, remark = evaluation, None
+        if held:
+            yield held.frame(remark)
+
+
+FORMAT = FileFormat(
+    "CP2K output",
+    lambda head: cp2k_evaluations.BANNER.search(head.text),
+    lambda path, settings: output_text.at_least_one(_frames(path), _NO_STEP),
+    order=output_text.AFTER_XYZ,
+)

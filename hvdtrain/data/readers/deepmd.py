@@ -1,6 +1,6 @@
 """DeePMD-kit's system folders: `set.*/*.npy`, or `*.raw` text."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
@@ -14,7 +14,7 @@ from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.runtime.text import USER_TEXT
 
-_TABLES = ("coord", "box", "energy", "force", "virial", "real_atom_types")
+TABLES = ("coord", "box", "energy", "force", "virial", "real_atom_types")
 _PADDING = -1  # the type of the atoms that fill up a mixed-type frame
 
 
@@ -30,30 +30,34 @@ def members(folder: Path) -> list[Path]:
 
 
 def read(folder: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    elements = _elements(folder, settings.type_map)
+    type_map = folder / "type_map.raw"
+    elements = elements_of(type_map.read_text(USER_TEXT).split() if type_map.is_file() else [], settings.type_map)
     types = _text_row("type.raw", (folder / "type.raw").read_text(USER_TEXT))
     periodic = not (folder / "nopbc").exists()
     for group in _table_groups(folder):
-        if missing := [name for name in ("coord", "box")[: 1 + periodic] if name not in group]:
-            raise FrameError(f"the table {missing[0]} is missing. A system without a box needs an empty file, nopbc.")
+        require_structure(group, periodic)
         with ExitStack() as stack:
             for rows in zip_longest(*(_rows(path, stack) for path in group.values())):
                 if short := [path.name for path, row in zip(group.values(), rows, strict=True) if row is None]:
                     raise FrameError(f"{short[0]} has fewer frames than the other tables. Write the system again.")
-                yield _frame(dict(zip(group, rows, strict=True)), types, elements, periodic)
+                yield frame(dict(zip(group, rows, strict=True)), types, elements, periodic)
 
 
 def _table_groups(folder: Path) -> list[dict[str, Path]]:
     """DeePMD's own converter leaves the text beside the sets made from it, so the sets come first."""
     places = [(path, "npy") for path in sorted(folder.glob("set.*")) if path.is_dir()] or [(folder, "raw")]
     return [
-        {name: path for name in _TABLES if (path := place / f"{name}.{ending}").is_file()} for place, ending in places
+        {name: path for name in TABLES if (path := place / f"{name}.{ending}").is_file()} for place, ending in places
     ]
 
 
-def _elements(folder: Path, type_map: list[str] | None) -> np.ndarray:
-    path = folder / "type_map.raw"
-    names = path.read_text(USER_TEXT).split() if path.is_file() else []
+def require_structure(tables: Container[str], periodic: bool) -> None:
+    if missing := [name for name in ("coord", "box")[: 1 + periodic] if name not in tables]:
+        raise FrameError(f"the table {missing[0]} is missing. A system without a box needs an empty file, nopbc.")
+
+
+def elements_of(names: list[str], type_map: list[str] | None) -> np.ndarray:
+    """By type. `names` are those in type_map.raw."""
     if not names or not all(map(atomic_numbers.get, names)):
         if type_map is None:
             problem = f"names no elements ({' '.join(names)[:80]})" if names else "is missing"
@@ -79,7 +83,7 @@ def _text_row(name: str, line: str) -> np.ndarray:
         raise FrameError(f"{name} is not numeric ({error}). Correct it.") from None
 
 
-def _frame(row: dict[str, np.ndarray], types: np.ndarray, elements: np.ndarray, periodic: bool) -> RawFrame:
+def frame(row: dict[str, np.ndarray], types: np.ndarray, elements: np.ndarray, periodic: bool) -> RawFrame:
     types = whole_numbers("type.raw", row.get("real_atom_types", types))
     real = types != _PADDING
     if not ((types[real] >= 0) & (types[real] < len(elements))).all():

@@ -1,43 +1,32 @@
 """The HDF5 files that MACE's preprocessing writes."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.frames import RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.file_format import FileFormat
-from hvdtrain.data.readers.opening import require_uncompressed
+from hvdtrain.data.readers.hdf5_tree import Group, whole
 from hvdtrain.runtime.text import USER_TEXT
 from hvdtrain.targets import TARGETS, is_per_atom_key
+
+BATCH = "config_batch_"
 
 _LABELS = (*(target.name for target in TARGETS), "virials")
 
 
-def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    require_uncompressed(path, "HDF5")
-    try:
-        import h5py
-    except ImportError:
-        raise FrameError("reading HDF5 needs h5py, the extra `hdf5`. Run `pip install h5py`.") from None
-    with h5py.File(path, "r", locking=False) as file:
-        try:
-            for batch in _numbered(file, "config_batch_"):
-                for group in _numbered(batch, "config_"):
-                    yield _frame(group)
-        except (KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-            raise FrameError(f"it is not in MACE's HDF5 layout ({error}). Convert it to extended XYZ.") from None
+def frames(root: Group, settings: ReadingConfig) -> Iterator[RawFrame]:
+    return (_frame(group) for batch in _numbered(root, BATCH) for group in _numbered(batch, "config_"))
 
 
-def _numbered(group: Any, prefix: str) -> Iterator[Any]:
+def _numbered(group: Group, prefix: str) -> Iterator[Group]:
     """In numeric order; HDF5's own puts 10 before 2."""
     return (group[name] for name in sorted(group, key=lambda name: int(name.removeprefix(prefix))))
 
 
-def _frame(group: Any) -> RawFrame:
+def _frame(group: Group) -> RawFrame:
     # Early MACE releases keep labels and their weights directly in the frame's group.
     labels, weights = group.get("properties", group), group.get("property_weights")
     values = {name: _value(group, name) for name in ("weight", "config_type")}
@@ -48,8 +37,8 @@ def _frame(group: Any) -> RawFrame:
     arrays = {name: values.pop(name) for name in list(values) if is_per_atom_key(name)}
     cell, pbc = _value(group, "cell"), _value(group, "pbc")
     return RawFrame(
-        numbers=whole_numbers("atomic_numbers", group["atomic_numbers"][()]),
-        positions=np.asarray(group["positions"][()], dtype=float),
+        numbers=whole_numbers("atomic_numbers", whole(group["atomic_numbers"])),
+        positions=np.asarray(whole(group["positions"]), dtype=float),
         cell=np.zeros((3, 3)) if cell is None else np.asarray(cell, dtype=float),
         pbc=np.zeros(3, bool) if pbc is None else np.asarray(pbc, dtype=bool).reshape(3),
         values=values,
@@ -58,18 +47,8 @@ def _frame(group: Any) -> RawFrame:
     )
 
 
-def _value(group: Any, name: str) -> Any:
-    value = group[name][()] if name in group else None
+def _value(group: Group, name: str) -> Any:
+    value = whole(group[name]) if name in group else None
     if isinstance(value, bytes):
         return None if value == b"None" else value.decode(USER_TEXT)
     return value
-
-
-FORMAT = FileFormat(
-    "HDF5",
-    lambda head: head.content.startswith(b"\x89HDF\r\n\x1a\n"),
-    read,
-    file_names=r"\.(h5|hdf5)$",
-    distinctive=False,
-    packages=("h5py",),
-)

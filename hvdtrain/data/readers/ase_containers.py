@@ -1,24 +1,21 @@
-"""ASE's trajectories and databases, in which the user chose the keys and the units."""
+"""ASE's databases, in which the user chose the keys and the units. SchNetPack's and fairchem's are among them."""
 
+import io
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ase import Atoms
-
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers import opening
 from hvdtrain.data.readers.ase_others import explained, from_atoms
-from hvdtrain.data.readers.file_format import FileFormat
+from hvdtrain.data.readers.file_format import FileFormat, Head
 
-_MAGICS = {
-    "db": rb"SQLite format 3\x00",
-    "traj": rb"(- of Ulm|AFFormat)ASE-Trajectory",
-    "aselmdb": rb"(?s).{16}\xde\xc0\xef\xbe",
-}
+_MAGICS = {"db": rb"SQLite format 3\x00", "aselmdb": rb"(?s).{16}\xde\xc0\xef\xbe"}
+_JSON_ROWS = re.compile(r'\s*\{\s*"(\d+|ids|nextid|metadata)"\s*:')
 
 
 def _kind(content: bytes) -> str | None:
@@ -27,38 +24,74 @@ def _kind(content: bytes) -> str | None:
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     kind = _kind(opening.head(path)) or "json"
-    opening.require_uncompressed(path, kind)
+    if kind != "json":
+        opening.require_uncompressed(path, kind)
     if kind == "aselmdb" and not find_spec("ase_db_backends"):
         raise FrameError("reading .aselmdb needs the extra `aselmdb`. Run `pip install ase-db-backends`.")
     with explained(kind):
-        yield from (from_atoms(atoms, standard=False) for atoms in _images(str(path.absolute()), kind))
+        database = _connect(path, kind)
+        try:
+            units = _stated_units(database.metadata, settings)
+            for row in database.select():
+                atoms = row.toatoms()
+                atoms.info = {**units, **row.data, **row.key_value_pairs}
+                yield from_atoms(atoms, standard=False)
+        finally:
+            getattr(database, "close", lambda: None)()
 
 
-def _images(name: str, kind: str) -> Iterator[Atoms]:
+def _connect(path: Path, kind: str) -> Any:
     import ase.db
-    import ase.io
 
-    # serial and parallel=False: with mpi4py imported, ASE would otherwise read on one rank and broadcast.
-    if kind == "traj":
-        yield from ase.io.iread(name, ":", kind, parallel=False, do_not_split_by_at_sign=True)
-        return
+    source: Any = str(path.absolute())
+    if kind == "json":
+        with opening.open_text(path) as file:
+            start = file.read(opening.HEAD_BYTES)
+            if not (_JSON_ROWS.match(start) or re.search(r'"(ids|1)"\s*:', start)):
+                raise FrameError(
+                    "it is JSON in none of the layouts of ASE, MPtrj, MatPES, mlearn and FitSNAP, so its keys and "
+                    "units are unknown. Write its frames as extended XYZ."
+                )
+            source = io.StringIO(start + file.read())
     options: dict[str, Any] = {"readonly": True} if kind == "aselmdb" else {}
-    database = ase.db.connect(name, type=kind, serial=True, use_lock_file=False, **options)
-    try:
-        for row in database.select():
-            atoms = row.toatoms()
-            atoms.info = {**row.data, **row.key_value_pairs}
-            yield atoms
-    finally:
-        getattr(database, "close", lambda: None)()
+    # serial: with mpi4py imported, ASE would otherwise read on one rank and broadcast.
+    return ase.db.connect(source, type=kind, serial=True, use_lock_file=False, **options)
+
+
+def _stated_units(metadata: Any, settings: ReadingConfig) -> dict[str, str]:
+    """SchNetPack's, of the properties that become labels. It takes the number 1 for no unit."""
+    metadata = metadata if isinstance(metadata, dict) else {}
+    by_key = {str(key).lower(): unit for key, unit in (metadata.get("_property_unit_dict") or {}).items()}
+    units = {"length": metadata.get("_distance_unit")}
+    for label in ("energy", "forces", "stress", "virial"):
+        chosen = getattr(settings.keys, label)
+        names = (chosen.lower(),) if chosen else CONVENTIONAL_KEYS[label]
+        units[label] = next((by_key[name] for name in names if name in by_key), None)
+    return {
+        f"{quantity}_unit": re.sub(r"/(\w+)/\1/\1$", r"/\1^3", str(unit))
+        for quantity, unit in units.items()
+        if unit not in (None, "", 1, "1")
+    }
+
+
+def _recognise(head: Head) -> object:
+    """Any other JSON that is named so is taken too, to be told which layouts are known."""
+    named = re.search(r"\.jsonl?(\.(gz|bz2|xz))?$", head.path.name.lower())
+    return _kind(head.content) or (named and re.match(r"\s*[\[{]", head.text))
+
+
+def _fairchem_index(path: Path) -> list[Path]:
+    """It holds only the number of atoms in each frame of the databases beside it."""
+    return [path.with_name("metadata.npz")] if path.suffix.lower() in (".aselmdb", ".db") else []
 
 
 FORMAT = FileFormat(
-    "ASE's containers",
-    lambda head: _kind(head.content) or (head.path.suffix == ".json" and '"numbers"' in head.text),
+    "ASE's databases",
+    _recognise,
     read,
     order=5,
-    file_names=r"\.(traj|db|aselmdb)$",
+    file_names=r"\.(db|aselmdb)$",
     distinctive=False,
+    supersedes=_fairchem_index,
     packages=("ase", "ase-db-backends"),
 )

@@ -40,6 +40,8 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
     stored = {key.lower() if key.lower() in ("cell", "pbc") else key: array for key, array in stored.items()}
     positions, numbers = (next((key for key in keys if key in stored), "") for keys in (_POSITIONS, _NUMBERS))
     shapes = ", ".join(f"{key} {array.shape}" for key, array in stored.items())
+    if "natoms" in stored and not positions:
+        raise FrameError("it is fairchem's index, which holds no frames. Name its folder, or only the databases.")
     if not (positions and numbers and stored[positions].is_numeric and len(stored[positions].shape) == 3):
         raise FrameError(
             "an .npz needs positions (frames, atoms, 3) as R or coords, and atomic numbers as z or nuclear_charges. "

@@ -1,0 +1,27 @@
+"""ASE's trajectories, in which the user chose the keys and the units."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.frames import RawFrame
+from hvdtrain.data.readers.ase_others import explained, from_atoms, images
+from hvdtrain.data.readers.file_format import FileFormat
+from hvdtrain.data.readers.opening import require_uncompressed
+
+
+def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    require_uncompressed(path, "traj")
+    with explained("traj"):
+        yield from (from_atoms(atoms, standard=False) for atoms in images(path, "traj"))
+
+
+FORMAT = FileFormat(
+    "ASE's trajectory",
+    lambda head: re.match(rb"(- of Ulm|AFFormat)ASE-Trajectory", head.content),
+    read,
+    order=-1,  # a binary file may hold any text
+    file_names=r"\.traj$",
+    packages=("ase",),
+)

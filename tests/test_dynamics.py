@@ -8,7 +8,7 @@ from ase.md.verlet import VelocityVerlet
 
 import hvdtrain
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.deploy.lammps_library import find_library
+from hvdtrain.deploy.lammps_loading import find_library
 from tests import harness, samples
 
 
@@ -110,7 +110,7 @@ jump SELF again
     [
         ("run 0", "lj", "`units lj`, which is not converted"),
         ("mass 2 12\nrun 0", "metal", "mass of type 2, 12, does not single out an element"),
-        ("run 0\nclear", "metal", "would remove the model's forces"),
+        ("run 0\nunfix hvdtrain\nrun 1", "metal", "would remove the model's forces"),
     ],
 )
 def test_refusals(lammps, body, style, message):

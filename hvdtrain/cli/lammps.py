@@ -1,9 +1,11 @@
 """Run a LAMMPS input with a model's forces."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from hvdtrain.cli.evaluate import add_model_arguments
+from hvdtrain.deploy.lammps_loading import restart_with_runtimes_of
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.runtime.errors import InputError
 
@@ -18,11 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if is_one_of_several():
+        raise InputError("`hvdtrain lammps` runs on one process. Start it without a launcher.")
+    if sys.argv[1:2] == ["lammps"]:  # a program that only calls `main` must not be started again
+        restart_with_runtimes_of(arguments.library)
+
     from hvdtrain.deploy.calculator import Calculator
     from hvdtrain.deploy.lammps_driver import run_input
 
-    if is_one_of_several():
-        raise InputError("`hvdtrain lammps` runs on one process. Start it without a launcher.")
     calculator = Calculator(arguments.model, arguments.device, trust_code=arguments.trust_code)
     options = [word for name, value in arguments.var for word in ("-var", name, value)]
     run_input(calculator, arguments.input, arguments.elements, arguments.library, options)

@@ -4,38 +4,22 @@ Its own Python module belongs to the Python that LAMMPS was installed for, which
 """
 
 import ctypes
-import ctypes.util
-import shutil
-import sys
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hvdtrain.deploy.lammps_loading import load_library
 from hvdtrain.runtime.errors import InputError
 
 _Rows = POINTER(POINTER(c_double))
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int, c_void_p, _Rows, _Rows)
 
 
-def find_library() -> str | None:
-    prefixes = [Path(sys.prefix), *([Path(lmp).resolve().parents[1]] if (lmp := shutil.which("lmp")) else [])]
-    beside = (path for prefix in prefixes for path in sorted(prefix.glob("lib*/liblammps.so*")))
-    return next(map(str, beside), None) or ctypes.util.find_library("lammps")
-
-
 class Lammps:
     def __init__(self, library: str | None, options: Sequence[str]) -> None:
-        cure = "Install it (`apt install liblammps0`, or conda-forge's lammps), or pass --library."
-        if (library := library or find_library()) is None:
-            raise InputError(f"LAMMPS's shared library was not found. {cure}")
-        try:
-            self._library = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-            self._library.lammps_fix_external_set_virial_global  # noqa: B018  (it came in 2021)
-        except (OSError, AttributeError) as error:
-            raise InputError(f"{library} is no usable LAMMPS of 2022 or later ({error}). {cure}") from None
+        self._library = load_library(library)
         words = [word.encode() for word in ("hvdtrain", *options)]
         self._library.lammps_open_no_mpi.restype = c_void_p
         self._handle = c_void_p(
@@ -47,9 +31,9 @@ class Lammps:
         function.restype = returns
         return function(self._handle, *(a.encode() if isinstance(a, str) else a for a in arguments))
 
-    def execute(self, how: str, what: str) -> None:
-        """`how` is `commands_string` or `file`. A LAMMPS built without exceptions prints its error and exits."""
-        self._call(how, what)
+    def execute(self, command: str) -> None:
+        """A LAMMPS built without exceptions prints its error and exits."""
+        self._call("command", command)
         if self._call("has_error"):
             self._call("get_last_error_message", message := ctypes.create_string_buffer(2000), len(message))
             raise InputError(f"LAMMPS stopped. {message.value.decode(errors='replace').strip()}")
@@ -59,6 +43,26 @@ class Lammps:
 
     def setting(self, name: str) -> int:
         return self._call("extract_setting", name)
+
+    def has(self, kind: str, name: str) -> bool:
+        """`kind` is `fix` or `variable`."""
+        return bool(self._call("has_id", kind, name))
+
+    def last_fix(self) -> str:
+        self._call(
+            "id_name", "fix", self._call("id_count", "fix") - 1, name := ctypes.create_string_buffer(256), len(name)
+        )
+        return name.value.decode(errors="replace")
+
+    def variable(self, name: str) -> str:
+        """The value of a variable that holds text."""
+        return self._call("extract_variable", name, None, returns=c_char_p).decode(errors="replace")
+
+    def step(self) -> int:
+        return self._call("extract_global", "ntimestep", returns=POINTER(c_int64))[0]
+
+    def uses_respa(self) -> bool:
+        return bool(self._call("extract_global", "respa_levels", returns=c_void_p))
 
     def units(self) -> str:
         return self._call("extract_global", "units", returns=c_char_p).decode()
@@ -81,14 +85,18 @@ class Lammps:
         return cell, np.array(periodic[:], dtype=bool)
 
     def on_forces(self, fix: str, callback: Callable[[int, np.ndarray, np.ndarray], None]) -> None:
-        """`callback(step, positions, forces)` fills `forces` at every step."""
+        """`callback(step, positions, forces)` fills `forces` at every step. The fix's vector then holds `step`."""
 
         def adapter(_caller: int, step: int, atoms: int, _tags: int, positions: Any, forces: Any) -> None:
             if atoms:
                 callback(step, *(np.ctypeslib.as_array(rows[0], (atoms, 3)) for rows in (positions, forces)))
+            self._call("fix_external_set_vector", fix, 1, c_double(step))
 
         self._callback = _Callback(adapter)  # LAMMPS keeps only the address
-        self._call("set_fix_external_callback", fix, self._callback, None)
+        self._call("fix_external_set_vector_length", fix, 1)
+        self._call("fix_external_set_vector", fix, 1, c_double(-1))
+        # The caller's pointer is not used, but LAMMPS of 22 Jul 2025 skips a callback whose pointer is null.
+        self._call("set_fix_external_callback", fix, self._callback, self._handle)
 
     def set_results(self, fix: str, atom_energies: np.ndarray, virial: np.ndarray) -> None:
         self._call("fix_external_set_energy_global", fix, c_double(atom_energies.sum()))

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint setup peers
+.PHONY: demo test lint setup peers lammps
 
 demo: setup
 	rm -rf demo
@@ -37,6 +37,14 @@ peers: .venv-mace/ready
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 	.venv-mace/bin/pip install --quiet --no-warn-conflicts mace-torch==0.3.17
+	touch $@
+
+# A recent LAMMPS, to test beside the system's. Without it, its tests skip.
+lammps: .venv-lammps/ready
+
+.venv-lammps/ready:
+	rm -rf .venv-lammps
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-lammps" --channel conda-forge 'lammps=2025.07.22=cpu*nompi*'
 	touch $@
 
 # docs/gpu.md explains these two. Neither needs `setup`.

@@ -18,5 +18,5 @@ trap : USR1  # that signal is for the ranks, and must not end this script
 # A failure ends the script here, so it is never requeued.
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" hvdtrain "$@" device=cuda
 
-# Only if time ran out: not when the run is finished or you stopped it.
+# Only if time ran out or the job was pre-empted: not when the run is finished or you stopped it.
 hvdtrain requeue "$@"

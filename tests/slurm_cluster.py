@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from tests.harness import wait_until
 
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "squeue")
 
 _CONFIG = """
 ClusterName=test
@@ -33,9 +33,12 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 MpiDefault=none
 ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
-PartitionName=all Nodes=one,two Default=YES MaxTime=INFINITE State=UP
+PartitionName=all Nodes=one,two Default=YES MaxTime=INFINITE State=UP GraceTime=300
+PartitionName=urgent Nodes=one,two MaxTime=INFINITE State=UP PriorityTier=2
 """
 
 

@@ -2,9 +2,12 @@
 
 import json
 import os
+import pty
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from hvdtrain.distributed import network
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.rendezvous import horovod_variables
 from hvdtrain.runtime.files import cache_folder
+from hvdtrain.training.stopping import slurm_time_left
 from tests import harness, samples, slurm_cluster
 
 SCRIPT = Path(__file__).parents[1] / "slurm/cpu-nodes.sbatch"
@@ -83,11 +87,37 @@ def test_the_server_listens_on_loopback_or_on_the_chosen_interface():
 )
 def test_only_a_run_that_ran_out_of_time_is_requeued(config, tmp_path, monkeypatch, status, requeued):
     harness.fake_command(tmp_path, monkeypatch, "scontrol", f'echo "$@" > {tmp_path}/called')
+    harness.fake_command(tmp_path, monkeypatch, "squeue", "echo RUNNING N/A")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     (tmp_path / "run").mkdir()
     (tmp_path / "run/status.json").write_text(json.dumps(status | {"step": 5}))
     assert main(["requeue", str(config())]) == int("idle_stops" in status)
     assert [path.read_text() for path in tmp_path.glob("called")] == ["requeue 7\n"] * requeued
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "requeued"),
+    [("SIGNALING", "SIGTERM", True), ("COMPLETING", "SIGTERM", False), ("RUNNING", "STOP file", False)],
+)
+def test_a_users_stop_wins_over_pre_emption(config, tmp_path, monkeypatch, state, reason, requeued):
+    harness.fake_command(tmp_path, monkeypatch, "scontrol", f"touch {tmp_path}/called")
+    harness.fake_command(tmp_path, monkeypatch, "squeue", f"echo {state} 2024-01-02T03:04:05")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    write_stopped_status(tmp_path, reason)
+    assert main(["requeue", str(config())]) == 0 and (tmp_path / "called").exists() == requeued
+
+
+def write_stopped_status(folder, reason):
+    (folder / "run").mkdir()
+    (folder / "run/status.json").write_text(json.dumps({"state": "stopped", "reason": reason, "step": 1}))
+
+
+def test_the_time_left_is_the_shortest_of_a_jobs_own_components(tmp_path, monkeypatch):
+    script = 'test "$3$SQUEUE_STATES" = --jobs=9 && echo 9:00 && echo UNLIMITED && echo 2:00'
+    harness.fake_command(tmp_path, monkeypatch, "squeue", script)
+    monkeypatch.setenv("SQUEUE_STATES", "PENDING")
+    submitted_by_a_task = {"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
+    assert slurm_time_left(submitted_by_a_task) == 120
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +152,76 @@ def test_the_cpu_script_is_signalled_requeues_and_matches_the_unbroken_run(slurm
 
 
 def test_a_failed_job_is_not_requeued(slurm, config, tmp_path):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/status.json").write_text(json.dumps({"state": "stopped", "reason": "SIGUSR1", "step": 1}))
+    write_stopped_status(tmp_path, "SIGUSR1")
     job = submit(slurm, config(), "data.train=missing.xyz")
     harness.wait_until(lambda: slurm.job(job)["JobState"] == "FAILED")
     assert slurm.job(job)["Restarts"] == "0"
     assert (tmp_path / "log").read_text().count("no file missing.xyz") == 1
+
+
+def test_a_task_of_an_array_reads_its_own_time_and_requeues_only_itself(slurm, config, tmp_path):
+    write_stopped_status(tmp_path, "SIGUSR1")
+    (tmp_path / "array.sh").write_text(f"""#!/bin/sh
+test "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" || exec sleep 200
+until test -e go; do sleep 0.1; done
+{sys.executable} -c 'from hvdtrain.training.stopping import *; print(slurm_time_left())' > left
+hvdtrain requeue {config()}
+""")
+    array = slurm("sbatch", "--parsable", "--array=0-1", "--time=60", f"--chdir={tmp_path}", tmp_path / "array.sh")
+    try:
+        harness.wait_until(lambda: slurm("squeue", "-h", "-j", array, "-o", "%T").split() == ["RUNNING"] * 2)
+        slurm("scontrol", "update", f"jobid={array}_0", "timelimit=10")
+        (tmp_path / "go").touch()
+        harness.wait_until(lambda: slurm.job(f"{array}_1")["Restarts"] == "1")
+        other = slurm.job(f"{array}_0")
+    finally:
+        slurm("scancel", array)
+    assert (other["JobState"], other["Restarts"]) == ("RUNNING", "0")
+    assert 3400 < float((tmp_path / "left").read_text()) <= 3600
+
+
+def test_a_job_that_is_pre_empted_with_a_grace_time_saves_and_requeues(slurm, config, tmp_path):
+    job = submit(slurm, config(training={"epochs": 100_000}))
+    try:
+        harness.wait_until(lambda: harness.status(tmp_path / "run").get("state") == "running")
+        slurm("sbatch", "--partition=urgent", "--ntasks=4", "--output=/dev/null", "--wrap=true")
+        harness.wait_until(lambda: slurm.job(job)["JobState"] not in ("RUNNING", "SIGNALING", "COMPLETING"))
+        state = slurm.job(job)
+    finally:
+        slurm("scancel", job)
+    assert (state["JobState"], state["Restarts"]) == ("PENDING", "1"), (tmp_path / "log").read_text()
+    assert harness.status(tmp_path / "run")["reason"] == "SIGTERM" and harness.last_checkpoint(tmp_path / "run")
+
+
+def test_srun_from_an_interactive_shell_is_a_launch_but_the_shell_and_its_batch_jobs_are_none(slurm, tmp_path):
+    (tmp_path / "size").write_text(f"""#!{sys.executable}
+import sys
+from hvdtrain.distributed.launchers import detect_launch
+with open(sys.argv[1] + ".seen", "a") as seen:
+    print(getattr(detect_launch(), "size", "alone"), file=seen)
+""")
+    (tmp_path / "size").chmod(0o755)
+    typed = [
+        "./size shell",
+        "setsid --wait ./size detached </dev/null >/dev/null 2>&1",
+        "srun --overlap ./size srun",
+        "srun --overlap sh -c './size wrapped; true'",
+        "srun --overlap --pty ./size pty",
+        "sbatch --ntasks=1 --wrap './size batch; exec ./size exec'",
+        "srun --overlap hvdtrain doctor --interface=lo > doctor",
+        "true",
+    ]
+    # The step's second task has no terminal, and ends at once as an interactive bash would.
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0), open(terminal) as screen:  # noqa: PTH123
+        streams = {"stdin": screen, "stdout": screen, "stderr": screen}
+        command = ["srun", "--ntasks=2", "--pty", "bash", "--norc", "-c", f"test -t 0 || exit 0; {'; '.join(typed)}"]
+        subprocess.run(command, cwd=tmp_path, env=slurm.environment, timeout=200, check=True, **streams)
+    harness.wait_until(lambda: (tmp_path / "exec.seen").exists() and (tmp_path / "exec.seen").read_text())
+    seen = {path.stem: path.read_text().split() for path in tmp_path.glob("*.seen")}
+    alone, launched = ("shell", "detached", "batch", "exec"), ("srun", "wrapped", "pty")
+    assert seen == {name: ["alone"] for name in alone} | {name: ["2", "2"] for name in launched}
+    assert "right sum on all 2 ranks" in (tmp_path / "doctor").read_text()
 
 
 def test_doctor_has_a_row_for_each_rank_under_srun(slurm):

@@ -1,13 +1,12 @@
-"""In a SLURM batch script: requeue the job if its run stopped for lack of time."""
+"""In a SLURM batch script: requeue the job if its run stopped for lack of time or was pre-empted."""
 
 import argparse
-import os
 import subprocess
 
 from hvdtrain.cli import train
 from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.files import user_path
-from hvdtrain.training.stopping import OUT_OF_TIME
+from hvdtrain.training.stopping import OUT_OF_TIME, ask_squeue, slurm_job
 
 add_arguments = train.add_arguments
 
@@ -18,13 +17,15 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.config.loading import load_config
     from hvdtrain.training.run_folder import RunFolder
 
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := slurm_job()):
         raise InputError("`hvdtrain requeue` belongs in a SLURM batch script, after the training command.")
     status = RunFolder(user_path(load_config(arguments.config, arguments.overrides).output)).read_status()
-    if status.get("state") != "stopped" or status.get("reason") not in OUT_OF_TIME:
+    reason = status.get("reason") if status.get("state") == "stopped" else None
+    preempted = reason == "SIGTERM" and _is_preempted(job)
+    if not preempted and reason not in OUT_OF_TIME:
         print(f"Not requeueing: the run is {status.get('state', 'not started')} ({status.get('reason')}).")
         return 0
-    if status.get("idle_stops", 0) >= _MOST_IDLE_STOPS:
+    if not preempted and status.get("idle_stops", 0) >= _MOST_IDLE_STOPS:
         raise ExplainedError(
             f"Not requeueing: {status['idle_stops']} jobs in a row ran out of time before their first step. Ask for "
             "more time, or prepare the data beforehand with `hvdtrain check`."
@@ -35,3 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     except (OSError, subprocess.CalledProcessError) as error:
         raise ExplainedError(f"SLURM did not requeue job {job} ({error}). Submit the script again to resume.") from None
     return 0
+
+
+def _is_preempted(job: str) -> bool:
+    """A grace time begins with SIGTERM. Before 24.05, SLURM takes a job that ends within it for completed."""
+    if not (rows := ask_squeue(job, "State,PreemptTime")):
+        print("squeue did not say whether this job was pre-empted. If it was, submit the script again to resume.")
+    # A job that is no longer running was cancelled, or SLURM has already requeued it.
+    return any(row.split()[0] in ("RUNNING", "SIGNALING") and row.split()[-1] not in ("N/A", "None") for row in rows)

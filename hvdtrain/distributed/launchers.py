@@ -2,8 +2,13 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,40 @@ def is_first_rank() -> bool:
 
 
 def _is_slurm_shell(environment: Mapping[str, str]) -> bool:
-    """In the shell of `salloc` or `srun --pty`, the step's other tasks will never join."""
+    """In a batch script, or the shell of `salloc` or `srun --pty`, the step's other tasks will never join.
+
+    Variables cannot tell, because `srun` and `sbatch` hand on those of the shell in which they are typed. So this
+    looks at the task, the process that SLURM itself started.
+    """
     step = environment.get("SLURM_STEP_ID", "0")
-    return "SLURM_PTY_PORT" in environment or not step.isdecimal() or int(step) >= _SPECIAL_SLURM_STEPS
+    if not step.isdecimal() or int(step) >= _SPECIAL_SLURM_STEPS:
+        return True
+    if int(environment["SLURM_PROCID"]) > 0:  # only the first task is given the script or the terminal
+        return False
+    has_pty = "SLURM_PTY_PORT" in environment
+    if not environment.get("SLURM_TASK_PID", "").isdecimal():
+        return has_pty
+    try:
+        task = psutil.Process(int(environment["SLURM_TASK_PID"]))
+        if _is_batch_script(task):
+            return True
+        if task.pid == os.getpid() and not hasattr(sys, "ps1"):  # every task runs this program, even with --pty
+            return False
+        return has_pty and _reads_terminal(task.pid)
+    except (psutil.Error, OSError):  # a container hides the task
+        return has_pty and any(map(os.isatty, range(3)))
+
+
+def _is_batch_script(task: psutil.Process) -> bool:
+    if any(word.endswith("/slurm_script") for word in task.cmdline()[:3]):
+        return True
+    with suppress(psutil.Error):  # after `exec`, only slurmstepd's title tells, and a site may hide root's processes
+        return ".batch]" in " ".join(psutil.Process(task.ppid()).cmdline())
+    return False
+
+
+def _reads_terminal(process: int) -> bool:
+    return Path(f"/proc/{process}/fd/0").readlink().is_relative_to("/dev/pts")
 
 
 def without_launch() -> dict[str, str]:

@@ -100,22 +100,45 @@ def first_reason(flags: Sequence[float]) -> str | None:
     return next((reason for reason, flag in zip(REASONS, flags, strict=True) if flag), None)
 
 
+def slurm_job(environment: Mapping[str, str] = os.environ) -> str | None:
+    """The name by which squeue and scontrol mean this job and no other, or None outside a job."""
+    job = environment.get("SLURM_JOB_ID") or None
+    # One task of an array has the number of the whole array. The array's variables are trusted for no other job,
+    # since a job that a task submits inherits them.
+    if job == environment.get("SLURM_ARRAY_JOB_ID") and (task := environment.get("SLURM_ARRAY_TASK_ID")):
+        return f"{job}_{task}"
+    return job
+
+
+def ask_squeue(job: str, columns: str) -> list[str]:
+    """A row for each component of the job. There are none if squeue fails."""
+    command = ["squeue", "--noheader", f"--Format={columns}", f"--jobs={job}"]
+    unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True, env=unfiltered)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [row.strip() for row in answer.stdout.splitlines() if row.strip()]
+
+
 def slurm_time_left(environment: Mapping[str, str] = os.environ) -> float | None:
     """Seconds until the SLURM job's time limit, or None outside a job or without a limit."""
-    if not (job := environment.get("SLURM_JOB_ID")):
+    if not (job := slurm_job(environment)):
         return None
     # squeue is asked first because the variable misses an extension, and is absent before SLURM 23.02.
-    try:
-        command = ["squeue", "--noheader", "--format=%L", f"--jobs={job}"]
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        answer = ""
-    if left := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer):
-        days, hours, minutes, seconds = (int(part or 0) for part in left.groups())
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    if answer in ("UNLIMITED", "NOT_SET"):
+    rows = ask_squeue(job, "TimeLeft")
+    if limits := [seconds for seconds in map(_seconds, rows) if seconds is not None]:
+        return min(limits)
+    if rows and set(rows) <= {"UNLIMITED", "NOT_SET"}:
         return None
     if environment.get("SLURM_JOB_END_TIME", "").isdecimal():
         return int(environment["SLURM_JOB_END_TIME"]) - time.time()
     log.warning("squeue did not give this job's time limit. Set training.max_time, or sbatch --signal=USR1@120.")
     return None
+
+
+def _seconds(duration: str) -> int | None:
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in parts.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -284,7 +284,7 @@ def independent_reading(path):
 def test_every_real_file_equals_an_independent_reading(real_data):
     paths = [path for path in sorted(real_data.glob("*/*")) if path.parent.name != "licences"]
     assert len(paths) >= 18
-    data = data_config("unused", per_file={"*.npz": {"units": {"energy": "kcal/mol"}}}).data
+    data = data_config("unused", keep_unconverged=True, per_file={"*.npz": {"units": {"energy": "kcal/mol"}}}).data
     for path in paths:
         store = DataCache(data, 5.0, SingleProcess()).open([str(path)])
         frames = stored(FrameSet(store, np.arange(len(store.index))))

@@ -55,7 +55,7 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
             yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."
     for name, frames in dataset.splits.items():
         for problem, rows in suspicious_frames(frames, statistics).items():
-            yield f"{len(rows):,} {name} frames have {problem}. The first is {frames.store.locate(rows[0])}."
+            yield f"Found {counted(len(rows), f'{name} frame')} with {problem}, first {frames.store.locate(rows[0])}."
 
 
 def about_files(stores: Sequence[Store]) -> Iterator[str]:

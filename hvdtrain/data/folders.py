@@ -5,6 +5,8 @@ from pathlib import Path
 from hvdtrain.data import readers
 from hvdtrain.data.readers import deepmd
 
+_NEVER_DATA = ("vaspout.h5", "vaspwave.h5", "vaspin.h5")  # VASP 6 writes them beside its text output
+
 
 def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """What to read, in a fixed order, and the files that were passed over."""
@@ -23,6 +25,8 @@ def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
         data, repeats = set[Path](), set[Path]()
         for entry in filter(Path.is_file, entries):
             kind = readers.format_if_readable(entry)
+            if entry.name in _NEVER_DATA:
+                continue
             if (kind and kind.distinctive) or readers.format_by_name(entry):
                 data.add(entry)
                 repeats.update(kind.supersedes(entry) if kind else ())

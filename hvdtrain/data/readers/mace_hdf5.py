@@ -29,7 +29,7 @@ def _numbered(group: Group, prefix: str) -> Iterator[Group]:
 def _frame(group: Group) -> RawFrame:
     # Early MACE releases keep labels and their weights directly in the frame's group.
     labels, weights = group.get("properties", group), group.get("property_weights")
-    values = {name: _value(group, name) for name in ("weight", "config_type")}
+    values = {name: _value(group, name) for name in ("weight", "config_type", "head")}
     for name in _LABELS:
         weight = _value(group, f"{name}_weight") if weights is None else _value(weights, name)
         values |= {name: _value(labels, name), f"config_{name}_weight": weight}

@@ -1,27 +1,15 @@
 """Energies, forces and stress around any network that gives one number per atom."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.distributed.precision import default_dtype, full_float32
 from hvdtrain.graph import Graph
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
-
-
-@contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Other people's networks create tensors without naming a dtype."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
-
 
 # By target, in eV and Å, with a row for each atom or frame. `energies` has the atoms' own, in float64 like `energy`.
 Prediction = dict[str, Tensor]
@@ -31,7 +19,7 @@ class Potential(nn.Module):
     """Scales a network's output, adds reference energies and differentiates.
 
     Reference energies and sums are float64 whatever the network's dtype: float32 cannot tell totals
-    near -1e6 eV apart to better than 0.06 eV.
+    near -1e6 eV apart to better than 0.06 eV, and a stress is what remains of many terms that cancel.
     """
 
     reference_energies: Tensor
@@ -55,8 +43,10 @@ class Potential(nn.Module):
 
     def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
-        vectors = graph.pair_vectors.detach().requires_grad_()
-        with torch.enable_grad(), default_dtype(vectors.dtype):
+        # Forces are a gradient, which inference mode would silently make zero. Its tensors cannot enter one.
+        with torch.inference_mode(False), torch.enable_grad(), default_dtype(graph.pair_vectors.dtype), full_float32():
+            graph = graph.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
+            vectors = graph.pair_vectors.detach().requires_grad_()
             graph = replace(graph, pair_vectors=vectors)
             outputs = self.network(graph)
             outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
@@ -74,11 +64,11 @@ class Potential(nn.Module):
         forces = forces.index_add(0, second, gradients, alpha=-1)
         prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:
-            outer = (gradients[:, :, None] * vectors.detach()[:, None, :]).flatten(1)
+            outer = (gradients[:, :, None] * vectors.detach()[:, None, :]).flatten(1).double()
             strain = outer.new_zeros(graph.frames, 9).index_add(0, graph.batch[first], outer)
             xx, xy, xz, yx, yy, yz, zx, zy, zz = strain.unbind(1)
             voigt = torch.stack([xx, yy, zz, (yz + zy) / 2, (xz + zx) / 2, (xy + yx) / 2], dim=1)
-            prediction["stress"] = voigt / volumes[:, None].to(voigt.dtype)
+            prediction["stress"] = (voigt / volumes[:, None]).to(vectors.dtype)
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
             values = self._checked(outputs, target.name, (len(learned), *target.shape))
             if not target.per_atom:

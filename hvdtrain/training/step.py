@@ -14,6 +14,7 @@ from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder
 from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.batchnorm import batch_norm_layers
+from hvdtrain.distributed.precision import full_float32
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.ranks import Ranks
@@ -50,6 +51,7 @@ class Stepper:
             highest = self._config.second_stage.lr or highest / 10
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
+    @full_float32()
     def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]]) -> StepResult:
         """`flags` is read as late as possible, and travels with the gradients."""
         state, flat = self._state, self._state.weights.flat
@@ -80,6 +82,7 @@ class Stepper:
         state.stopwatch.lap("update")
         return StepResult(sums, skipped)
 
+    @torch.enable_grad()  # under a caller's no_grad, every gradient would silently be zero
     def _gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, list[Tensor]]:
         state = self._state
         gradient, errors = None, []

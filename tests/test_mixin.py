@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 
+import hvdtrain
 from tests import harness
+from tests.programs import careless_loops
 from tests.programs.plain_trainer import BINS, SAMPLES, STEPS, PlainTrainer
 
 RANKS = 3
@@ -21,7 +24,11 @@ def output(tmp_path_factory):
         RANKS,
         "tests.programs.plain_trainer",
         folder,
-        env={"HOROVOD_TIMELINE": str(folder / "timeline.json"), "OMP_NUM_THREADS": None},
+        env={
+            "HOROVOD_TIMELINE": str(folder / "timeline.json"),
+            "OMP_NUM_THREADS": None,
+            "HOROVOD_ENABLE_ASYNC_COMPLETION": "1",
+        },
     ).finish()
     return folder
 
@@ -60,6 +67,56 @@ def test_metrics_read_after_every_batch_and_twice_count_nothing_twice(results):
         expected[place] = np.sqrt(np.square(samples[:, BINS.numpy() == place]).mean(axis=(0, 1)))
     for result in results:
         np.testing.assert_allclose(result["rms"], [expected, expected], atol=1e-12)
+
+
+@pytest.mark.parametrize("name", careless_loops.RIGHT)
+def test_any_order_of_passes_sums_and_steps_matches_one_process_without_a_warning(results, name):
+    alone = careless_loops.run(hvdtrain.HorovodMixin(), careless_loops.RIGHT[name])
+    for result in results:
+        harness.assert_close(result["loops"][name], alone, 1e-12)
+        assert result["warnings"] == []
+
+
+@pytest.mark.parametrize("name", careless_loops.WRONG)
+def test_a_silent_mistake_gets_one_warning(results, name):
+    (warning,) = (warning for result in results for warning in result["loops"][name]["warnings"])
+    assert ("before you clip" if "clip" in name else "BalancedBatchSampler") in warning
+
+
+def test_steps_without_distribute_get_one_warning(results):
+    (warning,) = (warning for result in results for warning in result["bare"])
+    assert "each of the 3 ranks trains a model of its own" in warning
+
+
+def test_gather_acts_alike_alone_and_on_several_ranks(results):
+    alone = careless_loops.gathered(hvdtrain.HorovodMixin())
+    assert alone[0] == "{'1': [2, 3]}" and ".tolist()" in alone[1]
+    assert all(result["gathered"] == alone for result in results)
+
+
+def test_what_horovod_and_nccl_say_of_a_failure_is_kept(results):
+    horovods, nccls = results[1]["errors"]
+    assert "Mismatched ALLREDUCE tensor shapes" in horovods
+    assert "ncclCommInitRank failed: unhandled system error" in nccls and "Another rank has failed" not in nccls
+
+
+def test_nccl_gets_an_exact_interface_and_completes_before_it_says_so(results):
+    assert results[0]["environment"] == ["=lo", None]
+
+
+def test_torchruns_default_of_one_thread_gives_way_to_a_share_of_the_cores():
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = harness.Job(None, "torchrun", *options, "-m", "tests.programs.many_cores", env={"OMP_NUM_THREADS": None})
+    assert job.finish().stdout.count("threads 4, NCCL on =lo") == 2
+    assert job.stderr.count("No optimizer was passed to distribute()") == 1  # at the end of a run of one step
+
+
+def test_one_thread_that_the_user_gave_torchrun_stays():
+    code = "from hvdtrain.distributed.threads import *; use_threads(2); print(torch.get_num_threads())"
+    launcher = f'TORCHELASTIC_RUN_ID=1 "$0" -c "{code}"; exit $?'
+    assert (
+        harness.Job(None, "sh", "-c", launcher, sys.executable, env={"OMP_NUM_THREADS": "1"}).finish().stdout == "1\n"
+    )
 
 
 def test_local_ranks_divide_the_cores(results):

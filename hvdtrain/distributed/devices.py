@@ -1,4 +1,4 @@
-"""Which device and how many CPU threads a rank gets."""
+"""Which device a rank gets."""
 
 from collections.abc import Sequence
 
@@ -38,8 +38,38 @@ def claim_device(choice: DeviceChoice, local_rank: int, local_size: int) -> torc
     gpu = choose_gpu(choice, local_rank, local_size, 0 if choice == "cpu" else torch.cuda.device_count())
     if gpu is None:
         return torch.device("cpu")
-    torch.cuda.set_device(gpu)
+    try:
+        torch.cuda.set_device(gpu)
+    except RuntimeError as error:
+        raise InputError(f"{_cannot_start(error)} To do without a GPU, set device: cpu.") from None
     return torch.device("cuda", gpu)
+
+
+def driver_problem() -> str | None:
+    """Why torch cannot use the GPUs that it counts. It counts them even if their driver is too old for it."""
+    try:
+        torch.cuda.init()  # creates no context
+    except RuntimeError as error:
+        return _cannot_start(error)
+    return None
+
+
+def gpu_platform() -> str | None:
+    """What this torch was built for. A ROCm build calls its GPUs `cuda` too."""
+    if torch.version.hip:
+        return f"ROCm {torch.version.hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else None
+
+
+def how_to_get_nccl() -> str:
+    if torch.version.hip:
+        return "hvdtrain cannot build Horovod's GPU operations for ROCm."
+    return "`hvdtrain install-horovod --nccl` builds a Horovod with GPU operations."
+
+
+def _cannot_start(error: RuntimeError) -> str:
+    said = " ".join(str(error).split()).rstrip(".")
+    return f"torch {torch.__version__}, built for {gpu_platform()}, cannot start the GPU: {said}."
 
 
 def gpu_identity(device: torch.device) -> str | None:
@@ -60,9 +90,3 @@ def refuse_shared_gpus(identities: Sequence[str | None]) -> None:
                 f"Ranks {identities.index(identity)} and {rank} would share one GPU: there are more ranks "
                 "than GPUs. Start one rank per GPU, or set device: cpu."
             )
-
-
-def thread_share(own_cores: Sequence[int], local_cores: Sequence[Sequence[int]]) -> int:
-    """Threads for a rank, given the cores that each rank on its node may use, itself included."""
-    sharers = sum(not set(own_cores).isdisjoint(cores) for cores in local_cores)
-    return max(1, len(own_cores) // sharers)

@@ -17,6 +17,7 @@ from hvdtrain.distributed.launchers import Launch
 from hvdtrain.runtime.errors import ExplainedError, InputError
 
 DEFAULT_TIMEOUT = 600.0
+NOT_INSTALLED = "Horovod is not installed"
 
 
 class RankLostError(ExplainedError):
@@ -29,7 +30,7 @@ def horovod_problem() -> str | None:
         record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
         built_for = json.loads(record.read_text()).get("pytorch")
     except metadata.PackageNotFoundError:
-        return "Horovod is not installed"
+        return NOT_INSTALLED
     except (OSError, ValueError):
         built_for = None
     if built_for is None:
@@ -67,6 +68,7 @@ class Engine:
         self.local_size: int = hvd.local_size()
         self.batch_norm_layers: list[Any] = []  # in the same order on all ranks
         self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
+        self.has_summed_optimizer = False  # now or earlier
         self._numbers = itertools.count()
 
     def new_name(self, prefix: str) -> str:
@@ -74,7 +76,12 @@ class Engine:
         return f"hvdtrain.{prefix}{next(self._numbers)}"
 
     def wait(self, handle: int, timeout: float | None = None) -> Tensor:
-        """The result of a collective. Horovod's own wait spins on a core and never gives up."""
+        """The result of a collective."""
+        self.wait_until_done(handle, timeout)
+        return self.hvd.synchronize(handle)
+
+    def wait_until_done(self, handle: int, timeout: float | None) -> None:
+        """Horovod's own wait spins on a core and never gives up."""
         started = time.monotonic()
         while not self.hvd.poll(handle):
             waited = time.monotonic() - started
@@ -84,7 +91,6 @@ class Engine:
                     "Run the same command to resume. If a step can take that long, raise cluster.timeout."
                 )
             time.sleep(min(0.01, 3e-4 + waited / 50))  # asking more often takes the core from the transfer
-        return self.hvd.synchronize(handle)
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:
         """The sum over the ranks of a CPU tensor."""
@@ -135,6 +141,8 @@ def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | Non
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(max(1, round(timeout)))
     # Horovod names the missing ranks when a collective has waited this long.
     os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(max(1, round(timeout / 2)))
+    # With this, a NCCL collective would count as done once it is queued, and the wait would be CUDA's, without limit.
+    os.environ.pop("HOROVOD_ENABLE_ASYNC_COMPLETION", None)
     if not hvd.is_initialized():
         from hvdtrain.distributed.rendezvous import meeting
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from hvdtrain.distributed.launchers import is_first_rank
 from hvdtrain.runtime.errors import ExplainedError, show
 
 _WAIT_FOR_OTHERS = 5.0
+_ONLY_AN_ECHO = "Horovod has been shut down"
 
 
 @contextlib.contextmanager
@@ -46,9 +48,13 @@ def end_rank(error: BaseException) -> NoReturn:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(2 * _WAIT_FOR_OTHERS)
         show(str(error))
+    exit_at_once(getattr(error, "exit_status", 1))
+
+
+def exit_at_once(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(getattr(error, "exit_status", 1))
+    os._exit(status)
 
 
 def describe(error: BaseException) -> str:
@@ -56,10 +62,16 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ExplainedError):
         return str(error)
     if engine.is_lost_rank(error):
+        said = " ".join(str(error).split()).rstrip(".")
+        if re.search(r"\b(nccl|cuda|libcuda|cuCtx|GetGpuEvent)", said, re.IGNORECASE):
+            return (
+                f"An exchange between GPUs failed: {said}. If another rank gave a cause, that is above. The same "
+                "command resumes, and with NCCL_DEBUG=WARN set, NCCL gives its reasons."
+            )
         return (
             "Another rank has failed, was killed, or has not answered within cluster.timeout. If it gave a "
             "cause, that is above. Run the same command to resume."
-        )
+        ) + ("" if said.startswith(_ONLY_AN_ECHO) else f" Horovod said: {said}.")
     return f"{type(error).__name__}: {error}"
 
 

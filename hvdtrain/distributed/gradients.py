@@ -1,5 +1,6 @@
 """Summing an optimizer's gradients over the ranks, in one round per step."""
 
+import atexit
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdtrain.distributed import batchnorm
-from hvdtrain.distributed.engine import Engine
+from hvdtrain.distributed import batchnorm, devices
+from hvdtrain.distributed.engine import Engine, RankLostError
+from hvdtrain.distributed.failures import exit_at_once
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,8 @@ def compression_for(hvd: Any, device: torch.device) -> Any:
     if device.type == "cpu" or hvd.nccl_built():
         return hvd.Compression.none
     log.warning(
-        "This Horovod has no GPU operations, so gradients travel through host memory, which is slower. "
-        "`hvdtrain install-horovod --nccl` builds one that has."
+        "This Horovod has no GPU operations, so gradients travel through host memory, which is slower. %s",
+        devices.how_to_get_nccl(),
     )
     return ThroughHost
 
@@ -42,7 +44,7 @@ class HorovodReducer:
       one's state, defaults and schedulers, so stepping it would lose them.
     - Horovod starts a reduction after a fixed number of backward passes, but ranks may make different numbers, or
       none. So that number is never reached, until `start` sets it to one and makes a pass of zeros.
-    - The wrapper's own wait has no time limit. `start` does not block, so the caller can wait in a way that has.
+    - The wrapper's own wait has no time limit, and neither has NCCL. So the caller first waits for `handles`.
     """
 
     _UNREACHED_PASSES = 2**62
@@ -62,29 +64,40 @@ class HorovodReducer:
         self._wrapper.set_backward_passes_per_step(1)
         torch.autograd.backward(self.parameters, [torch.zeros_like(p) for p in self.parameters])
 
+    def handles(self) -> list[int]:
+        """The collectives that `start` began."""
+        return [handle for handle, _ in self._wrapper._handles.values() if isinstance(handle, int)]
+
     def finish(self) -> None:
         self._wrapper.synchronize()
         self._wrapper.set_backward_passes_per_step(self._UNREACHED_PASSES)
 
 
 class GradientSum:
-    """Sums an optimizer's gradients before each of its steps."""
+    """Sums an optimizer's gradients before each of its steps. Each `reduce` must follow new gradients."""
 
     def __init__(self, engine: Engine, optimizer: torch.optim.Optimizer) -> None:
         self._engine, self._name = engine, engine.new_name("gradients")
         self._reducer = HorovodReducer(engine.hvd, optimizer, self._name)
         self._reduced = False
+        engine.has_summed_optimizer = True
         optimizer.register_step_pre_hook(self._before_step)
 
     def reduce(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients now. `flags` travel in the same round, and their sums are returned."""
         batchnorm.wait_for_running_ranks(self._engine)
-        parameters = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad]
+        parameters = trainable_parameters(optimizer)
         if list(map(id, parameters)) != list(map(id, self._reducer.parameters)):  # some were frozen, thawed or added
             self._reducer = HorovodReducer(self._engine.hvd, optimizer, self._name)
         used = [parameter.grad is not None for parameter in parameters]
         self._reducer.start()
-        sums = self._engine.sum(torch.tensor([*used, *flags], dtype=torch.float64), self._name).tolist()
+        try:
+            sums = self._engine.sum(torch.tensor([*used, *flags], dtype=torch.float64), self._name).tolist()
+            for handle in self._reducer.handles():  # on a GPU, they can still be under way
+                self._engine.wait_until_done(handle, self._engine.timeout)
+        except RankLostError:
+            atexit.register(exit_at_once, 1)  # Horovod's own exit handler would wait for NCCL for ever
+            raise
         self._reducer.finish()
         # One process leaves an unused parameter without a gradient, and AdamW then does not decay it.
         for parameter, users in zip(parameters, sums, strict=False):
@@ -96,9 +109,16 @@ class GradientSum:
     def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple, keywords: dict) -> None:
         if any(callable(argument) for argument in (*args[1:], *keywords.values())):
             raise TypeError("A distributed optimizer takes no closure. Call backward, then step().")
+        self._reduce_for_step(optimizer)
+        self._reduced = False
+
+    def _reduce_for_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._reduced:
             self.reduce(optimizer)
-        self._reduced = False
+
+
+def trainable_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for parameter in _parameters(optimizer) if parameter.requires_grad]
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """The Ranks protocol on Horovod."""
 
-import os
 import socket
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch_runstats import RunningStats
 
-from hvdtrain.distributed import batchnorm, devices, runstats
+from hvdtrain.distributed import batchnorm, devices, runstats, threads
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine, start
 from hvdtrain.distributed.gradients import GradientSum
 from hvdtrain.distributed.launchers import detect_launch
@@ -41,9 +40,7 @@ def join_ranks(
     host, cores = socket.gethostname(), usable_cores()
     places = engine.gather({"host": host, "cores": cores, "gpu": devices.gpu_identity(ranks.device)})
     devices.refuse_shared_gpus([place["gpu"] for place in places])
-    if "OMP_NUM_THREADS" not in os.environ:
-        share = devices.thread_share(cores, [place["cores"] for place in places if place["host"] == host])
-        torch.set_num_threads(min(share, torch.get_num_threads()))
+    threads.use_threads(threads.thread_share(cores, [place["cores"] for place in places if place["host"] == host]))
     return ranks
 
 
@@ -74,12 +71,12 @@ class HorovodRanks(Ranks):
             for item, state in zip(objects, states, strict=True):
                 item.load_state_dict(state)
 
-    def distribute(self, *objects: Any) -> None:
+    def distribute(self, *objects: Any, summing: type[GradientSum] = GradientSum) -> None:
         for item in objects:
             if isinstance(item, torch.nn.Module):
                 batchnorm.synchronise(self._engine, item)
             if isinstance(item, torch.optim.Optimizer) and item not in self._engine.gradient_sums:
-                self._engine.gradient_sums[item] = GradientSum(self._engine, item)
+                self._engine.gradient_sums[item] = summing(self._engine, item)
         self.broadcast_state(*objects)
 
     def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:

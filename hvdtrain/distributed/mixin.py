@@ -1,5 +1,6 @@
 """HorovodMixin: exact data-parallel training for any trainer class."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,8 +9,10 @@ import torch
 from torch_runstats import RunningStats
 
 from hvdtrain.distributed.devices import DeviceChoice
-from hvdtrain.distributed.engine import DEFAULT_TIMEOUT
-from hvdtrain.distributed.horovod_ranks import join_ranks
+from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine
+from hvdtrain.distributed.horovod_ranks import HorovodRanks, join_ranks
+from hvdtrain.distributed.mistakes import watch_for_undistributed_steps
+from hvdtrain.distributed.users_loop import UsersGradientSum
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
 
 T = TypeVar("T")
@@ -35,7 +38,13 @@ class RankMethods:
 
     def gather(self, value: T, patient: bool = True) -> list[T]:
         """A JSON value from every rank, in rank order. `patient=False` gives up at the timeout."""
-        return self._job_ranks.gather(value, time_limit=not patient)
+        try:
+            sent = json.loads(json.dumps(value))  # one process gets what several would
+        except TypeError as error:
+            raise TypeError(
+                f"gather takes only what JSON can represent ({error}). Convert tensors and arrays with .tolist()."
+            ) from None
+        return self._job_ranks.gather(sent, time_limit=not patient)
 
     def distribute(self, *objects: Any) -> None:
         """Prepare models, optimizers, and anything else with a `state_dict`, in place.
@@ -43,7 +52,10 @@ class RankMethods:
         All get rank 0's state. From now on an optimizer's `step` first sums the gradients over the ranks,
         and a model's batch normalisation takes its statistics over all ranks' samples.
         """
-        self._job_ranks.distribute(*objects)
+        if isinstance(self._job_ranks, HorovodRanks):
+            self._job_ranks.distribute(*objects, summing=UsersGradientSum)
+        else:
+            self._job_ranks.distribute(*objects)
 
     def broadcast_state(self, *objects: Any) -> None:
         """Load rank 0's `state_dict` of each object on every other rank. No optimizer step is taken."""
@@ -51,7 +63,7 @@ class RankMethods:
 
     def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients before `step` would, to clip or inspect them. Returns the sums of `flags`."""
-        return self._job_ranks.reduce_gradients(optimizer, flags)
+        return self._job_ranks.reduce_gradients(optimizer, [float(flag) for flag in flags])
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         """A RunningStats over all ranks' samples. `stats` is left as it is, so nothing counts twice."""
@@ -59,7 +71,7 @@ class RankMethods:
 
 
 class HorovodMixin(RankMethods):
-    """Put this before a trainer class: `class Parallel(HorovodMixin, MyTrainer)`.
+    """Put this first among a trainer's base classes. The trainer must then call `distribute` and share its data.
 
     The ranks meet, and `local_device` is chosen, before the trainer's own `__init__` runs. A trainer that has a
     `join_ranks` of its own calls that itself, with its own settings. Every rank must call the methods that
@@ -82,4 +94,7 @@ class HorovodMixin(RankMethods):
         self, device: DeviceChoice = "auto", timeout: float = DEFAULT_TIMEOUT, interface: str | None = None
     ) -> torch.device:
         """Start Horovod, claim this rank's device and take its share of the node's cores."""
-        return self._use_ranks(join_ranks(device, timeout, interface))
+        local_device = self._use_ranks(join_ranks(device, timeout, interface))
+        if Engine.current is not None and self.is_writer:
+            watch_for_undistributed_steps(Engine.current)
+        return local_device

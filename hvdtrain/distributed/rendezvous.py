@@ -83,6 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
 def meeting(hvd: ModuleType, launch: Launch, timeout: float, interface: str | None) -> Iterator[None]:
     """Inside this, `hvd.init()` finds the other ranks."""
     if launch.launcher == "horovodrun" or (launch.launcher == "mpirun" and hvd.mpi_built()):
+        # horovodrun lists whole names, its own interface first.
+        if (names := os.environ.get("NCCL_SOCKET_IFNAME", "")).split(",")[0] == os.environ.get("HOROVOD_GLOO_IFACE"):
+            os.environ["NCCL_SOCKET_IFNAME"] = _exactly(names)
         yield
         return
     address_file = cache_folder("rendezvous") / f"{launch.job}.json"
@@ -113,9 +116,14 @@ def meeting(hvd: ModuleType, launch: Launch, timeout: float, interface: str | No
             HOROVOD_GLOO_RENDEZVOUS_PORT=str(server["port"]),
             HOROVOD_GLOO_IFACE=interface,
         )
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _exactly(interface))
         yield
         hvd.allreduce(torch.zeros(1), name="hvdtrain.met")  # after this, nobody needs the store
+
+
+def _exactly(interfaces: str) -> str:
+    """NCCL reads a bare name as a prefix, so that eth1 would match eth10 too."""
+    return f"={interfaces}"
 
 
 def horovod_variables(hosts: list[str], rank: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The mixin on a trainer that knows nothing of hvdtrain: plain_trainer.py OUTPUT."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import torch
 from torch_runstats import Reduction, RunningStats
 
 import hvdtrain
+from hvdtrain.distributed.engine import import_horovod
+from hvdtrain.distributed.failures import describe
+from tests.programs import careless_loops
 
 STEPS = 8
 SAMPLES = torch.randn(200, 5, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -50,17 +54,28 @@ class ParallelTrainer(hvdtrain.HorovodMixin, PlainTrainer):
     pass
 
 
+def described_errors(rank):
+    """Of a real collective that fails, and of the same kind of exception with NCCL's words."""
+    try:
+        import_horovod().allreduce(torch.zeros(1 + rank), name="unequal")
+    except Exception as error:
+        return [describe(error), describe(type(error)(RuntimeError("ncclCommInitRank failed: unhandled system error")))]
+
+
 def main(output):
     trainer = ParallelTrainer(seed=0)
     PlainTrainer.__init__(trainer, seed=trainer.rank)
     result = {"threads": torch.get_num_threads(), "before": trainer.state()}
+    with careless_loops.recorded_warnings() as result["bare"]:
+        PlainTrainer(seed=20)  # takes 21 steps
     trainer.distribute(trainer.model, trainer.optimizer, trainer.schedule, trainer.ema)
     result["broadcast"] = trainer.state()
 
-    for step in range(STEPS):
-        trainer.backward(step, trainer.share(np.ones(2 if step < 4 else 5)))  # at first, a rank is idle
-        trainer.reduce_gradients(trainer.optimizer)
-        trainer.update()
+    with careless_loops.recorded_warnings() as result["warnings"]:
+        for step in range(STEPS):
+            trainer.backward(step, trainer.share(np.ones(2 if step < 4 else 5)))  # at first, a rank is idle
+            trainer.reduce_gradients(trainer.optimizer)
+            trainer.update()
     result["trained"] = trainer.state()
 
     stats = RunningStats(dim=(3,), reduction=Reduction.RMS)
@@ -70,6 +85,11 @@ def main(output):
         stats.accumulate_batch(batch[mine], accumulate_by=BINS[mine])
         trainer.merge_stats(stats)
     result["rms"] = [trainer.merge_stats(stats).current_result().tolist() for _ in range(2)]
+    scripts = careless_loops.RIGHT | careless_loops.WRONG
+    result["loops"] = {name: careless_loops.run(trainer, script) for name, script in scripts.items()}
+    result["gathered"] = careless_loops.gathered(trainer)
+    result["errors"] = described_errors(trainer.rank)
+    result["environment"] = [os.environ.get(name) for name in ("NCCL_SOCKET_IFNAME", "HOROVOD_ENABLE_ASYNC_COMPLETION")]
     (output / f"{trainer.rank}.json").write_text(json.dumps(result))
 
 

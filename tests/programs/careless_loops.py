@@ -1,0 +1,76 @@
+"""Loops that leave the usual order of calls, or make a mistake. Each runs alike alone and as a rank."""
+
+import contextlib
+import logging
+
+import numpy as np
+import torch
+
+INPUTS = torch.randn(4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+
+# `first` is a pass that only one rank makes, and `by_hand` writes a gradient without autograd.
+RIGHT = {
+    "skipped step": "backward reduce clear backward step",
+    "skipped step, then idle ranks": "backward reduce clear first step",
+    "skipped step, cleared in place": "backward reduce zero first step",
+    "two sums": "backward reduce reduce step",
+    "two sums around clipping": "backward reduce clip reduce step",
+    "accumulating after a sum": "backward reduce first step",
+    "accumulating between sums": "backward reduce backward reduce clip step",
+    "a sum that is replaced by its half": "backward reduce halved_copy step",
+    "halving before the sum": "backward halve step",
+    "gradients by hand": "by_hand reduce by_hand step by_hand reduce by_hand reduce step",
+    "a discarded pass": "backward zero first step",
+}
+WRONG = {
+    "clipping before the sum": "backward clip step clear backward clip step",
+    "clipping that has not bitten yet": "backward loose_clip step",
+    "all ranks on all data": "everything step clear " * 4,
+}
+
+
+@contextlib.contextmanager
+def recorded_warnings():
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("hvdtrain").addHandler(handler)
+    yield messages
+    logging.getLogger("hvdtrain").removeHandler(handler)
+
+
+def run(ranks, script):
+    weights = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+    optimizer, flags = torch.optim.SGD([weights], lr=0.01), []
+    ranks.distribute(optimizer)
+    mine = INPUTS[ranks.share(np.ones(len(INPUTS)))]
+
+    def backward(inputs):
+        if len(inputs):
+            (inputs @ weights).square().sum().backward()
+
+    actions = {
+        "backward": lambda: backward(mine),
+        "first": lambda: backward(INPUTS[:1] if ranks.rank == ranks.world_size - 1 else []),
+        "everything": lambda: backward(INPUTS),
+        "by_hand": lambda: setattr(weights, "grad", mine.sum(0)),
+        "reduce": lambda: flags.append(ranks.reduce_gradients(optimizer, [len(mine), ranks.is_writer])),
+        "clear": optimizer.zero_grad,
+        "zero": lambda: optimizer.zero_grad(set_to_none=False),
+        "clip": lambda: torch.nn.utils.clip_grad_norm_(weights, 0.01),
+        "loose_clip": lambda: torch.nn.utils.clip_grad_norm_(weights, 1e6),
+        "halve": lambda: weights.grad.div_(2),
+        "halved_copy": lambda: setattr(weights, "grad", weights.grad / 2),
+        "step": optimizer.step,
+    }
+    with recorded_warnings() as warnings:
+        for word in script.split():
+            actions[word]()
+    return {"weights": weights.tolist(), "flags": repr(flags), "warnings": warnings}
+
+
+def gathered(ranks):
+    try:
+        tensor = repr(ranks.gather(torch.ones(1)))
+    except TypeError as error:
+        tensor = str(error)
+    return [repr(ranks.gather({1: (2, 3)})[0]), tensor]

@@ -2,7 +2,9 @@
 
 import os
 import re
+import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,45 +16,62 @@ from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.neighbours import cell_volume, find_pairs
 from hvdtrain.data.requirements import unknown_element
-from hvdtrain.graph import Graph
+from hvdtrain.distributed.devices import driver_problem
+from hvdtrain.graph import Graph, Pairs
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
+
+_SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
 
 
 class Calculator(ase_calculator.Calculator):
     """Energy, per-atom energies, forces and, in a periodic cell, stress. Needs no Horovod.
 
     `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
-    in the config. `trust_code` allows importing the factory that a model of your own names.
+    in the config. `trust_code` allows importing the factory that a model of your own names. `dtype` is
+    float32 or float64, and by default what the model was trained in.
     """
 
     implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", *(t.name for t in TARGETS)]  # type: ignore[misc]
 
+    @torch.inference_mode(False)  # weights that are made in that mode can take no part in a gradient
     def __init__(
         self,
         model: str | os.PathLike[str],
         device: str | torch.device = "auto",
         kernels: str = "auto",
         trust_code: bool = False,
+        dtype: str | torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
         saved = SavedModel.read(model, trust_code)
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        gpu = re.fullmatch(r"cuda(?::(\d+))?", str(device))
-        if str(device) != "cpu" and not (gpu and int(gpu[1] or 0) < torch.cuda.device_count()):
-            gpus = torch.cuda.device_count()
-            raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
-        self._device, self._dtype = torch.device(device), saved.recipe.torch_dtype
+        if dtype is not None:
+            saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
+        self._device, self._dtype = _usable_device(device), saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)
         self.elements = saved.recipe.elements
         self._species = species_table(saved.recipe.elements)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     def _get_name(self) -> str:
         return "hvdtrain"
+
+    def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        with self._lock:
+            return super().get_property(name, atoms, allow_calculation)
+
+    def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
+        with self._lock:
+            return super().calculate_properties(atoms, properties)
 
     def calculate(
         self,
@@ -60,27 +79,66 @@ class Calculator(ase_calculator.Calculator):
         properties: Sequence[str] = ("energy",),
         system_changes: Any = ase_calculator.all_changes,
     ) -> None:
-        super().calculate(atoms, properties, system_changes)
-        atoms = self.atoms
-        assert atoms is not None
+        with self._lock:
+            self.results = {}  # or after an error, the last structure's would pass for this one's
+            super().calculate(atoms, properties, system_changes)
+            assert self.atoms is not None
+            try:
+                self.results = self._results(self.atoms)
+            except FrameError as error:
+                raise InputError(f"Cannot calculate {self.atoms.get_chemical_formula()}: {error}") from None
+
+    def _results(self, atoms: Atoms) -> dict[str, Any]:
+        species, pairs = self._species_of(atoms), self._pairs_of(atoms)
+        graph = Graph.join([species], [pairs], self._dtype).map(lambda tensor: tensor.to(self._device))
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
         volumes = torch.tensor([volume], dtype=torch.float64, device=self._device) if volume else None
-        prediction = self._potential(self._graph(atoms), volumes)
+        with torch.autocast(self._device.type, enabled=False):
+            prediction = self._potential(graph, volumes)
         results: dict[str, Any] = {name: values.double().cpu().numpy() for name, values in prediction.items()}
+        if not all(np.isfinite(values).all() for values in results.values()):
+            closest = f" The closest are {_closest_pair(pairs)}." if len(pairs.atoms) else ""
+            raise FrameError(f"the model gives NaN or infinity for these atoms.{closest} Check the structure.")
         for target in TARGETS:
             if not target.per_atom and target.name in results:
                 results[target.name] = results[target.name][0] if target.shape else results[target.name].item()
-        self.results = results | {"free_energy": results["energy"]}
+        return results | {"free_energy": results["energy"]}
 
-    def _graph(self, atoms: Atoms) -> Graph:
+    def _species_of(self, atoms: Atoms) -> np.ndarray:
         species = self._species[atoms.numbers]
-        try:
-            if (species < 0).any():
-                atom = int(np.argmin(species))
-                raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self.elements)}")
-            if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
-                raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
-            pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, self._potential.cutoff)
-        except FrameError as error:
-            raise InputError(f"Cannot calculate {atoms.get_chemical_formula()}: {error}") from None
-        return Graph.join([species], [pairs], self._dtype).map(lambda tensor: tensor.to(self._device))
+        if (species < 0).any():
+            atom = int(np.argmin(species))
+            raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self.elements)}")
+        return species
+
+    def _pairs_of(self, atoms: Atoms) -> Pairs:
+        if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
+            raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
+        pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, self._potential.cutoff)
+        if np.einsum("ij,ij->i", pairs.vectors, pairs.vectors).min(initial=np.inf) < _SAME_PLACE**2:
+            raise FrameError(f"{_closest_pair(pairs)}, are in the same place. Remove one, or check the cell.")
+        return pairs
+
+
+def _closest_pair(pairs: Pairs) -> str:
+    distances = np.linalg.norm(pairs.vectors, axis=1)
+    first, second = sorted(pairs.atoms[distances.argmin()])
+    return f"atoms {first} and {second}, {distances.min():.2g} Å apart"
+
+
+def _dtype_name(dtype: str | torch.dtype) -> str:
+    if (name := str(dtype).removeprefix("torch.")) not in ("float32", "float64"):
+        raise InputError(f'dtype must be "float32" or "float64", not {dtype!r}.')
+    return name
+
+
+def _usable_device(device: str | torch.device) -> torch.device:
+    if device == "auto":  # torch warns if it finds a GPU that it cannot start
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device) != "cpu":
+        gpu, gpus = re.fullmatch(r"cuda(?::(\d+))?", str(device)), torch.cuda.device_count()
+        if not (gpu and int(gpu[1] or 0) < gpus):
+            raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
+        if problem := driver_problem():
+            raise InputError(f"{problem} To do without a GPU, use the device cpu.")
+    return torch.device(device)

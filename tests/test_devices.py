@@ -8,7 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.distributed import devices, runstats
+from hvdtrain.cli import main
+from hvdtrain.distributed import devices, runstats, threads
 from hvdtrain.distributed.engine import import_horovod
 from hvdtrain.distributed.gradients import ThroughHost, compression_for
 from tests import harness, samples
@@ -78,9 +79,9 @@ def test_ranks_that_each_see_the_same_single_gpu_are_refused():
 
 
 def test_threads_are_divided_only_between_ranks_that_share_cores():
-    assert devices.thread_share(range(16), [range(16)] * 4) == 4
-    assert devices.thread_share(range(4), [range(4), range(4, 8)]) == 4
-    assert devices.thread_share(range(2), [range(2)] * 4) == 1
+    assert threads.thread_share(range(16), [range(16)] * 4) == 4
+    assert threads.thread_share(range(4), [range(4), range(4, 8)]) == 4
+    assert threads.thread_share(range(2), [range(2)] * 4) == 1
 
 
 def test_cuda_gradients_go_through_the_host_if_horovod_has_no_gpu_operations(caplog):
@@ -92,9 +93,41 @@ def test_cuda_gradients_go_through_the_host_if_horovod_has_no_gpu_operations(cap
         assert (staged.device.type, str(ThroughHost.decompress(staged, context).device)) == ("cpu", "cuda:1")
 
 
-def test_metrics_state_and_checkpoints_land_on_each_ranks_own_gpu(sample_data, tmp_path, unbroken):
-    """Real ranks and a whole run, on GPUs that are pretended."""
-    assert "2 on cuda" in harness.python_job(2, "tests.programs.on_own_gpu", sample_data, tmp_path).finish().stdout
+@pytest.fixture(scope="module")
+def two_gpus(sample_data, tmp_path_factory):
+    """Real ranks and a whole run, on GPUs that are pretended. It ends with a gradient that never comes."""
+    folder = tmp_path_factory.mktemp("two_gpus")
+    return harness.python_job(2, "tests.programs.on_own_gpu", sample_data, folder).finish(1, timeout=200), folder
+
+
+def test_the_timeout_bounds_the_wait_for_a_gradient(two_gpus):
+    assert "Rank 0 waited 1 s for the other ranks" in two_gpus[0].stderr
+
+
+def test_every_ranks_reason_for_plain_torch_is_logged(two_gpus):
+    job, _ = two_gpus
+    assert job.stderr.count("GPU 0 is only pretended") == job.stderr.count("GPU 1 is only pretended") == 2  # two starts
+    assert "On rank 1, the fused" in job.stderr and "Kernels: plain torch. " in job.stdout
+    assert "distribute()" not in job.stderr and "before you clip" not in job.stderr
+
+
+def test_a_driver_that_is_too_old_is_one_message(unbroken, monkeypatch, capsys):
+    def refuse(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
+
+    for name, value in {"device_count": lambda: 2, "init": refuse, "set_device": refuse}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    assert main(["doctor"]) == 1
+    shown = capsys.readouterr()
+    assert "can use: 0 of 2" in shown.out and "too old (found version 12020)" in shown.err
+    for start in (hvdtrain.HorovodMixin, lambda: hvdtrain.Calculator(unbroken, "cuda")):
+        with pytest.raises(InputError, match=r"too old.*cpu"):
+            start()
+
+
+def test_metrics_state_and_checkpoints_land_on_each_ranks_own_gpu(two_gpus, unbroken):
+    job, tmp_path = two_gpus
+    assert "2 on cuda" in job.stdout
     for rank in (0, 1):
         own = [f"cuda:{rank}"]
         found = json.loads((tmp_path / f"{rank}.json").read_text())

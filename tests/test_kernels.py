@@ -1,20 +1,23 @@
 """The kernels against e3nn, finite differences and plain torch; and how they are built and chosen."""
 
+import ctypes
 import logging
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from hvdtrain.kernels import build, c_kernels
+from hvdtrain.kernels import build, c_kernels, triton_kernels
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
 from hvdtrain.kernels.layout import Layout
 from hvdtrain.kernels.reference import ReferenceKernels
-from hvdtrain.kernels.selection import examples, select_kernels, three_phases
+from hvdtrain.kernels.selection import check_against_reference, examples, select_kernels, three_phases
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import FileLock
 
 LAYOUT = Layout.plan(layers=3, l_max=2, parity=True, channels=4, radial_basis=8)
 TINY = Layout.plan(layers=1, l_max=0, parity=False, channels=2, radial_basis=2)
@@ -179,6 +182,50 @@ def test_choosing_kernels_leaves_the_random_state_alone_and_works_without_gradie
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("phase", ["backward", "double_backward"])
+def test_the_start_up_check_runs_the_kernels_that_leave_out_the_geometry(phase):
+    fused = c_kernels.CKernels(TINY, coefficients_of(TINY), torch.float64)
+    real = getattr(fused._library, name := f"convolve0_{phase}_without_geometry")
+    setattr(fused._library, name, lambda atoms, pairs, *rest: real(atoms, ctypes.c_int64(pairs.value - 1), *rest))
+    with pytest.raises(build.KernelsUnavailable, match="convolution differs"):
+        check_against_reference(fused, coefficients_of(TINY))
+
+
+def test_the_start_up_check_runs_with_constant_weights_as_md_does():
+    class WrongInMd(c_kernels.CKernels):
+        def product(self, left, right, even_if_slower=False):
+            return left @ right * (1 if right.requires_grad else 2)
+
+    with pytest.raises(build.KernelsUnavailable, match="product differs"):
+        check_against_reference(WrongInMd(TINY, coefficients_of(TINY), torch.float64), coefficients_of(TINY))
+
+
+def test_a_long_error_keeps_the_cause_that_it_starts_with():
+    class Failing(c_kernels.CKernels):
+        def silu(self, values):
+            raise RuntimeError("CUDA error: no kernel image is available\n" + "General advice. " * 100)
+
+    with pytest.raises(build.KernelsUnavailable, match="no kernel image"):
+        check_against_reference(Failing(TINY, coefficients_of(TINY), torch.float64), coefficients_of(TINY))
+
+
+def test_tritons_cache_is_locked_for_each_launch_that_may_compile(tmp_path, monkeypatch):
+    locked = []
+
+    def launch(*arguments, num_warps):
+        other = FileLock(tmp_path / "hvdtrain.lock")
+        locked.append(not other.acquire(wait=0))
+        other.release()
+
+    module = SimpleNamespace(silu_forward={(1,): launch})
+    monkeypatch.setattr(triton_kernels, "load_module", lambda source: module)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    fused, values = triton_kernels.TritonKernels(TINY, coefficients_of(TINY), torch.float32), torch.ones(9)
+    for first in (0, 0, 1, 1):  # Triton compiles again for an array that is not aligned
+        fused.silu(values[first:])
+    assert locked == [True, False, True, False]
+
+
 def start_loader():
     code = f"from hvdtrain.kernels.build import load_library; print(load_library({ANSWER!r}).answer())"
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
@@ -244,7 +291,7 @@ def test_the_fallback_is_announced_or_refused(fault, message, empty_cache, tmp_p
     with caplog.at_level(logging.WARNING):
         assert type(select_kernels("torch", *arguments)) is ReferenceKernels
         assert not caplog.records
-        assert type(select_kernels("auto", *arguments)) is ReferenceKernels
+        assert select_kernels("auto", *arguments).description.startswith("plain torch")
     (warning,) = caplog.messages
     assert message in warning
     with pytest.raises(InputError, match=message):

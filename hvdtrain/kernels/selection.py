@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hvdtrain.distributed.precision import full_float32
 from hvdtrain.kernels.build import KernelsUnavailable
 from hvdtrain.kernels.c_kernels import CKernels
 from hvdtrain.kernels.generated import GeneratedKernels
@@ -20,6 +21,28 @@ log = logging.getLogger(__name__)
 Mode = Literal["auto", "fused", "torch"]
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest value in a result
+_BECAUSE = ", because: "
+
+
+class Fallback(ReferenceKernels):
+    """Plain torch in the fused kernels' place. Only one rank logs, so the reason travels in the description."""
+
+    def __init__(self, layout: Layout, reason: str) -> None:
+        super().__init__(layout)
+        self._reason = reason
+
+    @property
+    def description(self) -> str:
+        return f"{super().description}{_BECAUSE}{self._reason}"
+
+
+def summarise_ranks(descriptions: Sequence[str]) -> str:
+    """The kernels of all ranks in a few words. Warns of each fallback whose reason rank 0 has not given itself."""
+    for description in dict.fromkeys(descriptions):
+        if description != descriptions[0] and (reason := description.partition(_BECAUSE)[2]):
+            ranks = ", ".join(str(rank) for rank, other in enumerate(descriptions) if other == description)
+            log.warning("On rank %s, the fused kernels are unavailable and plain torch is used. %s", ranks, reason)
+    return " and ".join(dict.fromkeys(description.partition(_BECAUSE)[0] for description in descriptions))
 
 
 def select_kernels(
@@ -37,12 +60,13 @@ def select_kernels(
         fused = (CKernels if like.is_cpu else TritonKernels)(layout, coefficients, like.dtype)
         if like.is_cuda:
             log.info("Checking the Triton kernels. For a new model shape, compiling them can take a few minutes.")
-        check_against_reference(fused, coefficients, like.device)
+        with torch.autocast(like.device.type, enabled=False):
+            check_against_reference(fused, coefficients, like.device)
     except KernelsUnavailable as reason:
         if mode == "fused":
             raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
         log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
-        return ReferenceKernels(layout)
+        return Fallback(layout, str(reason))
     return fused
 
 
@@ -50,6 +74,7 @@ class Example(NamedTuple):
     name: str
     run: Callable[[ReferenceKernels, Sequence[Tensor]], Sequence[Tensor]]
     inputs: list[Tensor]
+    moving: int = 1  # how many of the first inputs always depend on the positions
 
 
 def examples(
@@ -74,6 +99,7 @@ def examples(
             lambda kernels, x: kernels.convolve(layer, coefficients, pairs, x[0], x[1], x[2:]),
             [random(count, (layout.l_max + 1) ** 2), random(count, len(layer.paths) * channels)]
             + [random(atoms * source.components, channels) for source in layer.sources],
+            moving=2,
         )
         yield Example(
             "self-connection",
@@ -101,16 +127,50 @@ def three_phases(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
     leaves, results = list(example.inputs), list(example.run(kernels, example.inputs))
     collected = list(results)
     for last in (False, True):
-        weights = [
-            torch.randn(r.shape, generator=generator, dtype=r.dtype).to(r.device).requires_grad_() for r in results
-        ]
-        total = torch.stack([(r * weight).sum() for r, weight in zip(results, weights, strict=True)]).sum()
+        total, weights = _weighted_sum(results, generator)
         results = list(torch.autograd.grad(total, leaves, create_graph=not last, materialize_grads=True))
         collected += results
         leaves += weights
     return collected
 
 
+def forces_only(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
+    """As in MD: the weights are constants, and the gradient is not differentiated again."""
+    moving, fixed = example.inputs[: example.moving], example.inputs[example.moving :]
+    outputs = example.run(kernels, [*map(Tensor.clone, moving), *map(Tensor.detach, fixed)])
+    total, _ = _weighted_sum(outputs, torch.Generator().manual_seed(1))
+    return list(torch.autograd.grad(total, moving, materialize_grads=True))
+
+
+def weights_only(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
+    """As in training: a loss of outputs and forces, whose gradient is not wanted for the first input, the geometry."""
+    generator = torch.Generator().manual_seed(1)
+    inputs = [tensor.clone() for tensor in example.inputs]  # a kernel leaves out no gradient of a leaf
+    outputs = example.run(kernels, inputs)
+    total, weights = _weighted_sum(outputs, generator)
+    gradients = torch.autograd.grad(total, inputs, create_graph=True, materialize_grads=True)
+    loss, _ = _weighted_sum([*outputs, *gradients], generator)
+    return list(torch.autograd.grad(loss, [*example.inputs[1:], *weights], materialize_grads=True))
+
+
+def _weighted_sum(results: Sequence[Tensor], generator: torch.Generator) -> tuple[Tensor, list[Tensor]]:
+    weights = [torch.randn(r.shape, generator=generator, dtype=r.dtype).to(r.device).requires_grad_() for r in results]
+    return torch.stack([(r * weight).sum() for r, weight in zip(results, weights, strict=True)]).sum(), weights
+
+
+def _every_use(kernels: ReferenceKernels, example: Example) -> list[Tensor]:
+    """Kernels leave out the gradients that nobody wants, so each use can run other code."""
+    uses = (three_phases, forces_only, weights_only) if len(example.inputs) > 1 else (three_phases,)
+    return [result for use in uses for result in use(kernels, example)]
+
+
+def _both_ends(failure: Exception) -> str:
+    """CUDA names the cause first, and Triton's compiler last."""
+    text = " ".join(str(failure).split()).rstrip(".")
+    return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
+
+
+@full_float32()
 @torch.inference_mode(False)
 @torch.enable_grad()
 def check_against_reference(
@@ -121,13 +181,13 @@ def check_against_reference(
     coefficients = {degrees: tensor.clone() for degrees, tensor in coefficients.items()}
     for example in examples(fused.layout, coefficients, fused.dtype, device):
         try:
-            results = three_phases(fused, example)
+            results = [result.cpu() for result in _every_use(fused, example)]  # a GPU reports its errors late
         except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
             raise KernelsUnavailable(
-                f"Their {example.name} failed: {str(failure)[-300:]}. Set `kernels: torch`."
+                f"Their {example.name} failed: {_both_ends(failure)}. Set `kernels: torch`."
             ) from failure
-        for actual, expected in zip(results, three_phases(reference, example), strict=True):
-            error = (actual - expected).abs().max().item()
+        for actual, expected in zip(results, _every_use(reference, example), strict=True):
+            error = (actual - expected.cpu()).abs().max().item()
             if not error <= _TOLERANCES[fused.dtype] * (1 + expected.abs().max().item()):
                 raise KernelsUnavailable(
                     f"Their {example.name} differs from plain torch by {error:.1e}. Set `kernels: torch`, or on a CPU "

@@ -2,10 +2,12 @@
 
 import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +21,9 @@ from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.kernels.operations import Gate, Operation, Phase
 from hvdtrain.kernels.triton_source import ROW_BLOCK, lanes, module_source
 from hvdtrain.runtime.errors import ExplainedError
-from hvdtrain.runtime.files import cache_folder, explained_write, write_atomically
+from hvdtrain.runtime.files import FileLock, cache_folder, explained_write, write_atomically
+
+_compiled: set[tuple[Any, ...]] = set()
 
 
 class TritonKernels(GeneratedKernels):
@@ -60,8 +64,10 @@ class TritonKernels(GeneratedKernels):
             if index is not None and phase is not Phase.FORWARD:
                 results[0].zero_()  # no path writes to a harmonic that the layer does not use
             kernel = getattr(load_module(self._source), f"{operation.name(self.layout)}_{phase}")
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                kernel[(programs,)](*leading, *(tensor.contiguous() for tensor in tensors), *results, num_warps=warps)
+            arguments = [*leading, *(tensor.contiguous() for tensor in tensors), *results]
+            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+            with on_device, _alone_if_new(kernel, device, arguments):
+                kernel[(programs,)](*arguments, num_warps=warps)
             return tuple(results)
 
         return differentiable(launch, inputs, output_shapes)
@@ -73,6 +79,22 @@ class TritonKernels(GeneratedKernels):
             starts = torch.searchsorted(owners, torch.arange(atoms + 1, device=index.device))
             self._last_visits = (index, index.contiguous(), starts, visits)
         return self._last_visits[1:]
+
+
+@contextmanager
+def _alone_if_new(kernel: Any, device: torch.device, arguments: Sequence[Any]) -> Iterator[None]:
+    """Triton compiles on a first launch, and takes no lock: on NFS, ranks replace the files that others are reading."""
+    # It compiles again for each pattern of aligned arrays, which may first occur long after the start.
+    variant = (id(kernel), device, *(a.data_ptr() % 16 == 0 for a in arguments if isinstance(a, Tensor)))
+    if variant in _compiled:
+        yield
+        return
+    home = os.environ.get("TRITON_HOME") or Path.home()
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "hvdtrain.lock") if os.access(folder, os.W_OK) else nullcontext():
+        yield
+    _compiled.add(variant)
 
 
 @cache

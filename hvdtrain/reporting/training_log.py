@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.kernels.selection import summarise_ranks
 from hvdtrain.reporting.console import error_summary
 from hvdtrain.reporting.data_summary import log_dataset
 from hvdtrain.runtime.progress import Progress
@@ -40,7 +41,7 @@ class TrainingLog(Observer):
             run.state.recipe.name,
             f"{weights.numel():,}",
             run.config.dtype,
-            " and ".join(dict.fromkeys(run.kernels)),
+            summarise_ranks(run.kernels),
             len(run.kernels),
             weights.device.type,
             torch.get_num_threads(),

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch_runstats import RunningStats
 
 import hvdtrain
+from hvdtrain.distributed.gradients import HorovodReducer
+from hvdtrain.kernels import selection
 from hvdtrain.training.state import TrainingState
 from tests import samples
 from tests.programs.pretend_gpus import pretend_gpus
@@ -31,6 +34,17 @@ def devices(state):
     return sorted({str(leaf.device) for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)})
 
 
+def stall(trainer):
+    """Rank 1 answers on the CPU but its gradient never comes, as when NCCL hangs."""
+    weights = torch.nn.Parameter(torch.ones(3))
+    trainer.distribute(optimizer := torch.optim.SGD([weights]))
+    trainer.join_ranks(timeout=1)
+    if trainer.rank == 1:
+        HorovodReducer.start = lambda _: None
+        HorovodReducer.finish = lambda _: time.sleep(600)
+    optimizer.step()
+
+
 def main(data, output):
     trainer = hvdtrain.HorovodMixin()
     own = torch.full((2, 1), 1.0 + trainer.rank, device=trainer.local_device)
@@ -51,13 +65,20 @@ def main(data, output):
         found["resumed"] = devices([part.state_dict() for part in (state.model, state.optimizer, state.ema)])
 
     TrainingState.restore = watched
-    config = samples.config(data, output / "run", device="cuda", model={"kernels": "torch"})
+
+    def unavailable(*_):
+        raise selection.KernelsUnavailable(f"GPU {trainer.rank} is only pretended.")
+
+    selection.TritonKernels = unavailable
+    config = samples.config(data, output / "run", device="cuda")
     assert hvdtrain.train(config, ["training.max_time=0.001s"]).state == "stopped"
     hvdtrain.train(config)
     (output / f"{trainer.rank}.json").write_text(json.dumps(found))
+    return trainer
 
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)])  # torch's compiler is imported on first use, and would ask the GPUs
     with pretend_gpus(2):
-        main(*map(Path, sys.argv[1:]))
+        ranks = main(*map(Path, sys.argv[1:]))
+    stall(ranks)

@@ -64,6 +64,7 @@ class _Mode(TorchFunctionMode):
 def pretend_gpus(count):
     cuda = {
         "device_count": lambda: count,
+        "init": lambda: None,
         "set_device": lambda index: None,
         "get_device_properties": lambda device: SimpleNamespace(uuid=str(device)),
         "device": lambda device: contextlib.nullcontext(),

@@ -1,14 +1,17 @@
 """init, doctor and install-horovod, and a first run as a new user makes it."""
 
 import re
+from importlib import metadata
 
 import pytest
 import torch
 
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
-from hvdtrain.install import installer
+from hvdtrain.distributed import engine, proofs
+from hvdtrain.install import cuda_toolkit, horovod_source, installer
 from hvdtrain.reporting.doctor import describe_machine
+from hvdtrain.runtime.errors import InputError
 from tests import harness
 
 
@@ -31,6 +34,66 @@ def test_init_overwrites_nothing(tmp_path, capsys):
 def test_doctor_proves_a_collective(capsys):
     assert main(["doctor"]) == 0
     assert "two-rank allreduce gave the right sum" in capsys.readouterr().out
+
+
+def test_doctor_without_horovod_says_that_one_process_works(capsys, monkeypatch):
+    def distribution(name, real=metadata.distribution):
+        return real("no-such-package" if name == "horovod" else name)
+
+    monkeypatch.setattr(metadata, "distribution", distribution)
+    assert main(["doctor"]) == 0
+    assert "One process works" in capsys.readouterr().out
+
+
+@pytest.fixture
+def with_nccl(monkeypatch):
+    """A Horovod that claims to have NCCL, and has passed its proof on the CPU."""
+    monkeypatch.setattr(engine.import_horovod(), "nccl_built", lambda: True)
+    monkeypatch.setattr(installer, "install_horovod", lambda *_: None)
+    monkeypatch.setattr(proofs, "prove_two_ranks", lambda: "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def test_the_install_tries_nccl_on_a_gpu_or_says_that_it_has_not(with_nccl, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert main(["install-horovod"]) == 0
+    assert "NCCL has not been tried" in capsys.readouterr().out
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    assert main(["install-horovod"]) == 1  # the real rank finds no such GPU
+    error = capsys.readouterr().err
+    assert re.search(r"NCCL on cuda:0 failed:\n.*cuda", error, re.IGNORECASE) and "Traceback" not in error
+
+
+def test_the_program_that_tries_nccl_passes_on_a_device_that_works():
+    assert "right sum" in harness.python_job(1, "hvdtrain.distributed.device_proof", "cpu").finish().stdout
+
+
+def test_rocm_is_not_taken_for_cuda(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    harness.fake_command(tmp_path, monkeypatch, "nvidia-smi", "echo 0, GPU-a, Card, 0, 1000")
+    assert "built for ROCm 6.4" in (text := describe_machine()) and "nvidia-smi" not in text
+    assert main(["install-horovod", "--nccl"]) == 2
+    assert "built for ROCm" in capsys.readouterr().err
+    assert "set(Pytorch_ROCM FALSE)" in [new for *_, new in horovod_source.changes(nccl=False)]
+
+
+def test_the_nccl_build_opens_the_driver_by_its_versioned_name():
+    assert any('"libcuda.so.1"' in new for *_, new in horovod_source.changes(nccl=True))
+
+
+def test_architectures_that_nvcc_does_not_know_are_left_out_unless_asked_for(tmp_path, monkeypatch, caplog):
+    (tmp_path / "bin").mkdir()
+    nvcc = "case $1 in --version) echo release 12.4;; --list-gpu-code) echo sm_70 sm_80 sm_90;; esac"
+    harness.fake_command(tmp_path / "bin", monkeypatch, "nvcc", nvcc)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path))
+    assert cuda_toolkit.toolkit_environment(tmp_path, "80,90,100,120")["HOROVOD_BUILD_CUDA_CC_LIST"] == "80,90"
+    assert "architectures 100,120" in caplog.text
+    monkeypatch.setenv("HOROVOD_BUILD_CUDA_CC_LIST", "90,120")
+    with pytest.raises(InputError, match=r"architectures 120\. .*70,80,90"):
+        cuda_toolkit.toolkit_environment(tmp_path, "90,120")
 
 
 def test_doctor_notices_a_horovod_built_for_another_torch(capsys, monkeypatch):

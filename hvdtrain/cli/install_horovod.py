@@ -12,9 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from hvdtrain.distributed.proofs import prove_nccl, prove_two_ranks
     from hvdtrain.install.installer import install_horovod
-    from hvdtrain.reporting.doctor import prove_two_ranks
 
     install_horovod(arguments.nccl, arguments.mpi, arguments.rebuild)
-    print(prove_two_ranks())
+    print(prove_two_ranks(), flush=True)
+    if verdict := prove_nccl():
+        print(verdict)
     return 0

@@ -20,6 +20,11 @@ _FIRST_CUDA_WITH_NVCC_ON_PYPI = 13
 
 
 def nccl_switches() -> dict[str, str]:
+    if torch.version.hip:
+        raise InputError(
+            "--nccl is for NVIDIA GPUs, and this torch is built for ROCm. Leave the flag out, and gradients will "
+            "travel through host memory."
+        )
     if torch.version.cuda is None:
         raise InputError(f"--nccl needs a CUDA build of torch, and {torch.__version__} is none. Install one first.")
     # The public get_arch_list is empty on a node without a GPU.
@@ -31,11 +36,12 @@ def nccl_switches() -> dict[str, str]:
     }
 
 
-def toolkit_environment(scratch: Path) -> dict[str, str]:
+def toolkit_environment(scratch: Path, architectures: str) -> dict[str, str]:
     """Variables that point the build at a toolkit and at NCCL. Whatever is missing is put into `scratch`."""
     version = str(torch.version.cuda)
     home = _system_toolkit(version) or _toolkit_from_pypi(version, scratch)
     environment = {"CUDA_HOME": str(home), "HOROVOD_CUDA_HOME": str(home)}
+    environment["HOROVOD_BUILD_CUDA_CC_LIST"] = buildable_architectures(home, architectures)
     environment["PATH"] = f"{home / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
     if chosen := os.environ.get("HOROVOD_NCCL_HOME"):
         return environment | {"HOROVOD_NCCL_HOME": chosen}
@@ -43,6 +49,28 @@ def toolkit_environment(scratch: Path) -> dict[str, str]:
         raise InputError("This torch did not come with NCCL's headers. Point HOROVOD_NCCL_HOME at its NCCL.")
     _link_into(scratch / "nccl", folders)
     return environment | {"HOROVOD_NCCL_HOME": str(scratch / "nccl")}
+
+
+def buildable_architectures(home: Path, wanted: str) -> str:
+    """Those of `wanted` that the toolkit knows. A compiler of torch's major version can be older than torch's GPUs."""
+    nvcc = home / "bin" / "nvcc"
+    known = re.findall(r"sm_(\d+)", subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True).stdout)
+    names = [name.strip() for name in wanted.split(",")]
+    usable, unknown = ([name for name in names if (name in known) == kept] for kept in (True, False))
+    if not usable or (unknown and os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST")):
+        raise InputError(
+            f"{nvcc} cannot compile for the GPU architectures {','.join(unknown)}. Load a newer CUDA toolkit, or set "
+            f"HOROVOD_BUILD_CUDA_CC_LIST to some of those that it lists: {','.join(known) or 'none'}."
+        )
+    if unknown:  # Horovod adds PTX for the newest one
+        log.warning(
+            "%s cannot compile for the GPU architectures %s, so Horovod is built for %s. On a newer GPU, the driver "
+            "compiles Horovod's kernels when they are first used.",
+            nvcc,
+            ",".join(unknown),
+            ",".join(usable),
+        )
+    return ",".join(usable)
 
 
 def _system_toolkit(version: str) -> Path | None:

@@ -3,6 +3,8 @@
 import tarfile
 from pathlib import Path
 
+import torch
+
 from hvdtrain.install.pip_calls import pip
 from hvdtrain.runtime.errors import ExplainedError
 
@@ -48,10 +50,18 @@ _LEAVE_CUDA_OUT: list[Change] = [
     ("CMakeLists.txt", "\nif(CMAKE_CUDA_COMPILER)\n", "\nif(FALSE)\n"),
     ("cmake/Modules/FindPytorch.cmake", 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)', "set(Pytorch_CUDA FALSE)"),
 ]
+_LEAVE_ROCM_OUT: Change = (
+    "cmake/Modules/FindPytorch.cmake",
+    'string(TOUPPER "${Pytorch_ROCM}" Pytorch_ROCM)',
+    "set(Pytorch_ROCM FALSE)",
+)
+# The driver installs libcuda.so.1. The bare name is a link for developers, which many nodes and containers lack.
+_OPEN_THE_DRIVER: Change = ("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so",', 'dlopen("libcuda.so.1",')
 
 
 def changes(nccl: bool) -> list[Change]:
-    return [_USE_THE_CHOSEN_INTERFACE, *_SLEEP_WHILE_IDLE, *([] if nccl else _LEAVE_CUDA_OUT)]
+    for_gpus = [_OPEN_THE_DRIVER] if nccl else [*_LEAVE_CUDA_OUT, *([_LEAVE_ROCM_OUT] if torch.version.hip else [])]
+    return [_USE_THE_CHOSEN_INTERFACE, *_SLEEP_WHILE_IDLE, *for_gpus]
 
 
 def fetch(scratch: Path, nccl: bool) -> Path:

@@ -112,7 +112,7 @@ def _build(folder: Path, compiler: list[str], switches: dict[str, str]) -> Path:
         if nccl := "HOROVOD_GPU_OPERATIONS" in switches:
             # nvcc picks its own standard, and cannot parse headers that were preprocessed for another.
             host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
-            environment |= cuda_toolkit.toolkit_environment(scratch)
+            environment |= cuda_toolkit.toolkit_environment(scratch, switches["HOROVOD_BUILD_CUDA_CC_LIST"])
             environment["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -ccbin {host_compiler}"
         environment["MAKEFLAGS"] = _make_flags(environment.get("MAKEFLAGS", ""))
         source = horovod_source.fetch(scratch, nccl)

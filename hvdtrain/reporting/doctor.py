@@ -5,28 +5,25 @@ import platform
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from importlib import metadata
 
 import torch
 
 from hvdtrain import __version__
-from hvdtrain.distributed import engine
+from hvdtrain.distributed import devices, engine
+from hvdtrain.distributed.device_proof import PROOF
 from hvdtrain.distributed.devices import DeviceChoice
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.horovod_ranks import join_ranks
-from hvdtrain.distributed.launchers import without_launch
 from hvdtrain.reporting.console import table
 from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.errors import ExplainedError
 
-_PROOF = "The allreduce gave the right sum on all"
-_PROOF_TIMEOUT = 300
 _GRADIENT_SIZE = 250_000
 
 
-def describe_machine() -> str:
+def describe_machine(gpus: bool = True) -> str:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ase", "e3nn", "numpy"))
     compiler = shutil.which((os.environ.get("CC") or "cc").split()[0])
     lines = [
@@ -34,14 +31,24 @@ def describe_machine() -> str:
         f"Horovod: {engine.horovod_problem() or _describe_horovod()}",
         f"C compiler: {compiler or 'none, so the fused CPU kernels cannot be built'}",
         f"CPU cores: {len(usable_cores())} ({platform.machine()})",
-        f"GPUs that torch can use: {torch.cuda.device_count()}",
     ]
-    return "\n".join(lines + _describe_gpus())
+    return "\n".join([*lines, _count_gpus(), *_describe_gpus()] if gpus else lines)
+
+
+def gpu_problem() -> str | None:
+    return devices.driver_problem() if torch.cuda.device_count() else None
+
+
+def _count_gpus() -> str:
+    count, built_for = torch.cuda.device_count(), devices.gpu_platform()
+    usable = f"0 of {count}" if gpu_problem() else count
+    untested = " hvdtrain has never run on ROCm." if torch.version.hip else ""
+    return f"GPUs that torch can use: {usable}. This torch is built for {built_for or 'CPUs only'}.{untested}"
 
 
 def _describe_gpus() -> list[str]:
     """From nvidia-smi, because asking torch would create a context on every GPU."""
-    if shutil.which("nvidia-smi") is None:
+    if torch.version.hip or shutil.which("nvidia-smi") is None:
         return []
     try:
         gpus = _nvidia_smi("--query-gpu=index,uuid,name,memory.used,memory.total")
@@ -99,28 +106,4 @@ def try_collective(device: DeviceChoice, interface: str | None) -> str:
     rows = table([["rank", "host", "device", "threads", "allreduce of 1 MB"], *ranks.gather(row)])
     if not all(ranks.gather(right)):
         raise ExplainedError("The allreduce gave a wrong sum. Run `hvdtrain install-horovod --rebuild`.")
-    return f"{rows}\n{_PROOF} {ranks.size} ranks."
-
-
-def prove_two_ranks() -> str:
-    """Run the doctor under Horovod's own launcher, on the CPU, and return its verdict."""
-    if problem := engine.horovod_problem():
-        raise ExplainedError(f"{problem}, so only one process can train. Run `hvdtrain install-horovod`.")
-    launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]
-    try:
-        result = subprocess.run(
-            [*launcher, sys.executable, "-m", "hvdtrain", "doctor"],
-            env=without_launch() | {"CUDA_VISIBLE_DEVICES": ""},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=_PROOF_TIMEOUT,
-        )
-        output = result.stdout
-    except subprocess.TimeoutExpired:
-        output = f"There was no answer within {_PROOF_TIMEOUT} s."
-    if _PROOF not in output:
-        raise ExplainedError(
-            f"A two-rank allreduce failed:\n{output[-3000:]}\nTry `hvdtrain install-horovod --rebuild`."
-        )
-    return "Horovod works: a two-rank allreduce gave the right sum."
+    return f"{rows}\n{PROOF} {ranks.size} ranks."

@@ -50,6 +50,7 @@ def test_three_ranks_stopped_and_resumed_log_one_run(sample_data, tmp_path, monk
 
     for name, value in {
         "MODE": "offline",
+        "NAME": "my-own-name",
         "ERROR_REPORTING": "false",
         "CACHE_DIR": tmp_path,
         "CONFIG_DIR": tmp_path,
@@ -65,6 +66,7 @@ def test_three_ranks_stopped_and_resumed_log_one_run(sample_data, tmp_path, monk
     sessions = list(run.glob("wandb/offline-run-*/run-*.wandb"))
     assert [path.name for path in sessions] == [f"run-{harness.last_checkpoint(run)['logger_id']}.wandb"] * 2
     assert all(b"validation/forces_rmse" in path.read_bytes() for path in sessions)
+    assert all(b"my-own-name" in path.read_bytes() for path in sessions)
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("validation/loss")
     expected = [
         (record["step"], pytest.approx(record["loss"], rel=1e-6)) for record in harness.records(run, "validation")

@@ -1,6 +1,7 @@
 """One logger: reads a line of settings, then lines of metrics records, from standard input."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,9 @@ def to_wandb(start: dict[str, Any], epochs: Epochs) -> None:
 
     folder, config = Path(start["folder"]), start["config"]
     settings = {"id": start["id"], "resume": "allow", "dir": folder, "name": folder.name, "config": config}
+    for name, variable in {"name": "WANDB_NAME", "id": "WANDB_RUN_ID", "dir": "WANDB_DIR"}.items():
+        if os.environ.get(variable):  # an argument would override it
+            del settings[name]
     with wandb.init(project=config["logging"]["wandb"], **settings) as run:
         run.define_metric("*", step_metric="step")
         for step, values in epochs:

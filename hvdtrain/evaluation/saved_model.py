@@ -21,6 +21,7 @@ from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.evaluation.predicting import edges_per_batch, predict
 from hvdtrain.evaluation.predictions_file import as_extended_xyz, holds_predictions
+from hvdtrain.kernels.selection import summarise_ranks
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
@@ -62,7 +63,7 @@ def evaluate(model: SavedModel, config: Config, ranks: Ranks, output: Path | Non
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
     potential = replace(model, recipe=recipe).build().to(device)
-    select_kernels(potential, config.model.kernels)
+    summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
     build, metrics = recipe.batch_builder(device), Metrics(recipe.elements, store=frames.store)
 
     with ExitStack() as stack:

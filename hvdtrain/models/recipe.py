@@ -11,11 +11,12 @@ from torch import Tensor
 
 from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
+from hvdtrain.distributed.precision import default_dtype
 from hvdtrain.models.architecture import Architecture, HasKernels
 from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
-from hvdtrain.models.potential import Potential, default_dtype
+from hvdtrain.models.potential import Potential
 from hvdtrain.models.zbl import Zbl
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS

@@ -23,6 +23,8 @@ model:
   features: 32                # fastest as a multiple of 16
   parity: false
   radial_hidden: [64, 64]
+  radial_knots: 64            # of the radial functions' spline; null evaluates their network for every pair
+  self_connections: 4         # matrices that each element mixes; null is one for each feature, as in nequip
   kernels: auto               # fused or torch
   zbl: false                  # a fixed repulsion at short range
   init_from: null             # a saved model to fine-tune

@@ -77,7 +77,7 @@ def _row_by_row(kernel: Kernel) -> Iterator[str]:
             place = part.places[name]
             return f"{place.variable}_{phase}[row * {place.stride} + {place.offset} + {position} * {place.step} + c]"
 
-        printer = _Printer(lambda value: element(*value.arguments) if value.operation == "load" else None)  # noqa: B023
+        printer = _Printer(lambda value: element(*value.arguments) if value.operation == "load" else None)
         for name, results in part.results.items():
             for position, result in enumerate(results):
                 value = printer(result)
@@ -109,7 +109,9 @@ class _Convolution:
         for number, part in enumerate(kernel.parts):
             yield from self._path(f"{kernel.name}_path{number}", part)
         scalars = list(self._tile_scalars())
-        written = {p.places[name][::2] for p in kernel.parts for name in p.results if name.endswith(("first", "second"))}
+        written = {
+            p.places[name][::2] for p in kernel.parts for name in p.results if name.endswith(("first", "second"))
+        }
         spare = max(kernel.layer.radial_width * 4, *(stride for _, stride, _ in written))
         with_geometry = kernel.phase is Phase.ADJOINT
 

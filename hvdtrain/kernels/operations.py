@@ -98,7 +98,9 @@ class NetworkKernels:
             for phase in (() if layout.knots else Phase)
         }
         self.layers = {
-            layer: LayerKernels(*({phase: make(layer, phase) for phase in Phase} for make in (self._convolution, self._gate)))  # type: ignore[arg-type]
+            layer: LayerKernels(
+                *({phase: make(layer, phase) for phase in Phase} for make in (self._convolution, self._gate))
+            )  # type: ignore[arg-type]
             for layer in dict.fromkeys(layout.layers)
         }
 

@@ -1,13 +1,14 @@
 """Chooses between the fused kernels and plain torch, and trusts the kernels only after comparing the two."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from hvdtrain.distributed.precision import full_float32
 from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.build import KernelsUnavailable
 from hvdtrain.kernels.c_kernels import CKernels
@@ -22,6 +23,16 @@ log = logging.getLogger(__name__)
 Mode = Literal["auto", "fused", "torch"]
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest value in a result
+_BECAUSE = ", because: "  # only one rank logs, so the reason for a fallback travels in its description
+
+
+def summarise_ranks(descriptions: Sequence[str]) -> str:
+    """The kernels of all ranks in a few words. Warns of each fallback whose reason rank 0 has not given itself."""
+    for description in dict.fromkeys(descriptions):
+        if description != descriptions[0] and (reason := description.partition(_BECAUSE)[2]):
+            ranks = ", ".join(str(rank) for rank, other in enumerate(descriptions) if other == description)
+            log.warning("On rank %s, the fused kernels are unavailable and plain torch is used. %s", ranks, reason)
+    return " and ".join(dict.fromkeys(description.partition(_BECAUSE)[0] for description in descriptions))
 
 
 def select_kernels(
@@ -39,15 +50,23 @@ def select_kernels(
         fused = (CKernels if like.is_cpu else TritonKernels)(layout, coefficients, like.dtype)
         if like.is_cuda:
             log.info("Checking the Triton kernels. For a new model shape, compiling them can take a few minutes.")
-        check_against_reference(fused, coefficients, like.device, training)
+        with torch.autocast(like.device.type, enabled=False):
+            check_against_reference(fused, coefficients, like.device, training)
     except KernelsUnavailable as reason:
         if mode == "fused":
             raise InputError(f"`kernels: fused` is set, but the fused kernels are unavailable. {reason}") from None
         log.warning("Using plain torch, which is slower, as the fused kernels are unavailable. %s", reason)
-        return None, "plain torch"
+        return None, f"plain torch{_BECAUSE}{reason}"
     return fused, fused.description
 
 
+def _both_ends(failure: Exception) -> str:
+    """CUDA names the cause first, and Triton's compiler last."""
+    text = " ".join(str(failure).split()).rstrip(".")
+    return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
+
+
+@full_float32()
 @torch.inference_mode(False)
 @torch.enable_grad()
 def check_against_reference(
@@ -65,12 +84,11 @@ def check_against_reference(
             actual = trial.fused(training=False)
         if training:
             actual, expected = actual + trial.fused(training=True), expected[:2] + expected
-    except KernelsUnavailable:
-        raise
+        actual = [result.cpu() for result in actual]  # a GPU reports its errors late
     except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
-        raise KernelsUnavailable(f"They failed: {str(failure)[-300:]}. Set `kernels: torch`.") from failure
+        raise KernelsUnavailable(f"They failed: {_both_ends(failure)}. Set `kernels: torch`.") from failure
     for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        error = ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-20)).item()
+        error = (ours - theirs.cpu()).abs().max().item() / max(theirs.abs().max().item(), 1e-20)
         if not error <= _TOLERANCES[fused.dtype]:
             what = ("energies", "forces")[place % 2] if place < 4 else "gradients"
             raise KernelsUnavailable(
@@ -101,12 +119,17 @@ class _Trial:
         # Small weights keep a deep network from growing, which would make it as sensitive to rounding as to faults.
         rows = layout.knots + 4 if layout.knots else 14
         live = (torch.arange(rows, device=device) < (layout.knots or rows))[:, None]
-        self._tables = [(random(rows, n.radial_width, scale=0.3) * live).detach().requires_grad_() for n in layout.layers]
+        self._tables = [
+            (random(rows, n.radial_width, scale=0.3) * live).detach().requires_grad_() for n in layout.layers
+        ]
         self._weights = [
             LayerWeights(
                 [random(layer.width(source), layer.width(source)) for source in layer.sources],
                 [random(layer.message_widths[t], width) for t, width in layer.widths_before_gate.items()],
-                [random(2, layer.width(i), layer.widths_before_gate[i], scale=0.5 / width**0.5) for i in layer.connected],
+                [
+                    random(2, layer.width(i), layer.widths_before_gate[i], scale=0.5 / width**0.5)
+                    for i in layer.connected
+                ],
             )
             for layer in layout.layers
         ]

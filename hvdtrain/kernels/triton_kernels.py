@@ -2,10 +2,12 @@
 
 import hashlib
 import importlib.util
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +21,9 @@ from hvdtrain.kernels.operations import ConvolutionKernel, RowKernel
 from hvdtrain.kernels.triton_connection import BLOCK, TABLE_BLOCK
 from hvdtrain.kernels.triton_source import PAIR_BLOCK, ROW_BLOCK, lanes, module_source
 from hvdtrain.runtime.errors import ExplainedError
-from hvdtrain.runtime.files import cache_folder, explained_write, write_atomically
+from hvdtrain.runtime.files import FileLock, cache_folder, explained_write, write_atomically
+
+_compiled: set[tuple[Any, ...]] = set()
 
 
 class TritonKernels(GeneratedKernels):
@@ -74,10 +78,27 @@ class TritonKernels(GeneratedKernels):
         self._launch(f"connect{self.layout.number(layer)}_{wanted}", grids[wanted], len(species), [species, *arrays])
 
     def _launch(self, name: str, grid: tuple[int, ...], count: int, arrays: Sequence[Any], warps: int = 4) -> None:
-        device = arrays[0].device
+        device, kernel = arrays[0].device, getattr(self.module, name)
         if all(grid):
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                getattr(self.module, name)[grid](count, *arrays, num_warps=warps)
+            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+            with on_device, _alone_if_new(kernel, device, arrays):
+                kernel[grid](count, *arrays, num_warps=warps)
+
+
+@contextmanager
+def _alone_if_new(kernel: Any, device: torch.device, arguments: Sequence[Any]) -> Iterator[None]:
+    """Triton compiles on a first launch, and takes no lock: on NFS, ranks replace the files that others are reading."""
+    # It compiles again for each pattern of aligned arrays, which may first occur long after the start.
+    variant = (id(kernel), device, *(a.data_ptr() % 16 == 0 for a in arguments if isinstance(a, Tensor)))
+    if variant in _compiled:
+        yield
+        return
+    home = os.environ.get("TRITON_HOME") or Path.home()
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "hvdtrain.lock") if os.access(folder, os.W_OK) else nullcontext():
+        yield
+    _compiled.add(variant)
 
 
 @cache

@@ -197,12 +197,17 @@ def _spline_matrix(layout: Layout) -> Iterator[str]:
     for half, factors in enumerate(spline_factors(layout.knots)):
         entry = " + ".join(f"tl.where(column == knot + {j}, {read(factor)}, 0)" for j, factor in enumerate(factors))
         place = f"matrix + (pair + {half} * pairs) * {columns} + column"
-        printer.lines.append(f"tl.store({place}, tl.where(length < 1, {entry}, 0), (pair < pairs) & (column < {columns}))")
+        printer.lines.append(
+            f"tl.store({place}, tl.where(length < 1, {entry}, 0), (pair < pairs) & (column < {columns}))"
+        )
     return _function("spline_matrix", ["pairs"], ["geometry", "matrix"], printer.lines)
 
 
 def _self_connection(number: int, layer: LayerLayout) -> Iterator[str]:
-    pointers = ["species", *(f"{name}_{irrep}" for irrep in layer.connected for name in ("inputs", "tables", "outputs"))]
+    pointers = [
+        "species",
+        *(f"{name}_{irrep}" for irrep in layer.connected for name in ("inputs", "tables", "outputs")),
+    ]
     for wanted in Connection if layer.connected else ():
         name, calls = f"connect{number}_{wanted}", []
         for irrep in layer.connected:

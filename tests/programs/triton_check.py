@@ -19,7 +19,9 @@ from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from tests import samples
 
-DEFAULT_SHAPE = ModelConfig().model_dump(include={"layers", "l_max", "features", "parity", "radial_knots", "self_connections"})
+DEFAULT_SHAPE = ModelConfig().model_dump(
+    include={"layers", "l_max", "features", "parity", "radial_knots", "self_connections"}
+)
 
 
 def network_and_kernels(dtype, **shape):
@@ -46,7 +48,9 @@ def interpret():
         print("agrees", shape)
 
     # A tile has four edges or two, so an atom of this crystal needs several, and a table has several blocks.
-    network, kernels = network_and_kernels(torch.float64, layers=2, l_max=1, features=[20, 33], parity=False, radial_knots=9)
+    network, kernels = network_and_kernels(
+        torch.float64, layers=2, l_max=1, features=[20, 33], parity=False, radial_knots=9
+    )
     batches = [[samples.crystal(np.random.RandomState(0)), samples.dimer(9.0)], [samples.dimer(9.0)]]
     expected = [force_loss_gradients(network, frames) for frames in batches]
     network._kernels = kernels

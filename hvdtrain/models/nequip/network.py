@@ -15,6 +15,7 @@ from hvdtrain.kernels.reference import LayerWeights, Neighbours
 from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.models.nequip import radial
 from hvdtrain.models.nequip.layer import Layer, uniform_parameter
+from hvdtrain.models.potential import OwnGradients
 
 
 class Coefficients(nn.Module):
@@ -31,7 +32,7 @@ class Coefficients(nn.Module):
         return {triple: getattr(self, name) for triple, name in self._names.items()}
 
 
-class NequIP(nn.Module):
+class NequIP(nn.Module, OwnGradients):
     """Gives one number per atom, which is zero for an atom without neighbours."""
 
     _knots: Tensor
@@ -63,7 +64,9 @@ class NequIP(nn.Module):
         radial_sizes = [radial_basis, *radial_hidden]
         self._radial_scales = radial.scales(radial_sizes, average_neighbours)
         if radial_knots:
-            self.register_buffer("_knots", radial.basis_at_knots(radial_knots, radial_basis).to(dtype), persistent=False)
+            self.register_buffer(
+                "_knots", radial.basis_at_knots(radial_knots, radial_basis).to(dtype), persistent=False
+            )
         self.layers = nn.ModuleList(
             Layer(layout, radial_sizes, self_connections or widths[0], dtype) for layout in self.layout.layers
         )
@@ -115,7 +118,11 @@ class NequIP(nn.Module):
             mixtures, scale = present @ self.mixture, scale * self.mixture.shape[1] ** -0.5
         by_width = {width: mixtures * (scale * width**-0.5) for width in set(self.layout.layers[0].widths)}
         neighbours = Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index)
-        return present.index_select(0, graph.present_index), neighbours, [layer.weights(by_width) for layer in self.layers]  # type: ignore[operator]
+        return (
+            present.index_select(0, graph.present_index),
+            neighbours,
+            [layer.weights(by_width) for layer in self.layers],
+        )  # type: ignore[operator]
 
     def _matrices(self) -> radial.Matrices:
         return [list(layer.radial) for layer in self.layers]  # type: ignore[arg-type]

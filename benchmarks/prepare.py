@@ -54,7 +54,7 @@ def rank_main(config: str) -> None:
         facts["prepare"] = time.time() - started
         return store
 
-    def first_step(self: Stepper, batches: list, flags: object) -> object:
+    def first_step(self: Stepper, batches: list, *more: object) -> object:
         if "first_step" not in facts:
             facts["first_step"] = time.time()
             for stored in (batches[0].frames.store.atoms, batches[0].frames.store.index):
@@ -65,7 +65,7 @@ def rank_main(config: str) -> None:
             facts["store_size"] = sum(Path(m.path).stat().st_size for m in maps)
             print("FACTS", json.dumps(facts), flush=True)
             self._ranks.gather(None)
-        return real_step(self, batches, flags)
+        return real_step(self, batches, *more)
 
     DataCache.open, Stepper.step = timed_open, first_step
     hvdtrain.train(config)

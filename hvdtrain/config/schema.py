@@ -206,8 +206,9 @@ class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
 
 
 class OptimizerConfig(Section):
-    name: Literal["adam", "adamw", "muon"] = "adam"
-    """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest."""
+    name: Literal["adam", "adamw", "muon", "soap"] = "adam"
+    """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest. `soap` needs the fewest
+    steps."""
     lr: float = Field(default=0.03, gt=0)
     """The highest learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)

@@ -8,8 +8,8 @@ import numpy as np
 from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
 
-# The per-atom layers of a model cost about as much as this many edges.
-_EDGES_PER_ATOM = 8
+# The per-atom layers cost as much as this many edges, by a fit to the default model's step times.
+_EDGES_PER_ATOM = 20
 _STEPS_SIMULATED = 200
 
 

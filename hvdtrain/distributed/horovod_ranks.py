@@ -1,7 +1,7 @@
 """The Ranks protocol on Horovod."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch_runstats import RunningStats
 
 from hvdtrain.distributed import batchnorm, devices, runstats, threads
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine, start
-from hvdtrain.distributed.gradients import GradientSum
+from hvdtrain.distributed.gradients import FlatGradientSum, GradientSum
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.sampler import assign_by_cost
 from hvdtrain.runtime import tensor_files
@@ -61,6 +61,11 @@ class HorovodRanks(Ranks):
     def gather(self, value: T, time_limit: bool = False) -> list[T]:
         return self._engine.gather(value, self._engine.timeout if time_limit else None)
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Through host memory, which works with every build of Horovod."""
+        name = f"hvdtrain.sum.{tensor.dtype}.{tensor.numel()}"
+        return self._engine.sum(tensor.cpu(), name).to(tensor.device)
+
     def broadcast(self, state: T) -> T:
         content = self._engine.gather_bytes(tensor_files.encode(state, MESSAGE) if self.is_writer else b"")[0]
         return state if self.is_writer else tensor_files.decode(content, MESSAGE, lambda t: t.to(self.device))
@@ -71,7 +76,7 @@ class HorovodRanks(Ranks):
             for item, state in zip(objects, states, strict=True):
                 item.load_state_dict(state)
 
-    def distribute(self, *objects: Any, summing: type[GradientSum] = GradientSum) -> None:
+    def distribute(self, *objects: Any, summing: type[GradientSum] = FlatGradientSum) -> None:
         for item in objects:
             if isinstance(item, torch.nn.Module):
                 batchnorm.synchronise(self._engine, item)
@@ -79,10 +84,10 @@ class HorovodRanks(Ranks):
                 self._engine.gradient_sums[item] = summing(self._engine, item)
         self.broadcast_state(*objects)
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
         if optimizer not in self._engine.gradient_sums:
             raise ValueError("Pass the optimizer to distribute() before reducing its gradients.")
-        return self._engine.gradient_sums[optimizer].reduce(optimizer, flags)
+        return self._engine.gradient_sums[optimizer].reduce(optimizer, flags, *filter(None, [meanwhile]))
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         batchnorm.wait_for_running_ranks(self._engine)

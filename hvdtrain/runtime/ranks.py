@@ -24,6 +24,9 @@ class Ranks(Protocol):
     def gather(self, value: T, time_limit: bool = False) -> list[T]:
         """A JSON value from every process, in order. With `time_limit`, a late process counts as frozen."""
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Of all processes' tensors, on this one's device."""
+
     def broadcast(self, state: T) -> T:
         """The writer's nested tensors and plain values. What it has on a GPU arrives on this process's own."""
 
@@ -33,8 +36,9 @@ class Ranks(Protocol):
     def distribute(self, *objects: Any) -> None:
         """`broadcast_state`. From then on, optimizers sum their gradients and batch normalisation spans the ranks."""
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
-        """Sum the gradients over the processes, and return the sums of `flags`."""
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
+        """Sum the gradients over the processes, and return the sums of `flags`. `meanwhile` is called if
+        there is a wait."""
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         """The statistics over the samples of all processes."""
@@ -52,6 +56,9 @@ class SingleProcess(Ranks):
     def gather(self, value: T, time_limit: bool = False) -> list[T]:
         return [value]
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
     def broadcast(self, state: T) -> T:
         return state
 
@@ -61,7 +68,7 @@ class SingleProcess(Ranks):
     def distribute(self, *objects: Any) -> None:
         pass
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
         return list(flags)
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from hvdtrain.config.loading import as_dict
 from hvdtrain.config.schema import Config, ReadingConfig
 from hvdtrain.config.values import seconds
 from hvdtrain.data import plan
-from hvdtrain.data.batches import built_ahead
+from hvdtrain.data.batches import Batch, built_ahead
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
@@ -23,6 +23,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training import timing
+from hvdtrain.training.lookahead import Lookahead
 from hvdtrain.training.observers import Observer
 from hvdtrain.training.run_writer import RunWriter
 from hvdtrain.training.state import TrainingState
@@ -109,9 +110,10 @@ class Loop:
         )
         self._state.model.train()
         self._state.stopwatch.restart()
-        for share in built_ahead(self._stepper.prepare, batches, self._build.threads):
+        shares = Lookahead(self._shares(batches))
+        for share in shares:
             with explained_memory([batch.frames for batch in share], self._ranks.device):
-                (save_now, *stop_flags), skipped = self._stepper.step(share, self._flags)
+                (save_now, *stop_flags), skipped = self._stepper.step(share, self._flags, shares.fetch)
             for observer in self._observers:
                 observer.stepped(position)
             if reason := first_reason(stop_flags):
@@ -119,6 +121,12 @@ class Loop:
             if save_now and not skipped:  # or failing steps would push out the last good checkpoints
                 self._save()
                 self._state.stopwatch.lap("update")
+
+    def _shares(self, batches: Iterable[FrameSet]) -> Iterator[list[Batch]]:
+        """On a CPU, a thread that builds batches only takes the model's core, so that is left for the waits."""
+        if self._ranks.device.type == "cpu":
+            return map(self._stepper.prepare, batches)
+        return built_ahead(self._stepper.prepare, batches, self._build.threads)
 
     def _flags(self) -> list[bool]:
         every = self._config.training.checkpoint_every

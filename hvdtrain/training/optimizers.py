@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from hvdtrain.config.schema import OptimizerConfig, ScheduleConfig
+from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.muon import Muon
+from hvdtrain.training.soap import Soap
 from hvdtrain.training.weights import FlatWeights
 
 
-def build_optimizer(config: OptimizerConfig, weights: FlatWeights) -> torch.optim.Optimizer:
+def build_optimizer(config: OptimizerConfig, weights: FlatWeights, ranks: Ranks) -> torch.optim.Optimizer:
+    if config.name == "soap":
+        return Soap([weights.flat], config.lr, config.weight_decay, weights, ranks)
     if config.name == "muon":
         return Muon([weights.flat], config.lr, config.weight_decay, weights)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.name]

@@ -58,7 +58,7 @@ class StartingPoint:
         recipe, model = self._model(dataset, ranks)
         require_exact(model.network, self.config)
         fine_tuning.freeze(model, self.config.model.freeze)
-        state = TrainingState(self.config, recipe, model.to(ranks.device))
+        state = TrainingState(self.config, recipe, model.to(ranks.device), ranks)
         ranks.distribute(state.model, state.optimizer, state.ema)
         if self._checkpoint:
             state.restore(self._checkpoint)

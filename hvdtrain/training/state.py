@@ -31,12 +31,12 @@ class Position:
 
 
 class TrainingState:
-    def __init__(self, config: Config, recipe: Recipe, model: Potential) -> None:
+    def __init__(self, config: Config, recipe: Recipe, model: Potential, ranks: Ranks) -> None:
         self.recipe, self.model = recipe, model
         self._losses = Loss(config.loss), Loss(config.second_loss)
         self.logger_id = uuid.uuid4().hex[:12]
         self.weights = FlatWeights(model)
-        self.optimizer = optimizers.build_optimizer(config.optimizer, self.weights)
+        self.optimizer = optimizers.build_optimizer(config.optimizer, self.weights, ranks)
         self.ema = MovingAverage(self.weights, config.training.ema_decay or 0.0)
         self.schedule = optimizers.Schedule(config.schedule)
         self.position = Position()

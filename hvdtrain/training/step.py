@@ -52,8 +52,8 @@ class Stepper:
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
     @full_float32()
-    def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]]) -> StepResult:
-        """`flags` is read as late as possible, and travels with the gradients."""
+    def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]], meanwhile: Callable[[], object] | None = None) -> StepResult:
+        """`flags` is read as late as possible, and travels with the gradients. `meanwhile` fills the wait for them."""
         state, flat = self._state, self._state.weights.flat
         state.stopwatch.lap("data")
         statistics = [buffer.clone() for buffer in self._running_statistics]
@@ -62,7 +62,7 @@ class Stepper:
         if flat.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
             torch.cuda.current_stream().synchronize()
         state.stopwatch.lap("compute")
-        sums = self._ranks.reduce_gradients(state.optimizer, flags())
+        sums = self._ranks.reduce_gradients(state.optimizer, flags(), meanwhile)
         state.stopwatch.lap("waiting")
 
         # The step's only transfer to the host, made while the device is idle.

@@ -66,7 +66,7 @@ def pretend_gpus(count):
         "device_count": lambda: count,
         "init": lambda: None,
         "set_device": lambda index: None,
-        "get_device_properties": lambda device: SimpleNamespace(uuid=str(device)),
+        "get_device_properties": lambda device: SimpleNamespace(uuid=str(device), total_memory=1 << 36),
         "device": lambda device: contextlib.nullcontext(),
         "current_stream": lambda: SimpleNamespace(synchronize=lambda: None),
     }

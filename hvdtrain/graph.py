@@ -31,7 +31,7 @@ class Graph:
     pair_vectors: Tensor  # (pairs, 3), from the atom in row 0 to the atom in row 1
     frames: int
     # Finding these on a GPU would make the host wait for it.
-    present_species: Tensor  # the distinct values of `species`, ascending
+    present_species: Tensor  # the distinct values of `species`, ascending; padding repeats the first
     present_index: Tensor  # (atoms,), where each atom's species is in `present_species`
 
     @classmethod

@@ -40,6 +40,9 @@ def run(check: Check) -> None:
     # Forces that are not the energy's gradient change the total about as much as its two terms.
     drift = np.ptp(potential + kinetic) / np.ptp(potential)
     check.at_most(f"range of the total energy over that of the potential energy, in {_STEPS} steps", drift, 1e-2)
+    check.note(f"CUDA graphs served {calculator._replays.count} of the force calls.")
+    if check.on_gpu:
+        check.expect("the force call replays as a CUDA graph", calculator._replays.count > 0)
     check.note(f"An MD step of {len(start)} atoms took {milliseconds:.1f} ms.")
 
 

@@ -3,6 +3,8 @@
 import gc
 import time
 from collections.abc import Sequence
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,15 +26,23 @@ def run(check: Check) -> None:
     try:
         for batch in (small_frames()[:10], large_frames(8)):
             for kernels in ("fused", "torch"):
-                times = 1000 * _step_seconds(check, batch, kernels, warm_up + timed)[warm_up - 1 :]
+                with _watched_replays() as replay:
+                    times = 1000 * _step_seconds(check, batch, kernels, warm_up + timed)[warm_up - 1 :]
+                graphs = "yes" if replay.call_count > 1 else "no"  # the first replay is only a comparison
                 complete &= len(times) == timed
                 atoms, median = sum(map(len, batch)), np.median(times)
                 memory = f"{torch.cuda.max_memory_allocated() / 1e6:.0f}" if check.on_gpu else ""
                 spread = f"{median:.1f} ({times.min():.1f} to {times.max():.1f})"
-                rows.append([atoms, kernels, spread, f"{1000 * atoms / median:.0f}", memory])
+                rows.append([atoms, kernels, graphs, spread, f"{1000 * atoms / median:.0f}", memory])
     finally:  # the last case may run out of memory
-        check.note(table(["Atoms in a batch", "Kernels", "ms per step", "Atoms per second", "GPU memory, MB"], rows))
+        columns = ["Atoms in a batch", "Kernels", "CUDA graphs", "ms per step", "Atoms per second", "GPU memory, MB"]
+        check.note(table(columns, rows))
     check.expect("no step was skipped for a gradient that is not finite", complete)
+
+
+def _watched_replays() -> Any:
+    graph = torch.cuda.CUDAGraph
+    return mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay)
 
 
 def _step_seconds(check: Check, batch: Sequence[Atoms], kernels: str, steps: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from ase.data import atomic_numbers
 from torch import Tensor
 
 from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.data.padding import Size, extended, padded_graph
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
 from hvdtrain.graph import Graph
 from hvdtrain.targets import TARGETS, Target
@@ -31,7 +32,7 @@ class Batch:
     atoms: Tensor  # (frames,)
     labels: Tensor  # float64, in each target's unit; zero where there is none
     loss_weights: Tensor  # zero where there is no label
-    # These describe each entry of `labels`.
+    # These describe each entry of `labels`, apart from any padding.
     weights: np.ndarray  # as the files give them
     labelled: np.ndarray
     target_index: np.ndarray  # in TARGETS
@@ -45,6 +46,35 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return self if device.type == "cpu" else self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.graph.frames > len(self.frames)
+
+    def padded(self, size: Size, cutoff: float) -> "Batch":
+        """The added labels have no weight in the loss."""
+        padded = replace(self, graph=padded_graph(self.graph, size, cutoff))
+
+        def by_target(values: Tensor) -> Tensor:
+            parts = zip(values.split(self._counts()), padded._counts(), strict=True)
+            return torch.cat([extended(part, count, 0) for part, count in parts])
+
+        return replace(
+            padded,
+            volumes=None if self.volumes is None else extended(self.volumes, size.frames, 1),
+            atoms=extended(self.atoms, size.frames, 1),
+            labels=by_target(self.labels),
+            loss_weights=by_target(self.loss_weights),
+        )
+
+    def without_padding(self, errors: Tensor) -> Tensor:
+        if not self.is_padded:
+            return errors
+        parts = zip(errors.split(self._counts()), self.targets, strict=True)
+        return torch.cat([part[: int(self.frames.sizes(target).sum())] for part, target in parts])
+
+    def _counts(self) -> list[int]:
+        return [t.components * (len(self.graph.species) if t.per_atom else self.graph.frames) for t in self.targets]
 
 
 def species_table(elements: Sequence[str]) -> np.ndarray:
@@ -69,9 +99,9 @@ class BatchBuilder:
         # A GPU outruns one thread; on the CPU, more would only take cores from the model.
         self.threads = min(4, torch.get_num_threads()) if device.type == "cuda" else 1
 
-    def __call__(self, frames: FrameSet, factors: Mapping[str, float] | None = None, everything: bool = False) -> Batch:
+    def __call__(self, frames: FrameSet, factors: Mapping[str, float] | None = None, everything: bool = False, size_for: Callable[[Graph], Size | None] | None = None) -> Batch:
         """`factors` multiply each target's weights in the loss. Stress costs extra, so it is left out of a batch
-        without such a label, unless `everything` is wanted."""
+        without such a label, unless `everything` is wanted. `size_for` may give a size to pad to."""
         index, numbers, atoms = frames.store.read(frames.rows)
         species = self._species[numbers]
         ends = np.cumsum(index["atoms"]).tolist()
@@ -112,6 +142,8 @@ class BatchBuilder:
                 ]
             ),
         )
+        if size_for and (padded_size := size_for(batch.graph)):
+            batch = batch.padded(padded_size, self._cutoff)
         if self._device.type != "cuda":
             return batch
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0 and would make a context there

@@ -14,12 +14,13 @@ MAX_EDGES = 100_000_000
 MAX_IMAGES = 200_000  # periodic copies of the cell within the cutoff
 
 _SKEWED_IMAGES = 2_000
+_ATOMS_PER_THREAD = 200  # with fewer, waking a thread costs more than it saves
 _per_thread = threading.local()
 
 
-def find_pairs(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> Pairs:
+def find_pairs(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, threads: int = 1) -> Pairs:
     """Every pair of atoms closer than `cutoff`, periodic images included."""
-    return Pairs(*_search(positions, cell, pbc, cutoff, "PD"))
+    return Pairs(*_search(positions, cell, pbc, cutoff, "PD", threads))
 
 
 def edges_and_closest_pair(
@@ -35,14 +36,15 @@ def cell_volume(cell: np.ndarray) -> float:
 
 
 def _search(
-    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, quantities: str
+    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, quantities: str, threads: int = 1
 ) -> list[np.ndarray]:
     cell, images = _search_cell(cell, pbc, cutoff)
     if len(positions) ** 2 * images > MAX_EDGES:
         _refuse_crowding(positions, cell, pbc, cutoff)
     finder = getattr(_per_thread, "finder", None)
-    if finder is None or finder.cutoff != cutoff:
-        finder = _per_thread.finder = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=1)
+    threads = min(threads, 1 + len(positions) // _ATOMS_PER_THREAD)
+    if finder is None or (finder.cutoff, finder.n_threads) != (cutoff, threads):
+        finder = _per_thread.finder = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=threads)
     return finder.compute(positions, cell, pbc, quantities)
 
 

@@ -3,9 +3,9 @@
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +14,27 @@ from ase.calculators import calculator as ase_calculator
 
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
-from hvdtrain.data.neighbours import cell_volume, find_pairs
+from hvdtrain.data.neighbours import cell_volume
+from hvdtrain.data.padding import padded_graph
+from hvdtrain.data.verlet import VerletList
 from hvdtrain.data.requirements import unknown_element
 from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.graph import Graph, Pairs
 from hvdtrain.models.recipe import select_kernels
+from hvdtrain.models.replays import Replays
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 
 _SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
+
+
+class _Inputs(NamedTuple):
+    graph: Graph
+    volumes: torch.Tensor | None
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "_Inputs":
+        return _Inputs(self.graph.map(change), None if self.volumes is None else change(self.volumes))
 
 
 class Calculator(ase_calculator.Calculator):
@@ -46,7 +57,6 @@ class Calculator(ase_calculator.Calculator):
         dtype: str | torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
         saved = SavedModel.read(model, trust_code)
         if dtype is not None:
             saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
@@ -55,15 +65,26 @@ class Calculator(ase_calculator.Calculator):
         select_kernels(self._potential, kernels)
         self.elements = saved.recipe.elements
         self._species = species_table(saved.recipe.elements)
+        self._start()
+
+    def _start(self) -> None:
+        """A copy makes these for itself."""
+        self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
+        self._neighbours, self._replays = VerletList(self._potential.cutoff), Replays(self._potential)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours", "_replays")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state)
+        self._start()
 
     def _get_name(self) -> str:
         return "hvdtrain"
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """Dynamics asks several times a step, and ASE's comparison is slow. Equality covers all that a model sees."""
+        return [] if self.atoms is not None and self.atoms == atoms else super().check_state(atoms, tol)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         with self._lock:
@@ -90,12 +111,12 @@ class Calculator(ase_calculator.Calculator):
 
     def _results(self, atoms: Atoms) -> dict[str, Any]:
         species, pairs = self._species_of(atoms), self._pairs_of(atoms)
-        graph = Graph.join([species], [pairs], self._dtype).map(lambda tensor: tensor.to(self._device))
+        per_atom = {"energies", *(target.name for target in TARGETS if target.per_atom)}
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
-        volumes = torch.tensor([volume], dtype=torch.float64, device=self._device) if volume else None
-        with torch.autocast(self._device.type, enabled=False):
-            prediction = self._potential(graph, volumes)
-        results: dict[str, Any] = {name: values.double().cpu().numpy() for name, values in prediction.items()}
+        results: dict[str, Any] = {
+            name: values[: len(atoms) if name in per_atom else 1].cpu().double().numpy()
+            for name, values in self._predict(species, pairs, volume).items()
+        }
         if not all(np.isfinite(values).all() for values in results.values()):
             closest = f" The closest are {_closest_pair(pairs)}." if len(pairs.atoms) else ""
             raise FrameError(f"the model gives NaN or infinity for these atoms.{closest} Check the structure.")
@@ -103,6 +124,17 @@ class Calculator(ase_calculator.Calculator):
             if not target.per_atom and target.name in results:
                 results[target.name] = results[target.name][0] if target.shape else results[target.name].item()
         return results | {"free_energy": results["energy"]}
+
+    @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
+    def _predict(self, species: np.ndarray, pairs: Pairs, volume: float) -> dict[str, torch.Tensor]:
+        """The rows of any padding follow the real ones."""
+        graph = Graph.join([species], [pairs], self._dtype)
+        if size := self._replays.size_for(graph):
+            graph = padded_graph(graph, size, self._potential.cutoff)
+        volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
+        key = (size, volumes is None) if size else None
+        with torch.autocast(self._device.type, enabled=False):
+            return self._replays.call(lambda inputs: self._potential(*inputs), _Inputs(graph, volumes), key)
 
     def _species_of(self, atoms: Atoms) -> np.ndarray:
         species = self._species[atoms.numbers]
@@ -114,7 +146,7 @@ class Calculator(ase_calculator.Calculator):
     def _pairs_of(self, atoms: Atoms) -> Pairs:
         if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
             raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
-        pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, self._potential.cutoff)
+        pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         if np.einsum("ij,ij->i", pairs.vectors, pairs.vectors).min(initial=np.inf) < _SAME_PLACE**2:
             raise FrameError(f"{_closest_pair(pairs)}, are in the same place. Remove one, or check the cell.")
         return pairs

@@ -27,8 +27,11 @@ class Loss:
             return torch.nn.functional.huber_loss(errors, zeros, "none", self._config.huber_delta)
         return errors.square() if self._config.kind == "mse" else errors.abs()
 
-    def __call__(self, errors: Tensor, batch: Batch) -> Tensor:
-        return self.penalties(errors) @ batch.loss_weights
+    def slopes(self, errors: Tensor, batch: Batch) -> Tensor:
+        """The loss's derivative with respect to each error. A step needs no more, and autograd takes longer."""
+        if self._config.kind == "huber":
+            return errors.clamp(-self._config.huber_delta, self._config.huber_delta) * batch.loss_weights
+        return (2 * errors if self._config.kind == "mse" else errors.sign()) * batch.loss_weights
 
 
 def prediction_errors(prediction: Prediction, batch: Batch) -> Tensor:

@@ -12,7 +12,8 @@ from hvdtrain.graph import Graph
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 
-# By target, in eV and Å, with a row for each atom or frame. `energies` has the atoms' own, in float64 like `energy`.
+# By target, in eV and Å, with a row for each atom or frame. `energies` has the atoms' own.
+# Energies and stress are float64.
 Prediction = dict[str, Tensor]
 
 
@@ -33,6 +34,7 @@ class Potential(nn.Module):
 
     reference_energies: Tensor
     scale: Tensor
+    _to_voigt: Tensor
 
     def __init__(
         self,
@@ -49,6 +51,9 @@ class Potential(nn.Module):
         self._outputs = [target for target in TARGETS if target.name in outputs]
         self.register_buffer("reference_energies", torch.zeros(len(elements), dtype=torch.float64))
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
+        entries = torch.eye(9, dtype=torch.float64)  # of a 3 by 3 matrix, for xx yy zz yz xz xy and their transposes
+        to_voigt = (entries[:, [0, 4, 8, 5, 2, 1]] + entries[:, [0, 4, 8, 7, 6, 3]]) / 2
+        self.register_buffer("_to_voigt", to_voigt, persistent=False)
 
     def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
@@ -66,18 +71,18 @@ class Potential(nn.Module):
                 repulsion, its_gradients = self._differentiate(self.repulsion, graph)
             learned, gradients = learned + repulsion["energy"], gradients + its_gradients
 
-        atom_energies = learned.double() + self.reference_energies[graph.species]
-        energy = atom_energies.new_zeros(graph.frames).index_add(0, graph.batch, atom_energies)
+        atom_energies = self.reference_energies.index_select(0, graph.species) + learned
+        energy = atom_energies.new_zeros(graph.frames).index_add_(0, graph.batch, atom_energies)
         first, second = graph.pair_index
-        forces = gradients.new_zeros(len(learned), 3).index_add(0, first, gradients)
-        forces = forces.index_add(0, second, gradients, alpha=-1)
+        forces = _sums(gradients, second, len(learned)).neg_().index_add_(0, first, gradients)
         prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:
-            outer = (gradients[:, :, None] * vectors[:, None, :]).flatten(1).double()
-            strain = outer.new_zeros(graph.frames, 9).index_add(0, graph.batch[first], outer)
-            xx, xy, xz, yx, yy, yz, zx, zy, zz = strain.unbind(1)
-            voigt = torch.stack([xx, yy, zz, (yz + zy) / 2, (xz + zx) / 2, (xy + yx) / 2], dim=1)
-            prediction["stress"] = (voigt / volumes[:, None]).to(vectors.dtype)
+            if graph.frames == 1:
+                strain = (gradients.double().T @ vectors.double()).view(1, 9)
+            else:
+                outer = (gradients[:, :, None] * vectors[:, None, :]).flatten(1).double()
+                strain = _sums(outer, graph.batch.index_select(0, first), graph.frames)
+            prediction["stress"] = strain @ self._to_voigt / volumes[:, None]
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
             values = self._checked(outputs, target.name, (len(learned), *target.shape))
             if not target.per_atom:
@@ -109,3 +114,7 @@ class Potential(nn.Module):
             f"{network}.forward returned {got} for {shape[0]} atoms. It must return one {name} per atom: a tensor of "
             f"shape {tuple(shape)}."
         )
+
+
+def _sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, rows.shape[1]).index_add_(0, groups, rows)

@@ -12,10 +12,12 @@ from torch import Tensor
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder
+from hvdtrain.data.padding import Size
 from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.distributed.precision import full_float32
 from hvdtrain.evaluation.loss import prediction_errors
+from hvdtrain.models.replays import Replays
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.state import TrainingState
@@ -37,13 +39,15 @@ class Stepper:
     ) -> None:
         self._config, self._state, self._build, self._ranks = config, state, build, ranks
         self._total_steps = total_steps
+        self._replays = Replays(state.model)
         self._running_statistics = [b for layer in batch_norm_layers(state.model).values() for b in layer.buffers()]
 
     def prepare(self, frames: FrameSet) -> list[Batch]:
         """This process's micro-batches of the global batch `frames`. There may be none."""
         factors = self._state.loss.factors(frames)
         share = frames[self._ranks.share(plan.costs(frames))]
-        return [self._build(part, factors) for part in plan.micro_batches(share, self._config.training.max_edges)]
+        parts = plan.micro_batches(share, self._config.training.max_edges)
+        return [self._build(part, factors, size_for=self._replays.size_for) for part in parts]
 
     def learning_rate(self, step: int) -> float:
         highest, second_stage_step = self._config.optimizer.lr, self._state.position.second_stage_step
@@ -85,13 +89,18 @@ class Stepper:
     @torch.enable_grad()  # under a caller's no_grad, every gradient would silently be zero
     def _gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, list[Tensor]]:
         state = self._state
+
+        def differentiate(batch: Batch) -> dict[str, Tensor]:
+            errors = prediction_errors(state.model(batch.graph, batch.volumes), batch)
+            values = errors.detach()
+            return {"gradient": state.weights.gradient(errors, state.loss.slopes(values, batch)), "errors": values}
+
         gradient, errors = None, []
         for batch in batches:
-            batch = batch.to(state.weights.flat.device)
-            error = prediction_errors(state.model(batch.graph, batch.volumes), batch)
-            part = state.weights.gradient(state.loss(error, batch))
-            gradient = part if gradient is None else gradient.add_(part)
-            errors.append(error.detach())
+            key = (Size.of(batch.graph), *batch.targets, state.loss) if batch.is_padded else None
+            results = self._replays.call(differentiate, batch, key)
+            gradient = results["gradient"] if gradient is None else gradient.add_(results["gradient"])
+            errors.append(batch.without_padding(results["errors"]))
         return torch.zeros_like(state.weights.flat) if gradient is None else gradient, errors
 
     def _update(self, norm: float) -> None:

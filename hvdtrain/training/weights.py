@@ -31,10 +31,11 @@ class FlatWeights:
     def join(self, named: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([named[name].reshape(-1) for name in self._parameters])
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        if not loss.requires_grad:  # no parameter took part
+    def gradient(self, errors: Tensor, slopes: Tensor) -> Tensor:
+        """Of a loss that has these `slopes` with respect to `errors`."""
+        if not errors.requires_grad:  # no parameter took part
             return torch.zeros_like(self.flat)
-        parts = torch.autograd.grad(loss, list(self._parameters.values()), materialize_grads=True)
+        parts = torch.autograd.grad(errors, list(self._parameters.values()), slopes, materialize_grads=True)
         return torch.cat([part.reshape(-1) for part in parts])
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.kernels.layout import LayerLayout
 from hvdtrain.kernels.reference import LayerWeights
+
+_LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the launches that it saves
 
 
 def uniform_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -35,10 +37,23 @@ class Layer(nn.Module):
             if target in layout.connected:
                 self.self_connection[str(target)] = torch.randn(stacked, layout.width(target), outputs, dtype=dtype)
 
-    def weights(self, mixtures: dict[int, Tensor]) -> LayerWeights:
-        """`mixtures` are (species, stacked), scaled for each number of inputs."""
-        tables = [
-            (mixtures[stack.shape[1]] @ stack.flatten(1)).unflatten(1, stack.shape[1:])
-            for stack in self.self_connection.values()
-        ]
-        return LayerWeights(list(self.mix_in.values()), list(self.mix_out.values()), tables)
+
+def layer_weights(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[LayerWeights]:
+    """`mixtures` are (species, stacked). Self-connections of the same shape are mixed in one product."""
+    stacks = [list(layer.self_connection.values()) for layer in layers]
+    by_shape: dict[torch.Size, list[Tensor]] = {}
+    for stack in chain(*stacks):
+        by_shape.setdefault(stack.shape, []).append(stack)
+    scaled = {inputs: mixtures * (scale * inputs**-0.5) for inputs in {shape[1] for shape in by_shape}}
+    tables = {shape: iter(_mixed(scaled[shape[1]], group)) for shape, group in by_shape.items()}
+    return [
+        LayerWeights([*layer.mix_in.values()], [*layer.mix_out.values()], [next(tables[stack.shape]) for stack in own])
+        for layer, own in zip(layers, stacks, strict=True)
+    ]
+
+
+def _mixed(mixtures: Tensor, stacks: list[Tensor]) -> Sequence[Tensor]:
+    shape = stacks[0].shape[1:]
+    if len(stacks) == 1 or stacks[0].numel() > _LARGEST_JOINED:
+        return [(mixtures @ stack.flatten(1)).unflatten(1, shape) for stack in stacks]
+    return mixtures.expand(len(stacks), -1, -1).bmm(torch.stack(stacks).flatten(2)).unflatten(2, shape).unbind()

@@ -14,7 +14,7 @@ from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.kernels.reference import LayerWeights, Neighbours
 from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.models.nequip import radial
-from hvdtrain.models.nequip.layer import Layer, uniform_parameter
+from hvdtrain.models.nequip.layer import Layer, layer_weights, uniform_parameter
 from hvdtrain.models.potential import OwnGradients
 
 
@@ -103,6 +103,10 @@ class NequIP(nn.Module, OwnGradients):
         scalars, gradients = passes.propagate(self._kernels, embedded, neighbours, list(tables), weights, readout)
         return self._read_out(scalars), gradients
 
+    @property
+    def is_fused(self) -> bool:
+        return self._kernels is not None
+
     def use_kernels(self, mode: Mode) -> str:
         """Choose kernels for the present device, dtype and coefficients, and describe them."""
         coefficients, training = self.coefficients.by_degrees(), any(p.requires_grad for p in self.parameters())
@@ -116,13 +120,9 @@ class NequIP(nn.Module, OwnGradients):
         scale = present.shape[1] ** -0.5
         if self.mixture is not None:
             mixtures, scale = present @ self.mixture, scale * self.mixture.shape[1] ** -0.5
-        by_width = {width: mixtures * (scale * width**-0.5) for width in set(self.layout.layers[0].widths)}
         neighbours = Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index)
-        return (
-            present.index_select(0, graph.present_index),
-            neighbours,
-            [layer.weights(by_width) for layer in self.layers],
-        )  # type: ignore[operator]
+        weights = layer_weights(list(self.layers), mixtures, scale)  # type: ignore[arg-type]
+        return present.index_select(0, graph.present_index), neighbours, weights
 
     def _matrices(self) -> radial.Matrices:
         return [list(layer.radial) for layer in self.layers]  # type: ignore[arg-type]

@@ -1,0 +1,129 @@
+"""Replacing the launches of a call by one replay of a CUDA graph, once the two have given the same results."""
+
+import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from hvdtrain.data.padding import Size, Sizes
+from hvdtrain.graph import Graph
+from hvdtrain.models.cuda_graphs import Recorder, Results
+from hvdtrain.models.nequip import NequIP
+from hvdtrain.models.potential import Potential
+
+log = logging.getLogger(__name__)
+
+MOST_RECORDINGS = 64
+# Relative to a result's largest value, and absolute. Atomic additions round differently in every call.
+_TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
+
+
+class Inputs(Protocol):
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
+
+
+T = TypeVar("T", bound=Inputs)
+
+
+@dataclass
+class _Recording:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    results: Results
+    trusted: bool = False
+
+    def run(self, inputs: list[Tensor]) -> Results:
+        for buffer, tensor in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        self.replay()
+        return {name: tensor.clone() for name, tensor in self.results.items()}
+
+
+class Replays:
+    """A size is recorded in its second call and checked in its third, on other inputs than the recording saw."""
+
+    def __init__(self, potential: Potential) -> None:
+        self._potential, self._sizes = potential, Sizes(len(potential.elements))
+        self._recorder: Recorder | None = None
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._seen: set[Hashable] = set()
+        self._given_up = False
+        self.count = 0
+        """Of the calls that a replay has served."""
+
+    def size_for(self, graph: Graph) -> Size | None:
+        """What to pad it to, or None if it will not be replayed. Any thread may ask."""
+        network = self._potential.network
+        # Another network may do anything on the host, and may not ignore pairs beyond the cutoff.
+        fused = type(network) is NequIP and network.is_fused
+        if self._given_up or not fused or not Recorder.works_on(self._potential.scale.device):
+            return None
+        return self._sizes.choose(Size.of(graph))
+
+    def call(self, function: Callable[[T], Results], inputs: T, key: Hashable | None) -> Results:
+        """`function` of `inputs`, moved to the model's device. Calls with the same `key` may differ only in the
+        values of tensors. A key of None is never replayed."""
+        if key is None or self._given_up:
+            return self._plain(function, inputs)
+        recording = self._recordings.get(key)
+        if recording and recording.trusted:
+            self.count += 1
+            return recording.run(_tensors(inputs))
+        del recording  # or it would keep the graphs' memory if they are given up
+        expected = self._plain(function, inputs)
+        try:
+            if key in self._recordings:
+                self._check(self._recordings[key], inputs, expected)
+            elif key in self._seen and len(self._recordings) < MOST_RECORDINGS and not self._given_up:
+                self._record(function, inputs, key)
+        except Exception as failure:  # torch, CUDA and Triton each have their own kinds
+            self._give_up(" ".join(str(failure).split())[:300])
+        self._seen.add(key)
+        return expected
+
+    def _plain(self, function: Callable[[T], Results], inputs: T) -> Results:
+        device = self._potential.scale.device
+        try:
+            return function(inputs.map(lambda tensor: tensor.to(device, non_blocking=True)))
+        except torch.OutOfMemoryError:
+            if not self._recordings:
+                raise
+        self._give_up("they leave too little memory")
+        return self._plain(function, inputs)
+
+    def _record(self, function: Callable[[T], Results], inputs: T, key: Hashable) -> None:
+        device = self._potential.scale.device
+        self._recorder = self._recorder or Recorder(device)
+        buffers = inputs.map(lambda tensor: tensor.to(device, copy=True))
+        self._recordings[key] = _Recording(_tensors(buffers), *self._recorder.record(lambda: function(buffers)))
+
+    def _check(self, recording: _Recording, inputs: Inputs, expected: Results) -> None:
+        if not all(values.isfinite().all() for values in expected.values()):
+            return  # that proves nothing either way, so the next call is compared
+        relative, absolute = _TOLERANCES[next(self._potential.parameters()).dtype]
+        for name, values in recording.run(_tensors(inputs)).items():
+            error = float((values - expected[name]).abs().max())
+            if not error <= relative * float(expected[name].abs().max()) + absolute:
+                raise ArithmeticError(f"a replay differs from the plain call by {error:.1e} in the {name}")
+        if not any(other.trusted for other in self._recordings.values()):
+            log.info("CUDA graphs match the plain call, and are used.")
+        recording.trusted = True
+
+    def _give_up(self, reason: str) -> None:
+        log.warning("Using plain launches, which are slower, instead of CUDA graphs: %s.", reason.rstrip("."))
+        self._given_up, self._recorder = True, None
+        self._recordings.clear()
+
+
+def _tensors(inputs: Inputs) -> list[Tensor]:
+    tensors = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    inputs.map(note)
+    return tensors

@@ -99,7 +99,13 @@ class BatchBuilder:
         # A GPU outruns one thread; on the CPU, more would only take cores from the model.
         self.threads = min(4, torch.get_num_threads()) if device.type == "cuda" else 1
 
-    def __call__(self, frames: FrameSet, factors: Mapping[str, float] | None = None, everything: bool = False, size_for: Callable[[Graph], Size | None] | None = None) -> Batch:
+    def __call__(
+        self,
+        frames: FrameSet,
+        factors: Mapping[str, float] | None = None,
+        everything: bool = False,
+        size_for: Callable[[Graph], Size | None] | None = None,
+    ) -> Batch:
         """`factors` multiply each target's weights in the loss. Stress costs extra, so it is left out of a batch
         without such a label, unless `everything` is wanted. `size_for` may give a size to pad to."""
         index, numbers, atoms = frames.store.read(frames.rows)

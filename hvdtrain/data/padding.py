@@ -3,6 +3,7 @@
 The added atoms are a frame of their own, and the added pairs join each of them to itself beyond the cutoff.
 """
 
+import logging
 import math
 import threading
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from hvdtrain.graph import Graph
+
+log = logging.getLogger(__name__)
 
 MOST_SIZES = 32
 MOST_PAIRS = 100_000  # with more, the device is slower than the launches, and padding would only add to its work
@@ -55,6 +58,8 @@ class Sizes:
                 atoms = max(real.atoms // 8 + 16, math.ceil(pairs / MOST_PAIRS_PER_ADDED_ATOM))
                 species = min(real.species * 3 // 2 + 2, self._elements)
                 self._sizes.append(size := Size(real.pairs + pairs, real.atoms + atoms, 2 * real.frames + 1, species))
+                if len(self._sizes) == MOST_SIZES:
+                    log.info("CUDA graphs have all their %d sizes. Any other size uses plain launches.", MOST_SIZES)
             return size
 
 

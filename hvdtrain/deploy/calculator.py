@@ -16,8 +16,8 @@ from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.data.padding import padded_graph
-from hvdtrain.data.verlet import VerletList
 from hvdtrain.data.requirements import unknown_element
+from hvdtrain.data.verlet import VerletList
 from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.graph import Graph, Pairs
 from hvdtrain.models.recipe import select_kernels

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self, TypeVar
 
@@ -16,7 +17,7 @@ from hvdtrain.models.potential import Potential
 
 log = logging.getLogger(__name__)
 
-MOST_RECORDINGS = 64
+_NO_MEMORY = "they leave too little memory"
 # Relative to a result's largest value, and absolute. Atomic additions round differently in every call.
 _TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 
@@ -43,7 +44,10 @@ class _Recording:
 
 
 class Replays:
-    """A size is recorded in its second call and checked in its third, on other inputs than the recording saw."""
+    """A size is recorded in its second call and checked in its third, on other inputs than the recording saw.
+
+    The sizes are bounded, and so the recordings are: one for each with and without stress, in each stage of the loss.
+    """
 
     def __init__(self, potential: Potential) -> None:
         self._potential, self._sizes = potential, Sizes(len(potential.elements))
@@ -68,16 +72,17 @@ class Replays:
         values of tensors. A key of None is never replayed."""
         if key is None or self._given_up:
             return self._plain(function, inputs)
-        recording = self._recordings.get(key)
-        if recording and recording.trusted:
-            self.count += 1
-            return recording.run(_tensors(inputs))
-        del recording  # or it would keep the graphs' memory if they are given up
+        if key in self._recordings and self._recordings[key].trusted:
+            with suppress(torch.OutOfMemoryError):  # copying the results needs some
+                results = self._recordings[key].run(_tensors(inputs))
+                self.count += 1
+                return results
+            self._give_up(_NO_MEMORY)
         expected = self._plain(function, inputs)
         try:
             if key in self._recordings:
                 self._check(self._recordings[key], inputs, expected)
-            elif key in self._seen and len(self._recordings) < MOST_RECORDINGS and not self._given_up:
+            elif key in self._seen and not self._given_up:
                 self._record(function, inputs, key)
         except Exception as failure:  # torch, CUDA and Triton each have their own kinds
             self._give_up(" ".join(str(failure).split())[:300])
@@ -91,7 +96,7 @@ class Replays:
         except torch.OutOfMemoryError:
             if not self._recordings:
                 raise
-        self._give_up("they leave too little memory")
+        self._give_up(_NO_MEMORY)
         return self._plain(function, inputs)
 
     def _record(self, function: Callable[[T], Results], inputs: T, key: Hashable) -> None:

@@ -12,6 +12,7 @@ import psutil
 CUTOFF = 5.0
 _BOTH = {"layers": 4, "features": 32, "radial_hidden": [64, 64]}
 MODELS = {"S": _BOTH | {"l_max": 1, "parity": True}, "M": _BOTH | {"l_max": 2, "parity": False}}
+AS_NEQUIP = {"radial_knots": None, "self_connections": None}  # the form that is proven equal to nequip's
 REPOSITORY = Path(__file__).parents[1]
 MACE_PYTHON = REPOSITORY / ".venv-mace/bin/python"
 _FILES = {

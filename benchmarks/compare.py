@@ -10,19 +10,21 @@ import importlib.util
 import json
 import statistics
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import epochs, step_time
-from benchmarks.common import MACE_PYTHON, MODELS
+from benchmarks.common import AS_NEQUIP, MACE_PYTHON, MODELS
 
 FRAMES_PER_RANK = 8
+FORMS = {step_time.OURS: "nequip's form", step_time.DEFAULT_FORM: "default form"}
 
 
 def steps(names: list[str], device: str) -> dict[str, Any]:
-    return {model: step_time.median_step_seconds(model, [step_time.OURS, *names], device) for model in MODELS}
+    return {model: step_time.median_step_seconds(model, [*FORMS, *names], device) for model in MODELS}
 
 
 def measure_step(device: str) -> dict[str, Any]:
@@ -32,8 +34,7 @@ def measure_step(device: str) -> dict[str, Any]:
     names = [step_time.EAGER, step_time.SAME_ALLOCATOR]
     if device == "cuda":
         names[1:] = [step_time.OPEN_EQUIVARIANCE] if importlib.util.find_spec("openequivariance") else []
-    rates = {"flops": step_time.dense_flops("M"), "peak": step_time.peak_flops()} if device == "cpu" else {}
-    return {"difference": difference, "seconds": steps(names, device)} | rates
+    return {"difference": difference, "seconds": steps(names, device)}
 
 
 def measure_scaling(device: str) -> dict[str, list[float]]:
@@ -46,7 +47,7 @@ PARTS = {
     "step": measure_step,
     "compiled": lambda device: steps([step_time.COMPILED], device),
     "epoch": lambda device: {
-        "ours": epochs.hvdtrain_epoch(2, epochs.model_m("mptrj", 8, 1, device))._asdict(),
+        "ours": epochs.hvdtrain_epoch(2, epochs.model_m("mptrj", 8, 1, device, **AS_NEQUIP))._asdict(),
         "nequip": epochs.nequip_epoch(2, 8, device)._asdict(),
     },
     "scaling": measure_scaling,
@@ -59,14 +60,15 @@ def comparisons(results: dict[str, Any]) -> Iterator[tuple[str, float, float, st
     """What is compared, hvdtrain's figure, the other's, and their unit."""
     for by_model in (results.get("step", {}).get("seconds", {}), results.get("compiled", {})):
         for model, seconds in by_model.items():
-            for name in list(seconds)[1:]:
-                yield f"Step of {model}, against {name}", 1e3 * seconds[step_time.OURS], 1e3 * seconds[name], "ms"
+            for (ours, form), name in product(FORMS.items(), [name for name in seconds if name not in FORMS]):
+                yield f"Step of {model} ({form}), against {name}", 1e3 * seconds[ours], 1e3 * seconds[name], "ms"
     if epoch := results.get("epoch"):
         ours, theirs = epoch["ours"], epoch["nequip"]
-        yield "Epoch of M on mptrj, 2 ranks, against nequip's 2", ours["seconds"], theirs["seconds"], "s"
+        yield "Epoch of M (nequip's form) on mptrj, 2 ranks each", ours["seconds"], theirs["seconds"], "s"
         yield "Peak memory of a rank in that epoch", ours["memory"] / 1e6, theirs["memory"] / 1e6, "MB"
     if scaling := results.get("scaling"):
-        yield "Epoch of M on mptrj, 2 ranks, against 1", *(statistics.median(scaling[n]) for n in ("two", "one")), "s"
+        two, one = (statistics.median(scaling[ranks]) for ranks in ("two", "one"))
+        yield "Epoch of M (default form) on mptrj, 2 ranks, against 1", two, one, "s"
     if mace := results.get("mace"):
         yield "Epoch of MACE, against mace_run_train", *mace, "s"
 
@@ -76,19 +78,19 @@ def report(results: dict[str, Any]) -> Iterator[str]:
     for name, ours, theirs, unit in comparisons(results):
         yield f"| {name} | {ours:,.1f} {unit} | {theirs:,.1f} {unit} | {theirs / ours:.2f}× |"
     if step := results.get("step"):
-        yield f"\nLargest difference from nequip's energies and forces in float64: {step['difference']:.0e}."
-        if "peak" in step:
-            rate = step["flops"] / step["seconds"]["M"][step_time.OURS]
-            yield f"A step of M reaches {rate / step['peak']:.0%} of the peak of {step['peak'] / 1e9:.0f} GFLOP/s."
+        yield (
+            f"\nIn nequip's form, energies and forces differ from nequip's by at most {step['difference']:.0e} in "
+            "float64. The default form has a radial spline and a smaller self-connection, and is another function."
+        )
     if shares := results.get("overhead"):
         parts = ", ".join(f"{name} {shares[name]:.1%}" for name in ("data", "waiting", "update"))
-        yield f"\nOutside forward and backward, M on 3BPA, 2 ranks: {1 - shares['compute']:.1%} ({parts})."
+        yield f"\nOutside forward and backward, default M on 3BPA, 2 ranks: {1 - shares['compute']:.1%} ({parts})."
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4), layout="constrained")
+    figure = Figure(figsize=(9, 6), layout="constrained")
     bars = figure.subplots()
     rows = list(comparisons(results))[::-1]
     bars.bar_label(bars.barh([row[0] for row in rows], [row[2] / row[1] for row in rows]), fmt="%.1f×", padding=2)

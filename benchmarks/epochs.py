@@ -38,11 +38,12 @@ def hvdtrain_epoch(ranks: int, config: dict[str, Any], python: str = sys.executa
     return Epoch(middle["seconds"], memory, middle["timing"], whole)
 
 
-def model_m(data: str, batch_size: int, epochs: int, device: str) -> dict[str, Any]:
+def model_m(data: str | Path, batch_size: int, epochs: int, device: str, **form: Any) -> dict[str, Any]:
+    """`data` is a file or the name of a data set. M has its default form, unless `form` changes that."""
     return {
         "device": device,
-        "data": {"train": str(data_file(data)), "validation": 0},
-        "model": MODELS["M"] | {"cutoff": CUTOFF, "kernels": "fused"},
+        "data": {"train": str(data if isinstance(data, Path) else data_file(data)), "validation": 0},
+        "model": MODELS["M"] | {"cutoff": CUTOFF, "kernels": "fused"} | form,
         "loss": {"stress": float(data == "mptrj")},
         "optimizer": {"lr": 0.01},
         "training": {"batch_size": batch_size, "epochs": epochs},

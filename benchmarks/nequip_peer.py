@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hvdtrain.kernels.layout import SCALAR, Irrep, LayerLayout, Path
 from hvdtrain.models.nequip import NequIP
-from hvdtrain.models.nequip.network import BASIS_SCALE
+from hvdtrain.models.nequip.radial import BASIS_SCALE
 
 
 def build_peer(elements: list[str], cutoff: float, compiled: bool = False, **settings: Any) -> nn.Module:
@@ -61,6 +61,8 @@ def peer_batch(frames: Sequence[Atoms], elements: list[str], cutoff: float) -> d
 
 def copy_weights(peer: nn.Module, network: NequIP) -> None:
     """Make `network` the same function as `peer`. Weights that cannot reach the energy are left behind."""
+    if network.layout.knots or network.mixture is not None:
+        raise ValueError("Only a network without radial_knots and self_connections has nequip's form.")
     modules = peer.get_submodule("model.func")
     state = {
         "embedding": modules.get_parameter("type_embed.embed_module.weight"),
@@ -70,7 +72,7 @@ def copy_weights(peer: nn.Module, network: NequIP) -> None:
         coefficients = o3.wigner_3j(*degrees, dtype=torch.float64) * (2 * degrees[2] + 1) ** 0.5
         state["coefficients." + "_".join(map(str, degrees))] = coefficients
     for n, layout in enumerate(network.layout.layers):
-        layer = _layer_weights(modules.get_submodule(f"layer{n}_convnet"), layout, network.layout.channels)
+        layer = _layer_weights(modules.get_submodule(f"layer{n}_convnet"), layout, layout.widths[0])
         state |= {f"layers.{n}.{name}": weight for name, weight in layer.items()}
         state[f"layers.{n}.radial.0"] = layer["radial.0"] * (2 / network.cutoff**2 / BASIS_SCALE)
     network.load_state_dict(state)

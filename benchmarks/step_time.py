@@ -12,41 +12,42 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from operator import itemgetter
 from typing import Any
-from unittest import mock
 
 import ase.io
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.common import CUTOFF, MODELS, data_file
+from benchmarks.common import AS_NEQUIP, CUTOFF, MODELS, data_file
 from benchmarks.nequip_peer import build_peer, copy_weights, peer_batch
+from hvdtrain.config.schema import ModelConfig
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.c_kernels import CKernels
-from hvdtrain.kernels.reference import ReferenceKernels
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.allocator import keep_freed_memory
 
 ELEMENTS = ["H", "C", "N", "O"]
 OURS, EAGER, COMPILED = "hvdtrain", "nequip eager", "nequip compiled"
+DEFAULT_FORM = "hvdtrain, default form"  # another function than nequip's, unlike OURS
 SAME_ALLOCATOR, OPEN_EQUIVARIANCE = "nequip eager, with hvdtrain's malloc settings", "nequip with OpenEquivariance"
 
 Predict = Callable[[], Sequence[Tensor]]
 
 
 def contender(name: str, model: str, dtype: torch.dtype, device: str) -> tuple[nn.Module, Predict]:
-    """A module and its energies and forces on the frames. All contenders have the same weights."""
+    """A module and its energies and forces on the frames. All but DEFAULT_FORM have the same weights."""
     warnings.simplefilter("ignore")  # nequip's advice on settings that do not affect speed
     frames = ase.io.read(data_file("3bpa"), ":5")
     species = [np.array([ELEMENTS.index(symbol) for symbol in frame.symbols]) for frame in frames]
     graph = Graph.join(species, [find_pairs(f.positions, f.cell.array, f.pbc, CUTOFF) for f in frames], dtype)
     settings = MODELS[model] | {"dtype": dtype, "average_neighbours": 2 * len(graph.pair_vectors) / len(graph.species)}
     peer = build_peer(ELEMENTS, CUTOFF, compiled=name == COMPILED, **settings)
-    if name == OURS:
-        copy_weights(peer, network := NequIP(ELEMENTS, CUTOFF, **settings))
+    if name in (OURS, DEFAULT_FORM):
+        form = AS_NEQUIP if name == OURS else ModelConfig().model_dump(include=set(AS_NEQUIP))
+        network = NequIP(ELEMENTS, CUTOFF, **settings, **form)
+        if name == OURS:
+            copy_weights(peer, network)
         potential, graph = Potential(network, ELEMENTS, CUTOFF).to(device), graph.map(lambda tensor: tensor.to(device))
         network.use_kernels("fused")
         return potential, lambda: itemgetter("energy", "forces")(potential(graph))
@@ -83,7 +84,7 @@ def training_step(module: nn.Module, predict: Predict) -> Callable[[], float]:
 
 def _serve(connection: Connection, name: str, model: str, device: str) -> None:
     torch.set_num_threads(1)
-    if name in (OURS, SAME_ALLOCATOR):
+    if name in (OURS, DEFAULT_FORM, SAME_ALLOCATOR):
         keep_freed_memory()
     step = training_step(*contender(name, model, torch.float32, device))
     while count := connection.recv():
@@ -113,23 +114,3 @@ def median_step_seconds(model: str, names: Sequence[str], device: str, rounds: i
                 seconds = connection.recv()
                 times[name] += seconds if turn else []  # the first turn compiles and warms up
     return {name: statistics.median(values) for name, values in times.items()}
-
-
-def dense_flops(model: str) -> int:
-    """Of a step's matrix products. The fused kernels' own arithmetic is not counted."""
-    step = training_step(*contender(OURS, model, torch.float32, "cpu"))
-    # The counter sees only torch's own products.
-    with FlopCounterMode(display=False) as counter, mock.patch.object(CKernels, "product", ReferenceKernels.product):
-        step()
-    return counter.get_total_flops()
-
-
-def peak_flops() -> float:
-    """The best rate of a large float32 product on one thread, by MKL or by oneDNN."""
-    torch.set_num_threads(1)
-    matrix = torch.rand(2048, 2048)
-    products = [
-        lambda: matrix @ matrix,
-        lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""),
-    ]
-    return 2 * 2048**3 / min(_seconds(product) for product in products * 8)

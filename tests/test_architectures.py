@@ -22,6 +22,14 @@ class TestFusedNequIP(ArchitectureTests):
     model = NEQUIP | {"kernels": "fused"}
 
 
+class TestFusedNequIPWithWidthsPerDegree(ArchitectureTests):
+    model = NEQUIP | {"kernels": "fused", "features": [6, 3, 5], "radial_knots": 9}
+
+
+class TestFusedNequIPInNequipsForm(ArchitectureTests):
+    model = NEQUIP | {"kernels": "fused", "radial_knots": None, "self_connections": None}
+
+
 class TestFactory(ArchitectureTests):
     model = FACTORY
 

@@ -13,6 +13,7 @@ from ase import Atoms
 
 import hvdtrain
 from hvdtrain.graph import Graph, Pairs
+from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
@@ -27,6 +28,11 @@ def single(sample_data, tmp_path_factory):
 
 def crystal(seed=0):
     return samples.crystal(np.random.RandomState(seed))
+
+
+def before_the_network(hook, monkeypatch):
+    real = NequIP.with_pair_gradients
+    monkeypatch.setattr(NequIP, "with_pair_gradients", lambda *arguments: hook(*arguments) or real(*arguments))
 
 
 def results(calculator, atoms):
@@ -94,17 +100,16 @@ def test_threads_that_share_a_calculator_get_their_own_results(single):
         sys.setswitchinterval(interval)
 
 
-def test_calculators_of_two_dtypes_in_two_threads_keep_their_own_default(single):
+def test_calculators_of_two_dtypes_in_two_threads_keep_their_own_default(single, monkeypatch):
     narrow, wide = hvdtrain.Calculator(single, "cpu"), hvdtrain.Calculator(single, "cpu", dtype=torch.float64)
     inside, seen = threading.Barrier(2), {}
 
-    def linger(network, _):
+    def linger(network, graph):
         with contextlib.suppress(threading.BrokenBarrierError):
             inside.wait(0.3)
         seen[network.embedding.dtype] = torch.get_default_dtype()
 
-    for calculator in (narrow, wide):
-        calculator._potential.network.register_forward_pre_hook(linger)
+    before_the_network(linger, monkeypatch)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda calculator: calculator.get_forces(crystal()), (wide, narrow)))
     assert seen == {torch.float32: torch.float32, torch.float64: torch.float64}
@@ -138,7 +143,7 @@ def test_tf32_is_off_while_hvdtrain_computes_and_on_again_afterwards(tf32, sampl
     calculator = hvdtrain.Calculator(
         hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 1})).model
     )
-    calculator._potential.network.register_forward_pre_hook(lambda *_: seen.append(precisions()))
+    before_the_network(lambda *_: seen.append(precisions()), monkeypatch)
     calculator.get_forces(Atoms("Cu2", [[0, 0, 0], [0, 0, 2]]))
     assert seen == [["ieee"] * 4] * 7 and precisions() == users
 

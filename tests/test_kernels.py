@@ -5,22 +5,26 @@ import logging
 import pickle
 import subprocess
 import sys
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from scipy.interpolate import BSpline
 
-from hvdtrain.kernels import build, c_kernels, triton_kernels
+from hvdtrain.kernels import build, c_kernels, passes, reference, triton_kernels
+from hvdtrain.kernels.formulas import Phase
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
 from hvdtrain.kernels.layout import Layout
-from hvdtrain.kernels.reference import ReferenceKernels
-from hvdtrain.kernels.selection import check_against_reference, examples, select_kernels, three_phases
+from hvdtrain.kernels.reference import LayerWeights, Neighbours
+from hvdtrain.kernels.selection import check_against_reference, select_kernels
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import FileLock
 
-LAYOUT = Layout.plan(layers=3, l_max=2, parity=True, channels=4, radial_basis=8)
-TINY = Layout.plan(layers=1, l_max=0, parity=False, channels=2, radial_basis=2)
+SPLINE = Layout.plan(layers=3, widths=[8, 4, 4], parity=True, knots=10)
+BY_PAIR = Layout.plan(layers=3, widths=[3, 2], parity=False, knots=None)
+TINY = Layout.plan(layers=1, widths=[2], parity=False, knots=None)
 DOUBLE = torch.zeros((), dtype=torch.float64)
 ANSWER = "int answer(void) { return 42; }"
 
@@ -36,10 +40,48 @@ def o3():
     return o3
 
 
-@pytest.fixture(scope="module")
-def kernels():
+def kernels_of(layout, kind=c_kernels.CKernels, dtype=torch.float64):
     """Built directly, so that these tests do not lean on the start-up check."""
-    return c_kernels.CKernels(LAYOUT, coefficients_of(LAYOUT), torch.float64)
+    return kind(layout, coefficients_of(layout), dtype)
+
+
+@pytest.fixture(scope="module", params=[SPLINE, BY_PAIR], ids=["spline", "by pair"])
+def kernels(request):
+    return kernels_of(request.param)
+
+
+class Case:
+    """Random weights on a graph with several tiles of pairs, own images, and pairs beyond the cutoff."""
+
+    def __init__(self, layout, atoms=6, pairs=70):
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape, scale=1.0):
+            return (scale * torch.randn(shape, dtype=torch.float64, generator=generator)).requires_grad_()
+
+        lengths = torch.linspace(0.1, 1.15, pairs)[torch.randperm(pairs, generator=generator), None]
+        vectors = torch.nn.functional.normalize(random(pairs, 3).detach()) * lengths
+        index = torch.randint(atoms, (2, pairs), generator=generator)
+        self.neighbours, self.random = Neighbours(vectors, index, torch.arange(atoms) % 3), random
+        width, rows = layout.layers[0].widths[0], layout.knots + 4 if layout.knots else 2 * pairs
+        self.embedded, self.readout = random(atoms, width), random(width)
+        self.tables = [random(rows, layer.radial_width, scale=0.15) for layer in layout.layers]
+        self.weights = [
+            LayerWeights(
+                [random(layer.width(source), layer.width(source)) for source in layer.sources],
+                [random(layer.message_widths[target], n) for target, n in layer.widths_before_gate.items()],
+                [random(3, layer.width(i), layer.widths_before_gate[i], scale=0.2) for i in layer.connected],
+            )
+            for layer in layout.layers
+        ]
+        self.leaves = [*self.tables, self.embedded, self.readout, *chain(*chain(*self.weights))]
+
+    def run(self, kernels, **changes):
+        neighbours = self.neighbours._replace(**changes)
+        return passes.propagate(kernels, self.embedded, neighbours, self.tables, self.weights, self.readout)
+
+    def loss(self, kernels):
+        return sum(output.sin().sum() for output in self.run(kernels))
 
 
 @pytest.fixture
@@ -62,7 +104,7 @@ def test_harmonics_match_e3nn(o3):
 
 
 def test_coefficients_are_e3nns_with_a_fixed_sign_and_no_rotation_changes_them(o3):
-    triples = Layout.plan(layers=5, l_max=3, parity=True, channels=1, radial_basis=1).degrees
+    triples = Layout.plan(layers=5, widths=[1] * 4, parity=True, knots=None).degrees
     assert (3, 3, 3) in triples
     for degrees in triples:
         expected = o3.wigner_3j(*degrees, dtype=torch.float64).numpy() * np.sqrt(2 * degrees[2] + 1)
@@ -85,128 +127,221 @@ def rotation_of_harmonics(degree):
 
 
 def test_paths_that_cannot_reach_the_energy_are_left_out():
-    layers = Layout.plan(layers=4, l_max=1, parity=True, channels=1, radial_basis=1).layers
+    layers = Layout.plan(layers=4, widths=[1, 1], parity=True, knots=None).layers
     targets = [" ".join(map(str, layer.targets)) for layer in layers]
     assert targets == ["0e 1o", "0e 1e 1o", "0e 1o", "0e"]
 
 
+def scipy_spline(table):
+    knots = len(table) - 4
+    return BSpline(np.arange(-3, knots + 5) / knots, table.detach().numpy(), 3)
+
+
+def test_the_spline_and_its_two_derivatives_match_scipy():
+    table = Case(SPLINE).tables[0].detach()[:, :1]
+    lengths = torch.linspace(0, 0.99, 100, dtype=torch.float64, requires_grad=True)  # with every knot
+    values = reference.read_table(SPLINE, table, lengths)[:, 0]
+    for order in range(3):
+        np.testing.assert_allclose(values.detach(), scipy_spline(table)(lengths.detach(), order)[:, 0], atol=1e-12)
+        (values,) = torch.autograd.grad(values.sum(), lengths, create_graph=True)
+
+
+def fused_messages(layer, neighbours, table, features):
+    kernels, (vectors, index, species) = kernels_of(SPLINE), neighbours
+    messages = {t: table.new_empty(len(species) * t.components, n) for t, n in layer.message_widths.items()}
+    arrays = {"vector": vectors, "geometry": table.new_empty(len(vectors), 9), "table": table}
+    arrays |= {f"sent_{source}": block for source, block in zip(layer.sources, features, strict=True)}
+    arrays |= {f"message_{target}": block for target, block in messages.items()}
+    geometry, convolution = kernels.plan.geometry[Phase.VALUE], kernels.plan.layers[layer].convolution[Phase.VALUE]
+    kernels.run(geometry, len(vectors), [arrays[name] for name, _ in geometry.arrays])
+    kernels.convolve(convolution, len(species), [index], [arrays[name] for name, _ in convolution.arrays])
+    return list(messages.values())
+
+
 @pytest.mark.parametrize("kind", ["reference", "fused"])
-def test_the_convolution_matches_e3nns_tensor_product(o3, kernels, kind):
-    generator = torch.Generator().manual_seed(0)
-    layer, channels, atoms, pairs = LAYOUT.layers[1], LAYOUT.channels, 6, 40
-
-    def random(*shape):
-        return torch.randn(shape, dtype=torch.float64, generator=generator)
-
-    index = torch.randint(atoms, (2, pairs), generator=generator)
-    vectors, weights = random(pairs, 3), random(pairs, len(layer.paths), channels)
-    features = [random(atoms, source.components, channels) for source in layer.sources]
+def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, kind):
+    case, layer = Case(SPLINE), SPLINE.layers[1]
+    (vectors, index, species), table = case.neighbours, case.tables[1].detach()
+    atoms, lengths = len(species), vectors.norm(dim=1)
+    weights = torch.from_numpy(scipy_spline(table)(lengths)) * (lengths < 1)[:, None]
+    features = [case.random(atoms, source.components, layer.width(source)).detach() for source in layer.sources]
 
     torch.set_default_dtype(torch.float64)  # e3nn rounds its coefficients to the default
     try:
         product = o3.TensorProduct(
-            "+".join(f"{channels}x{source}" for source in layer.sources),
+            "+".join(f"{layer.width(source)}x{source}" for source in layer.sources),
             o3.Irreps.spherical_harmonics(2),
-            "+".join(f"{channels}x{path.target}" for path in layer.paths),
+            "+".join(f"{layer.width(path.source)}x{path.target}" for path in layer.paths),
             [(layer.sources.index(p.source), p.harmonic, n, "uvu", True) for n, p in enumerate(layer.paths)],
             shared_weights=False,
         )
     finally:
         torch.set_default_dtype(torch.float32)
-    coefficients = coefficients_of(LAYOUT)
+    coefficients = coefficients_of(SPLINE)
     signs = [(o3.wigner_3j(*p.degrees) * coefficients[p.degrees]).sum().sign() for p in layer.paths]
-    their_weights = (weights * torch.stack(signs)[:, None]).flatten(1)
+    their_weights = weights * torch.stack(signs).repeat_interleave(torch.tensor(layer.path_widths(layer.paths)))
     their_features = torch.cat([block.mT.flatten(1) for block in features], dim=1)
     expected = torch.zeros(atoms, product.irreps_out.dim, dtype=torch.float64)
     for (receiver, sender), direction in [(index, vectors), (index.flip(0), -vectors)]:
         harmonics = o3.spherical_harmonics([0, 1, 2], direction, normalize=True, normalization="component")
         expected.index_add_(0, receiver, product(their_features[sender], harmonics, their_weights))
 
-    chosen = kernels if kind == "fused" else ReferenceKernels(LAYOUT)
     blocks = [block.flatten(0, 1) for block in features]
-    sums = chosen.convolve(layer, coefficients, index, chosen.expand(vectors)[1], weights.flatten(1), blocks)
+    if kind == "fused":
+        sums = fused_messages(layer, case.neighbours, table, blocks)
+    else:
+        harmonics = torch.stack(spherical_harmonics(*(vectors.T / lengths), 2), 1)
+        sums = reference.convolve(layer, coefficients, index, harmonics, weights, blocks)
     actual = torch.cat([block.unflatten(0, (atoms, -1)).mT.flatten(1) for block in sums], dim=1)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
-def test_derivatives_match_finite_differences(kernels, check):
-    torch.manual_seed(0)
-    for example in examples(LAYOUT, coefficients_of(LAYOUT), torch.float64):
-        check(lambda *inputs, run=example.run: run(kernels, inputs), example.inputs, fast_mode=True)
+@torch.no_grad()
+def slope(function, tensor, direction, step=1e-6):
+    tensor += step * direction
+    above = function()
+    tensor -= 2 * step * direction
+    below = function()
+    tensor += step * direction
+    return ((above - below) / (2 * step)).item()
 
 
-def test_the_product_matches_numpy_across_tiles_blocks_and_strides(kernels):
-    random = np.random.RandomState(0)
-    for _ in range(60):
-        rows, depth, columns = random.randint(220), random.randint(300), 4 * random.randint(1, 12)
+def test_the_pairs_gradients_match_finite_differences():
+    case, kernels = Case(SPLINE), kernels_of(SPLINE)
+    vectors, gradients = case.neighbours.vectors, case.run(kernels)[1]
+    for direction in case.random(3, *vectors.shape):
+        expected = slope(lambda: (case.run(kernels)[0] @ case.readout).sum(), vectors, direction)
+        assert (gradients * direction).sum().item() == pytest.approx(expected, rel=1e-6)
+
+
+def test_every_weights_gradient_matches_finite_differences(kernels):
+    case = Case(kernels.layout)
+    for leaf, gradient in zip(case.leaves, torch.autograd.grad(case.loss(kernels), case.leaves), strict=True):
+        direction = case.random(*leaf.shape)
+        expected = slope(lambda: case.loss(kernels), leaf, direction)
+        assert abs(expected) > 1e-5 and (gradient * direction).sum().item() == pytest.approx(expected, 1e-5, 1e-7)
+
+
+def test_a_pair_beyond_the_cutoff_is_the_same_as_none():
+    case, kernels = Case(SPLINE), kernels_of(SPLINE)
+    vectors, index, _ = case.neighbours
+    near = vectors.norm(dim=1) < 1
+    (scalars, gradients), expected = (
+        case.run(kernels),
+        case.run(kernels, vectors=vectors[near], pair_index=index[:, near]),
+    )
+    assert not near.all() and not gradients[~near].any()
+    torch.testing.assert_close((scalars, gradients[near]), expected, rtol=0, atol=1e-13)
+
+
+def test_narrow_indices_are_widened_before_they_reach_c(kernels):
+    case = Case(kernels.layout)
+    narrow = {"pair_index": case.neighbours.pair_index.int(), "species": case.neighbours.species.int()}
+    torch.testing.assert_close(case.run(kernels, **narrow), case.run(kernels), rtol=0, atol=0)
+
+
+def test_a_second_backward_pass_is_refused_with_its_cure(kernels):
+    loss = Case(kernels.layout).loss(kernels)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="kernels: torch"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_own_product_matches_numpy_across_tiles_blocks_and_strides(threads, monkeypatch):
+    kernels, random = kernels_of(SPLINE), np.random.RandomState(0)
+    kernels.uses_own_product = True
+    monkeypatch.setattr(c_kernels, "SMALLEST_OWN_PRODUCT", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.delattr(c_kernels.GeneratedKernels, "product")  # so that torch's cannot stand in
+    for _ in range(40):
+        rows, depth, columns = random.randint(220), random.randint(1, 300), 4 * random.randint(1, 12)
         left = random.randn(depth, rows).T if random.rand() < 0.5 else random.randn(rows, depth)
         right = random.randn(columns, depth).T if random.rand() < 0.5 else random.randn(depth, columns)
-        actual = kernels.product(torch.from_numpy(left), torch.from_numpy(right), even_if_slower=True)
-        np.testing.assert_allclose(actual, left @ right, rtol=0, atol=1e-12)
+        padded = torch.full((rows + 1, columns), torch.nan, dtype=torch.float64)
+        kernels.product(torch.from_numpy(left), torch.from_numpy(right), 0.3, padded[:rows])
+        np.testing.assert_allclose(padded[:rows], 0.3 * left @ right, rtol=0, atol=1e-12)
+        assert padded[rows].isnan().all()
 
 
 @pytest.mark.parametrize("threads", [2, 3, 7])
-def test_the_number_of_threads_changes_no_bit(kernels, threads, monkeypatch):
+def test_the_number_of_threads_changes_only_the_rounding_of_a_splines_gradient(kernels, threads, monkeypatch):
     def results(count):
         monkeypatch.setattr(torch, "get_num_threads", lambda: count)
-        cases = examples(LAYOUT, coefficients_of(LAYOUT), torch.float64)
-        return [result for example in cases for result in three_phases(kernels, example)]
+        case = Case(kernels.layout)
+        return [*torch.autograd.grad(case.loss(kernels), case.leaves), *case.run(kernels)]
 
     monkeypatch.setattr(c_kernels, "VALUES_PER_THREAD", 1)
-    torch.testing.assert_close(results(threads), results(1), rtol=0, atol=0)
+    actual, expected, splines = results(threads), results(1), len(kernels.layout.layers) * bool(kernels.layout.knots)
+    torch.testing.assert_close(actual[splines:], expected[splines:], rtol=0, atol=0)
+    torch.testing.assert_close(actual[:splines], expected[:splines], rtol=1e-12, atol=1e-12)
+
+
+def silu(kernels, values):
+    arrays, kernel = {"before": values, "after": torch.empty_like(values)}, kernels.plan.silu[Phase.VALUE]
+    kernels.run(kernel, len(values), [arrays[name] for name, _ in kernel.arrays])
+    return arrays["after"]
 
 
 def test_float32_silu_is_accurate_and_keeps_a_nan():
-    kernels = c_kernels.CKernels(TINY, coefficients_of(TINY), torch.float32)
     values = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e6, 1e30, torch.nan])])
-    expected = torch.nn.functional.silu(values.double())
-    torch.testing.assert_close(kernels.silu(values).double(), expected, rtol=5e-7, atol=1e-25, equal_nan=True)
+    actual, expected = silu(kernels_of(TINY, dtype=torch.float32), values), torch.nn.functional.silu(values.double())
+    torch.testing.assert_close(actual.double(), expected, rtol=5e-7, atol=1e-25, equal_nan=True)
 
 
-def test_tensors_of_another_dtype_never_reach_c(kernels):
+def test_tensors_of_another_dtype_never_reach_c():
     with pytest.raises(RuntimeError, match="Call use_kernels again"):
-        kernels.silu(torch.ones(3, dtype=torch.float32))
+        Case(TINY).run(kernels_of(TINY, dtype=torch.float32))
 
 
 def test_kernels_can_be_sent_to_another_process(kernels):
-    values = torch.linspace(-2, 2, 9, dtype=torch.float64)
-    assert torch.equal(pickle.loads(pickle.dumps(kernels)).silu(values), kernels.silu(values))
+    case = Case(kernels.layout)
+    torch.testing.assert_close(case.run(pickle.loads(pickle.dumps(kernels))), case.run(kernels), rtol=0, atol=0)
 
 
 def test_choosing_kernels_leaves_the_random_state_alone_and_works_without_gradients():
     state = torch.get_rng_state()
     with torch.inference_mode():
-        chosen = select_kernels("auto", TINY, coefficients_of(TINY), DOUBLE)
+        chosen, _ = select_kernels("auto", TINY, coefficients_of(TINY), DOUBLE)
     assert isinstance(chosen, c_kernels.CKernels)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("phase", ["backward", "double_backward"])
-def test_the_start_up_check_runs_the_kernels_that_leave_out_the_geometry(phase):
-    fused = c_kernels.CKernels(TINY, coefficients_of(TINY), torch.float64)
-    real = getattr(fused._library, name := f"convolve0_{phase}_without_geometry")
-    setattr(fused._library, name, lambda atoms, pairs, *rest: real(atoms, ctypes.c_int64(pairs.value - 1), *rest))
-    with pytest.raises(build.KernelsUnavailable, match="convolution differs"):
-        check_against_reference(fused, coefficients_of(TINY))
+@pytest.mark.parametrize(
+    ("phase", "symptom"), list(zip(Phase, ["energies", "forces", "gradients", "gradients"], strict=True))
+)
+def test_the_start_up_check_finds_a_fault_in_each_phase(kernels, phase, symptom, monkeypatch):
+    real = getattr(kernels._library, name := f"convolve1_{phase}")
+
+    def without_the_first_pair(atoms, pairs, threads, index, arrays):
+        length = ctypes.c_double.from_address(arrays[0])
+        before, length.value = length.value, 2.0
+        real(atoms, pairs, threads, index, arrays)
+        length.value = before
+
+    check_against_reference(kernels, coefficients_of(kernels.layout))
+    monkeypatch.setattr(kernels._library, name, without_the_first_pair)
+    with pytest.raises(build.KernelsUnavailable, match=f"{symptom} differ"):
+        check_against_reference(kernels, coefficients_of(kernels.layout))
 
 
-def test_the_start_up_check_runs_with_constant_weights_as_md_does():
+def test_the_start_up_check_also_runs_without_gradients_as_md_does():
     class WrongInMd(c_kernels.CKernels):
-        def product(self, left, right, even_if_slower=False):
-            return left @ right * (1 if right.requires_grad else 2)
+        def product(self, left, right, scale, out=None):
+            in_md = left._base is None  # in training it is half of a stack
+            return super().product(left, right, scale * (2 if in_md else 1), out)
 
-    with pytest.raises(build.KernelsUnavailable, match="product differs"):
-        check_against_reference(WrongInMd(TINY, coefficients_of(TINY), torch.float64), coefficients_of(TINY))
+    with pytest.raises(build.KernelsUnavailable, match="energies differ"):
+        check_against_reference(kernels_of(TINY, WrongInMd), coefficients_of(TINY))
 
 
 def test_a_long_error_keeps_the_cause_that_it_starts_with():
     class Failing(c_kernels.CKernels):
-        def silu(self, values):
+        def run(self, *arguments):
             raise RuntimeError("CUDA error: no kernel image is available\n" + "General advice. " * 100)
 
     with pytest.raises(build.KernelsUnavailable, match="no kernel image"):
-        check_against_reference(Failing(TINY, coefficients_of(TINY), torch.float64), coefficients_of(TINY))
+        check_against_reference(kernels_of(TINY, Failing), coefficients_of(TINY))
 
 
 def test_tritons_cache_is_locked_for_each_launch_that_may_compile(tmp_path, monkeypatch):
@@ -217,12 +352,12 @@ def test_tritons_cache_is_locked_for_each_launch_that_may_compile(tmp_path, monk
         locked.append(not other.acquire(wait=0))
         other.release()
 
-    module = SimpleNamespace(silu_forward={(1,): launch})
+    module = SimpleNamespace(silu_value={(1,): launch})
     monkeypatch.setattr(triton_kernels, "load_module", lambda source: module)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    fused, values = triton_kernels.TritonKernels(TINY, coefficients_of(TINY), torch.float32), torch.ones(9)
+    fused, values = kernels_of(TINY, triton_kernels.TritonKernels, torch.float32), torch.ones(9)
     for first in (0, 0, 1, 1):  # Triton compiles again for an array that is not aligned
-        fused.silu(values[first:])
+        silu(fused, values[first:])
     assert locked == [True, False, True, False]
 
 
@@ -263,7 +398,7 @@ def test_a_cached_library_needs_no_compiler(empty_cache, tmp_path, monkeypatch):
 
 def test_a_compiler_without_openmp_gives_kernels_that_say_so(empty_cache, tmp_path, monkeypatch):
     use_compiler('case " $* " in *" -fopenmp "*) exit 1;; esac; cc "$@"', tmp_path, monkeypatch)
-    assert "on one thread" in select_kernels("fused", TINY, coefficients_of(TINY), DOUBLE).description
+    assert "on one thread" in select_kernels("fused", TINY, coefficients_of(TINY), DOUBLE)[1]
 
 
 @pytest.mark.parametrize(
@@ -271,7 +406,7 @@ def test_a_compiler_without_openmp_gives_kernels_that_say_so(empty_cache, tmp_pa
     [
         ("no compiler", "cannot be run. Install gcc or clang"),
         ("failing compiler", "error: out of luck"),
-        ("wrong results", "SiLU differs from plain torch"),
+        ("wrong results", "energies differ from plain torch"),
         ("unusable cache", "Set HVDTRAIN_CACHE"),
         ("other device", "on meta. Set `kernels: torch`"),
     ],
@@ -289,9 +424,10 @@ def test_the_fallback_is_announced_or_refused(fault, message, empty_cache, tmp_p
     arguments = TINY, coefficients_of(TINY), DOUBLE.to("meta" if fault == "other device" else "cpu")
 
     with caplog.at_level(logging.WARNING):
-        assert type(select_kernels("torch", *arguments)) is ReferenceKernels
+        assert select_kernels("torch", *arguments) == (None, "plain torch")
         assert not caplog.records
-        assert select_kernels("auto", *arguments).description.startswith("plain torch")
+        chosen, description = select_kernels("auto", *arguments)
+    assert chosen is None and description.startswith("plain torch")
     (warning,) = caplog.messages
     assert message in warning
     with pytest.raises(InputError, match=message):

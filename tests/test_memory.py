@@ -5,7 +5,7 @@ import torch
 
 import hvdtrain
 from hvdtrain.cli import main
-from hvdtrain.models.nequip import NequIP
+from hvdtrain.models.potential import Potential
 from hvdtrain.runtime.errors import ExplainedError
 from tests import samples
 
@@ -13,7 +13,7 @@ from tests import samples
 @pytest.fixture
 def no_room_for_64_atoms():
     def hook(module, arguments):
-        if isinstance(module, NequIP) and len(arguments[0].species) >= 64:
+        if isinstance(module, Potential) and len(arguments[0].species) >= 64:
             torch.empty(2**55)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(hook):

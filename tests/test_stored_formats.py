@@ -27,9 +27,10 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def test_the_model_predicts_what_it_did(expected):
+@pytest.mark.parametrize("kernels", ["torch", "fused"])
+def test_the_model_predicts_what_it_did(expected, kernels):
     atoms = ase.io.read("frames.xyz", 0)
-    atoms.calc = hvdtrain.Calculator("run/model.safetensors", "cpu", "torch")
+    atoms.calc = hvdtrain.Calculator("run/model.safetensors", "cpu", kernels)
     harness.assert_close([atoms.get_potential_energy(), atoms.get_forces()], [expected["energy"], expected["forces"]])
 
 

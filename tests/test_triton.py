@@ -18,13 +18,14 @@ def test_every_kernel_of_the_default_model_compiles_for_sm_90(tmp_path):
     job = harness.python_job(
         None, "tests.programs.triton_check", "compile", 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
     )
-    operations = 2 + 3 * 2  # the expansion and SiLU, and the gate and convolution of the three distinct layers
-    assert job.finish().stdout.count("compiled") == operations * 3
+    # The geometry and the spline's matrix; four phases of the gate and convolution of three distinct layers; and three
+    # kernels for each of two self-connections.
+    assert job.finish().stdout.count("compiled") == 3 + 1 + 4 * 2 * 3 + 3 * 2
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_kernels_pass_their_check_on_the_device(dtype):
-    shape = {"layers": 4, "l_max": 2, "features": 32, "parity": False, "radial_hidden": [64]}
+    shape = {"layers": 4, "l_max": 2, "features": 32, "parity": False, "radial_hidden": [64], "radial_knots": 64}
     assert "Triton" in NequIP(["H"], 5.0, **shape, average_neighbours=10, dtype=dtype).cuda().use_kernels("fused")

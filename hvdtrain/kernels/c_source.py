@@ -69,7 +69,10 @@ def _array(kernel: Kernel, place: Place, phase: Phase) -> str:
 
 def _row_by_row(kernel: Kernel) -> Iterator[str]:
     """The compiler vectorises the loop over channels or, with only one, over rows."""
-    yield f"KERNEL({kernel.name}) {{ FOR_SHARES(rows) {{"
+    # A vector loop's remainder rounds differently, so threads take whole blocks and leave the same rows to it.
+    block = 64 if any(part.channels == 1 for part in kernel.parts) else 1
+    yield f"KERNEL({kernel.name}) {{ FOR_SHARES((rows + {block - 1}) / {block}) {{"
+    yield f"const int64_t first = begin * {block}, last = SMALLER(end * {block}, rows);"
     yield from (f"real *{name}_{phase} = arrays[{n}];" for n, (name, phase) in enumerate(kernel.arrays))
     for part in kernel.parts:
 
@@ -82,7 +85,7 @@ def _row_by_row(kernel: Kernel) -> Iterator[str]:
             for position, result in enumerate(results):
                 value = printer(result)
                 printer.lines.append(f"{element(name, kernel.phase, position)} = {value};")
-        rows = "for (int64_t row = begin; row < end; row++)"
+        rows = "for (int64_t row = first; row < last; row++)"
         if part.channels == 1:
             yield from ("#pragma omp simd", rows, "{ const int c = 0;")
         else:
@@ -118,7 +121,8 @@ class _Convolution:
         yield f"KERNEL({kernel.name}) {{ FOR_SHARES(rows) {{"
         for variable, stride in sorted({(variable, stride) for variable, stride, _ in written}):
             yield f"clear_rows(arrays[{kernel.arrays.index((variable, kernel.phase))}], {stride}, begin, end);"
-        yield f"real spare[{spare}] = {{0}}, scalars[{len(self._slots) + 1}][TILE]; Visit tile[TILE]; int64_t next = 0;"
+        yield f"real spare[{spare}] = {{0}}, scalars[{len(self._slots) + 1}][TILE] = {{0}};"
+        yield "Visit tile[TILE]; int64_t next = 0;"
         yield "for (int count; (count = next_tile(tile, &next, others, index, arrays[0], begin, end));) {"
         yield from scalars
         # The geometry is shared by all channels and paths. Its adjoint stays in vectors until the tile ends.
@@ -145,7 +149,8 @@ class _Convolution:
                 yield f"{self._slot(step)} = {array}[tile[n].pair * {self._harmonics} + {step.arguments[2]}];"
         printer = _Printer(lambda value: self._slot(value) if value.operation == "load" else None)
         stores = [f"{self._slot(value)} = {printer(value)};" for value in wanted if value.operation != "load"]
-        yield from ("}", "#pragma omp simd", "for (int n = 0; n < count; n++) {", *printer.lines, *stores, "}")
+        # The whole tile, so that a pair's rounding does not depend on its place in it.
+        yield from ("}", "#pragma omp simd", "for (int n = 0; n < TILE; n++) {", *printer.lines, *stores, "}")
 
     def _path(self, name: str, part: Part) -> Iterator[str]:
         kernel, pointers = self._kernel, dict[tuple[str, Phase], str]()
@@ -194,7 +199,8 @@ class _Convolution:
 
 def _self_connection(number: int, layer: LayerLayout) -> Iterator[str]:
     for wanted in Connection if layer.connected else ():
-        yield f"KERNEL(connect{number}_{wanted}) {{ FOR_SHARES({'others' if wanted is Connection.TABLES else 'rows'}) {{"
+        shared_out = "others" if wanted is Connection.TABLES else "rows"
+        yield f"KERNEL(connect{number}_{wanted}) {{ FOR_SHARES({shared_out}) {{"
         for n, irrep in enumerate(layer.connected):
             height, width = layer.width(irrep), layer.widths_before_gate[irrep]
             if wanted is Connection.TABLES:

@@ -53,7 +53,7 @@ class Kernel:
     @cached_property
     def arrays(self) -> list[tuple[str, Phase]]:
         """The variables that it takes, each in some phase."""
-        found = {}
+        found: dict[tuple[str, Phase], None] = {}
         for part in self.parts:
             loads = (step for step in in_order(chain(*part.results.values()), set()) if step.operation == "load")
             used = [*(step.arguments[:2] for step in loads), *((name, self.phase) for name in part.results)]
@@ -99,14 +99,16 @@ class NetworkKernels:
         }
         self.layers = {
             layer: LayerKernels(
-                *({phase: make(layer, phase) for phase in Phase} for make in (self._convolution, self._gate))
-            )  # type: ignore[arg-type]
+                {phase: self._convolution(layer, phase) for phase in Phase},
+                {phase: self._gate(layer, phase) for phase in Phase},
+            )
             for layer in dict.fromkeys(layout.layers)
         }
 
     def __iter__(self) -> Iterator[Kernel]:
-        for by_phase in (self.geometry, self.silu, *chain(*self.layers.values())):
-            yield from by_phase.values()  # type: ignore[attr-defined]
+        yield from (*self.geometry.values(), *self.silu.values())
+        for convolution, gate in self.layers.values():
+            yield from (*convolution.values(), *gate.values())
 
     def _gate(self, layer: LayerLayout, phase: Phase) -> RowKernel:
         parts, gates = [], layer.width(SCALAR)

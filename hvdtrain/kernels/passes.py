@@ -135,9 +135,9 @@ class _Network:
         self, kernels: GeneratedKernels, neighbours: Neighbours, weights: Sequence[Tensor], training: bool
     ) -> None:
         """`weights` are each layer's table, followed by its LayerWeights."""
-        self.kernels, self.training, self.species = kernels, training, neighbours.species.contiguous()
+        self.kernels, self.training, self.species = kernels, training, neighbours.species.long().contiguous()
         vectors, atoms, layout = neighbours.vectors.contiguous(), len(neighbours.species), kernels.layout
-        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index, atoms), len(vectors)
+        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index.long(), atoms), len(vectors)
         self._vector = Variable(vectors, len(vectors), 3, training=False)
         self._vector[Phase.VALUE] = vectors
         self.geometry = Variable(vectors, len(vectors), (layout.l_max + 1) ** 2, training=False)
@@ -198,7 +198,8 @@ class _Propagation(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        network = vars(ctx).pop("network")
+        if (network := vars(ctx).pop("network", None)) is None:
+            raise RuntimeError("The fused kernels allow one backward pass for each prediction. Use `kernels: torch`.")
         return None, None, *network.gradients(*gradients)
 
 

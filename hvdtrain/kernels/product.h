@@ -16,7 +16,6 @@ int product_lanes(void) { return LANES; }
 #define TILES_PER_BLOCK 16
 #define DEPTH_PER_BLOCK 128 /* keeps a panel of `right` in the first cache */
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 
 typedef struct { int64_t rows, depth, columns, row_stride, depth_stride; const real *left, *right; real *result, scale; } Product;
 

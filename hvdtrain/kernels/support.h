@@ -28,6 +28,7 @@ typedef double real;
 
 typedef real vector __attribute__((vector_size(LANES * REAL_BYTES), aligned(REAL_BYTES), may_alias));
 #define VECTOR_AT(address) (*(vector *)(address))
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 #define INLINE static inline __attribute__((always_inline))
 
 /* Every entry point has these parameters. `index` holds the pairs' atoms, or the atoms' species. */

@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from math import isqrt
 
 from hvdtrain.kernels.expressions import Expression, Value
 from hvdtrain.kernels.formulas import Phase, spline_factors
 from hvdtrain.kernels.generated import Connection
-from hvdtrain.kernels.layout import LayerLayout, Layout
+from hvdtrain.kernels.layout import LayerLayout, Layout, Path
 from hvdtrain.kernels.operations import ConvolutionKernel, Kernel, NetworkKernels, Part, Row
 from hvdtrain.kernels.triton_connection import connection_body
 
 ROW_BLOCK = 256
 PAIR_BLOCK = 16
 _THREADS = 128  # of a convolution's program, each with one channel of one edge
+_GROUP_SIZE = 32
 
 _SPELLING = {
     "add": "{} + {}",
@@ -38,16 +40,34 @@ def lanes(channels: int) -> int:
     return 1 << (channels - 1).bit_length()
 
 
+@cache
+def path_groups(layer: LayerLayout) -> list[list[Path]]:
+    """Paths that share their loads of a source. Larger groups would spill registers and take minutes to compile."""
+    groups: list[list[Path]] = []
+    for source in layer.sources:
+        groups.append([])
+        for path in sorted((path for path in layer.paths if path.source == source), key=lambda path: path.harmonic):
+            if groups[-1] and sum(map(_size, [*groups[-1], path])) > _GROUP_SIZE:
+                groups.append([])
+            groups[-1].append(path)
+    return groups
+
+
+def _size(path: Path) -> int:
+    """The entries of its coupling matrix, and the four rows of the table."""
+    return path.source.components * path.target.components + 4
+
+
 class _Printer:
     """Collects statements, and names each distinct right-hand side once."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "v") -> None:
         self.lines: list[str] = []
-        self._names: dict[str, str] = {}
+        self._prefix, self._names = prefix, dict[str, str]()
 
     def name(self, text: str) -> str:
         if text not in self._names:
-            self._names[text] = f"v{len(self._names)}"
+            self._names[text] = f"{self._prefix}{len(self._names)}"
             self.lines.append(f"{self._names[text]} = {text}")
         return self._names[text]
 
@@ -66,9 +86,12 @@ class _Printer:
         return of
 
 
-def _function(name: str, counts: Sequence[str], pointers: Sequence[str], body: Sequence[str]) -> Iterator[str]:
-    # Otherwise Triton compiles anew whenever a count is or is not a multiple of 16.
-    yield f"@triton.jit(do_not_specialize={list(counts)})"
+def _function(
+    name: str, counts: Sequence[str], pointers: Sequence[str], body: Sequence[str], apart: bool = False
+) -> Iterator[str]:
+    """Triton's time to lay out a function grows with the cube of its length, so long parts are compiled `apart`."""
+    # Without do_not_specialize, it compiles anew whenever a count is or is not a multiple of 16.
+    yield f"@triton.jit(do_not_specialize={list(counts)}, noinline={apart})"
     yield f"def {name}({', '.join([*counts, *pointers])}):"
     yield from (f"    {line}" for line in body)
 
@@ -77,10 +100,13 @@ def _pointers(kernel: Kernel) -> list[str]:
     return [f"{variable}_{phase}" for variable, phase in kernel.arrays]
 
 
-def _address(part: Part, name: str, phase: Phase, position: int, row: str) -> str:
+def _address(printer: _Printer, part: Part, name: str, phase: Phase, position: int, row: str) -> str:
+    """A row's start is named once in `printer`, and each address is one addition to it."""
     place = part.places[name]
-    address = f"{place.variable}_{phase} + {row} * {place.stride} + {place.offset} + {position} * {place.step}"
-    return address if name == "geometry" else f"{address} + c"
+    start = printer.name(f"{place.variable}_{phase} + {row} * {place.stride}{' + c' * (name != 'geometry')}")
+    if isinstance(place.step, str):
+        return f"{printer.name(f'{start} + {position} * {place.step}')} + {place.offset}"
+    return f"{start} + {place.offset + position * place.step}"
 
 
 def _row_by_row(kernel: Kernel) -> Iterator[str]:
@@ -93,23 +119,23 @@ def _row_by_row(kernel: Kernel) -> Iterator[str]:
             f"row, c = item // {part.channels}, item % {part.channels}",
             "live = row < rows",
         ]
-        read = printer.reader(lambda *place: printer.name(f"tl.load({_address(part, *place, 'row')}, live, 1)"))  # noqa: B023
+        address = partial(_address, printer, part, row="row")
+        read = printer.reader(lambda *place: printer.name(f"tl.load({address(*place)}, live, 1)"))  # noqa: B023
         for name, results in part.results.items():
             for position, result in enumerate(results):
                 value = read(result)
-                printer.lines.append(f"tl.store({_address(part, name, kernel.phase, position, 'row')}, {value}, live)")
+                printer.lines.append(f"tl.store({address(name, kernel.phase, position)}, {value}, live)")
         yield from _function(f"_{kernel.name}_{number}", ["rows"], _pointers(kernel), printer.lines)
         calls.append(f"_{kernel.name}_{number}(rows, {', '.join(_pointers(kernel))})")
     yield from _function(kernel.name, ["rows"], _pointers(kernel), calls)
 
 
 def _convolution(kernel: ConvolutionKernel, layout: Layout) -> Iterator[str]:
-    """A program for each atom and source irrep. All paths of a layer at once would not fit in the registers."""
+    """A program for each atom and group of paths."""
     pointers, calls = ["index", "starts", "visits", *_pointers(kernel)], []
-    for group, source in enumerate(kernel.layer.sources):
-        parts = [part for part, path in zip(kernel.parts, kernel.layer.paths, strict=True) if path.source == source]
-        name = f"_{kernel.name}_{source}"
-        yield from _function(name, ["pairs"], pointers, _walk(kernel.phase, parts, group, layout))
+    for group, paths in enumerate(path_groups(kernel.layer)):
+        parts, name = [kernel.parts[kernel.layer.paths.index(path)] for path in paths], f"_{kernel.name}_{group}"
+        yield from _function(name, ["pairs"], pointers, _walk(kernel.phase, parts, group, layout), apart=True)
         calls += [f"if tl.program_id(1) == {group}:", f"    {name}(pairs.to(tl.int64), {', '.join(pointers)})"]
     yield from _function(kernel.name, ["pairs"], pointers, calls)
 
@@ -120,15 +146,16 @@ def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> li
     So sums stay in registers, there are no atomic additions, and results are the same on every run. Where the atom
     is really the second of a pair, odd harmonics change sign, and the pair's own gradients are left to the first.
     """
-    printer, width, harmonics = _Printer(), lanes(parts[0].channels), (layout.l_max + 1) ** 2
+    before, printer = _Printer("u"), _Printer()  # before the loop, and in it
+    width, harmonics = lanes(parts[0].channels), (layout.l_max + 1) ** 2
     tile, rows = max(1, _THREADS // width), {Row.FIRST: "atom", Row.SECOND: "other", Row.PAIR: "pair", Row.KNOT: "knot"}
-    own: dict[str, str] = {}  # by address: what is loaded before the loop
-    sums: dict[str, str] = {}  # and what is stored after it
+    sums: dict[str, str] = {}  # by the address where each is stored after the loop
     geometry_sums = defaultdict(list)
     for part in parts:
 
         def address(name: str, phase: Phase, position: int, part: Part = part) -> str:
-            return _address(part, name, phase, position, rows[part.places[name].row])
+            row = part.places[name].row
+            return _address(before if row is Row.FIRST else printer, part, name, phase, position, rows[row])
 
         def load(name: str, phase: Phase, position: int, part: Part = part) -> str:
             if name == "knot":
@@ -137,7 +164,7 @@ def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> li
                 sign = " * sign" * (isqrt(position) % 2)
                 return printer.name(f"tl.load({address(name, phase, position)}, near, 0){sign}")
             if part.places[name].row is Row.FIRST:
-                return own.setdefault(address(name, phase, position), f"own{len(own)}")
+                return before.name(f"tl.load({address(name, phase, position)}, used, 0)")
             return printer.name(f"tl.load({address(name, phase, position)}, live, 0)")
 
         read = printer.reader(load)
@@ -160,8 +187,8 @@ def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> li
         f"c = tl.arange(0, {width})[None, :]",
         f"used = c < {parts[0].channels}",
         "cursor, end = tl.load(starts + atom), tl.load(starts + atom + 1)",
-        *(f"{variable} = tl.load({place}, used, 0)" for place, variable in own.items()),
-        *(f"{variable} = tl.zeros(({tile}, {width}), REAL)" for variable in sums.values()),
+        *before.lines,
+        *(f"{variable} = tl.full(({tile}, {width}), 0, REAL)" for variable in sums.values()),
         "while cursor < end:",
         f"    slot = cursor + tl.arange(0, {tile})[:, None]",
         "    present = slot < end",

@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -44,18 +45,18 @@ def scenarios(data, output):
 @contextmanager
 def poisoned(when):
     """While training, the network gives NaN for the atoms of 64-atom frames, once `when(calls)` holds."""
-    calls = 0
+    calls, real = 0, NequIP.with_pair_gradients
 
-    def hook(module, arguments, energies):
+    def with_pair_gradients(network, graph):
         nonlocal calls
-        if not (isinstance(module, NequIP) and module.training):
-            return None
-        batch = arguments[0].batch
-        large = torch.bincount(batch)[batch] == 64
+        outputs, gradients = real(network, graph)
+        if not network.training:
+            return outputs, gradients
         calls += 1
-        return energies * torch.where(large & when(calls), torch.nan, 1.0)
+        factors = torch.where((torch.bincount(graph.batch)[graph.batch] == 64) & when(calls), torch.nan, 1.0)
+        return {"energy": outputs["energy"] * factors}, gradients * factors[graph.pair_index[0], None]
 
-    with torch.nn.modules.module.register_module_forward_hook(hook):
+    with mock.patch.object(NequIP, "with_pair_gradients", with_pair_gradients):
         yield
 
 

@@ -75,10 +75,11 @@ def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
     start = tune(
         unbroken, frames, tmp_path, output=tmp_path / "start", optimizer={"lr": 1e-300}, training={"epochs": 1}
     )
-    gold, before, after = (
-        SavedModel.read(path).weights["network.embedding"][2] for path in (unbroken, start.model, outcome.model)
-    )
-    assert (after - gold).norm() < 0.9 * (before - gold).norm()
+    sections["model"] = {"freeze": ["layers.*", "mixture", "readout"]}  # so that only the embedding can learn
+    alone = tune(unbroken, frames, tmp_path, output=tmp_path / "alone", training={"epochs": 80}, **sections)
+    first, *_, last = (record["elements"]["Ag"]["forces_rmse"] for record in harness.records(alone.model.parent))
+    before, after = (SavedModel.read(run.model).weights["network.embedding"][2] for run in (start, alone))
+    assert last < first / 3 and (after - before).norm() > 0.1
     old, new = SavedModel.read(unbroken), SavedModel.read(outcome.model)
     assert new.recipe.elements == ["Li", "Cu", "Ag", "Au"] and new.recipe.settings == old.recipe.settings
     for name in (name for name in old.weights if name.startswith("network.layers")):

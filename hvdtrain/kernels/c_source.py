@@ -126,7 +126,7 @@ class _Convolution:
         yield "for (int count; (count = next_tile(tile, &next, others, index, arrays[0], begin, end));) {"
         yield from scalars
         # The geometry is shared by all channels and paths. Its adjoint stays in vectors until the tile ends.
-        yield f"vector sums[TILE][{self._harmonics}]{' = {0}' * with_geometry};"
+        yield f"vector sums[TILE][{self._harmonics}];{' memset(sums, 0, count * sizeof *sums);' * with_geometry}"
         for number in range(len(kernel.parts)):
             yield f"{kernel.name}_path{number}(tile, count, scalars, sums, spare, arrays, others, share);"
         if with_geometry:

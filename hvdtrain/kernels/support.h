@@ -90,17 +90,19 @@ INLINE float exponential(float x) {
 #define TILE 32
 typedef struct { int64_t pair, first, second, knot; int owns_first, owns_second; } Visit;
 
-/* The first number of a pair's geometry is its length. Pairs beyond the cutoff add nothing, and are passed over. */
+/* The first number of a pair's geometry is its length. Pairs beyond the cutoff add nothing, and are passed over.
+ * Other threads' pairs count towards a tile's end, because several paths add to one adjoint, tile by tile. */
 static int next_tile(Visit *tile, int64_t *next, int64_t pairs, const int64_t *index, const real *geometry,
                      int64_t begin, int64_t end) {
     int count = 0;
-    for (; *next < pairs && count < TILE; ++*next) {
+    for (int seen = 0; *next < pairs && !(count && seen % TILE == 0); ++*next) {
+        real length = geometry[*next * (L_MAX + 1) * (L_MAX + 1)];
+        if (length >= 1) continue; /* a NaN is kept */
         int64_t first = index[*next], second = index[pairs + *next];
         int owns_first = begin <= first && first < end, owns_second = begin <= second && second < end;
-        if (!owns_first && !owns_second) continue;
-        real length = geometry[*next * (L_MAX + 1) * (L_MAX + 1)];
         tile[count] = (Visit){*next, first, second, length < 1 ? (int64_t)(length * KNOTS) : 0, owns_first, owns_second};
-        count += !(length >= 1); /* a NaN is kept */
+        count += owns_first || owns_second;
+        seen++;
     }
     return count;
 }

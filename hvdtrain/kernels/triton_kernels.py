@@ -19,7 +19,7 @@ from hvdtrain.kernels.generated import Connection, GeneratedKernels
 from hvdtrain.kernels.layout import LayerLayout
 from hvdtrain.kernels.operations import ConvolutionKernel, RowKernel
 from hvdtrain.kernels.triton_connection import BLOCK, TABLE_BLOCK
-from hvdtrain.kernels.triton_source import PAIR_BLOCK, ROW_BLOCK, lanes, module_source, path_groups
+from hvdtrain.kernels.triton_source import PAIR_BLOCK, ROW_BLOCK, lanes, module_source
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.files import FileLock, cache_folder, explained_write, write_atomically
 
@@ -32,7 +32,7 @@ class TritonKernels(GeneratedKernels):
     def _load(self) -> None:
         super()._load()
         self.module = load_module(module_source(self.layout, self.plan, self.dtype.itemsize))
-        self.geometry_copies = max(len(path_groups(layer)) for layer in self.layout.layers)
+        self.geometry_copies = max(len(layer.sources) for layer in self.layout.layers)
 
     @property
     def description(self) -> str:
@@ -60,7 +60,7 @@ class TritonKernels(GeneratedKernels):
             gradient = geometry.new_empty(2 * pairs, layer.radial_width)
         given = [*index[:3], *(gradient if array is None else array for array in arrays)]
         warps = min(16, max(4, lanes(max(layer.widths)) // 32))
-        self._launch(kernel.name, (atoms, len(path_groups(layer))), pairs, given, warps)
+        self._launch(kernel.name, (atoms, len(layer.sources)), pairs, given, warps)
         if gradient is None or not self.layout.knots:
             return gradient
         if len(index) == 3:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from math import isqrt
 
 from hvdtrain.kernels.expressions import Expression, Value
 from hvdtrain.kernels.formulas import Phase, spline_factors
 from hvdtrain.kernels.generated import Connection
-from hvdtrain.kernels.layout import LayerLayout, Layout, Path
+from hvdtrain.kernels.layout import Irrep, LayerLayout, Layout, Path
 from hvdtrain.kernels.operations import ConvolutionKernel, Kernel, NetworkKernels, Part, Row
 from hvdtrain.kernels.triton_connection import connection_body
 
@@ -40,16 +40,13 @@ def lanes(channels: int) -> int:
     return 1 << (channels - 1).bit_length()
 
 
-@cache
-def path_groups(layer: LayerLayout) -> list[list[Path]]:
-    """Paths that share their loads of a source. Larger groups would spill registers and take minutes to compile."""
-    groups: list[list[Path]] = []
-    for source in layer.sources:
-        groups.append([])
-        for path in sorted((path for path in layer.paths if path.source == source), key=lambda path: path.harmonic):
-            if groups[-1] and sum(map(_size, [*groups[-1], path])) > _GROUP_SIZE:
-                groups.append([])
-            groups[-1].append(path)
+def _groups(layer: LayerLayout, source: Irrep) -> list[list[int]]:
+    """The numbers of a source's paths, in groups. Larger ones would spill registers and take minutes to compile."""
+    groups: list[list[int]] = []
+    for number in (number for number, path in enumerate(layer.paths) if path.source == source):
+        if not groups or sum(_size(layer.paths[n]) for n in (*groups[-1], number)) > _GROUP_SIZE:
+            groups.append([])
+        groups[-1].append(number)
     return groups
 
 
@@ -131,16 +128,20 @@ def _row_by_row(kernel: Kernel) -> Iterator[str]:
 
 
 def _convolution(kernel: ConvolutionKernel, layout: Layout) -> Iterator[str]:
-    """A program for each atom and group of paths."""
+    """A program for each atom and source irrep, which takes that source's groups of paths one after another."""
     pointers, calls = ["index", "starts", "visits", *_pointers(kernel)], []
-    for group, paths in enumerate(path_groups(kernel.layer)):
-        parts, name = [kernel.parts[kernel.layer.paths.index(path)] for path in paths], f"_{kernel.name}_{group}"
-        yield from _function(name, ["pairs"], pointers, _walk(kernel.phase, parts, group, layout), apart=True)
-        calls += [f"if tl.program_id(1) == {group}:", f"    {name}(pairs.to(tl.int64), {', '.join(pointers)})"]
+    for copy, source in enumerate(kernel.layer.sources):
+        calls.append(f"if tl.program_id(1) == {copy}:")
+        for turn, group in enumerate(_groups(kernel.layer, source)):
+            # Running backward, all groups add to the same adjoints: the source's, and its copy of the geometry's.
+            name, adds = f"_{kernel.name}_{source}_{turn}", turn > 0 and not kernel.phase.runs_forward
+            body = _walk(kernel.phase, [kernel.parts[number] for number in group], copy, adds, layout)
+            yield from _function(name, ["pairs"], pointers, body, apart=True)
+            calls += ["    tl.debug_barrier()"] * adds + [f"    {name}(pairs.to(tl.int64), {', '.join(pointers)})"]
     yield from _function(kernel.name, ["pairs"], pointers, calls)
 
 
-def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> list[str]:
+def _walk(phase: Phase, parts: Sequence[Part], copy: int, adds: bool, layout: Layout) -> list[str]:
     """The program's atom walks over its pairs, and is always the formula's first atom.
 
     So sums stay in registers, there are no atomic additions, and results are the same on every run. Where the atom
@@ -174,7 +175,7 @@ def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> li
                     continue
                 value, place = f"tl.where(live, {read(result)}, 0)", address(name, phase, position)
                 if name == "geometry":
-                    geometry_sums[f"{place} + {group * harmonics} * pairs"].append(value)
+                    geometry_sums[f"{place} + {copy * harmonics} * pairs"].append(value)
                 elif name == "table_gradient":
                     printer.lines.append(f"tl.store({place}, {value}, present & used & is_first)")
                 else:
@@ -203,7 +204,10 @@ def _walk(phase: Phase, parts: Sequence[Part], group: int, layout: Layout) -> li
         f"    knot = tl.where(length < 1, length * {layout.knots or 0}, 0).to(tl.int32)",
         *(f"    {line}" for line in printer.lines),
         f"    cursor += {tile}",
-        *(f"tl.store({place}, tl.sum({variable}, 0, keep_dims=True), used)" for place, variable in sums.items()),
+        *(
+            f"tl.store({place}, {f'tl.load({place}, used, 0) + ' * adds}tl.sum({variable}, 0, keep_dims=True), used)"
+            for place, variable in sums.items()
+        ),
     ]
 
 

@@ -84,7 +84,12 @@ class HorovodRanks(Ranks):
                 self._engine.gradient_sums[item] = summing(self._engine, item)
         self.broadcast_state(*objects)
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
+    def reduce_gradients(
+        self,
+        optimizer: torch.optim.Optimizer,
+        flags: Sequence[float] = (),
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[float]:
         if optimizer not in self._engine.gradient_sums:
             raise ValueError("Pass the optimizer to distribute() before reducing its gradients.")
         return self._engine.gradient_sums[optimizer].reduce(optimizer, flags, *filter(None, [meanwhile]))

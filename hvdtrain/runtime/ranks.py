@@ -36,7 +36,12 @@ class Ranks(Protocol):
     def distribute(self, *objects: Any) -> None:
         """`broadcast_state`. From then on, optimizers sum their gradients and batch normalisation spans the ranks."""
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
+    def reduce_gradients(
+        self,
+        optimizer: torch.optim.Optimizer,
+        flags: Sequence[float] = (),
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[float]:
         """Sum the gradients over the processes, and return the sums of `flags`. `meanwhile` is called if
         there is a wait."""
 
@@ -68,7 +73,12 @@ class SingleProcess(Ranks):
     def distribute(self, *objects: Any) -> None:
         pass
 
-    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = (), meanwhile: Callable[[], object] | None = None) -> list[float]:
+    def reduce_gradients(
+        self,
+        optimizer: torch.optim.Optimizer,
+        flags: Sequence[float] = (),
+        meanwhile: Callable[[], object] | None = None,
+    ) -> list[float]:
         return list(flags)
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:

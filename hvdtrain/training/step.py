@@ -56,7 +56,12 @@ class Stepper:
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
     @full_float32()
-    def step(self, batches: Sequence[Batch], flags: Callable[[], Sequence[float]], meanwhile: Callable[[], object] | None = None) -> StepResult:
+    def step(
+        self,
+        batches: Sequence[Batch],
+        flags: Callable[[], Sequence[float]],
+        meanwhile: Callable[[], object] | None = None,
+    ) -> StepResult:
         """`flags` is read as late as possible, and travels with the gradients. `meanwhile` fills the wait for them."""
         state, flat = self._state, self._state.weights.flat
         state.stopwatch.lap("data")

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from hvdtrain.config.schema import OptimizerConfig
+from hvdtrain.runtime.ranks import SingleProcess
+from hvdtrain.training import soap
 from hvdtrain.training.muon import orthogonalise
 from hvdtrain.training.optimizers import build_optimizer
 from hvdtrain.training.weights import FlatWeights
@@ -32,7 +34,7 @@ def test_muon_equals_nesterov_momentum_through_an_svd_and_adamw_for_the_rest():
     expected = {name: random.normal(size=shape) for name, shape in SHAPES.items()}
     model = torch.nn.ParameterDict({name: torch.tensor(value) for name, value in expected.items()})
     weights = FlatWeights(model)
-    optimizer = build_optimizer(OptimizerConfig(name="muon", lr=lr, weight_decay=decay), weights)
+    optimizer = build_optimizer(OptimizerConfig(name="muon", lr=lr, weight_decay=decay), weights, SingleProcess())
     means, squares = dict.fromkeys(SHAPES, 0.0), dict.fromkeys(SHAPES, 0.0)
     for step in range(1, 8):
         gradients = {name: random.normal(size=shape) for name, shape in SHAPES.items()}
@@ -58,3 +60,44 @@ def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
     inner = left.mT @ orthogonalise(1e-3 * matrices) @ right.mT
     values = inner.diagonal(dim1=1, dim2=2)
     assert torch.allclose(inner, torch.diag_embed(values), atol=1e-10) and 0.65 < values.min() <= values.max() < 1.25
+
+
+def soap_by_hand(weights, gradients, lr, decay):
+    """One tensor, with its momentum kept unrotated as in the paper."""
+    beta, axes = soap.MOMENTUM, range(weights.ndim)
+    covariances, bases = [np.zeros((n, n)) for n in weights.shape], [np.eye(n) for n in weights.shape]
+    mean = square = 0.0
+
+    def rotate(values, matrices):
+        for axis, matrix in enumerate(matrices):
+            values = np.moveaxis(np.tensordot(values, matrix, (axis, 0)), -1, axis)
+        return values
+
+    for step, gradient in enumerate(gradients, start=1):
+        for axis in axes:
+            others = [other for other in axes if other != axis]
+            covariances[axis] = beta * covariances[axis] + (1 - beta) * np.tensordot(gradient, gradient, (others, others))
+        mean = beta * mean + (1 - beta) * gradient
+        square = beta * square + (1 - beta) * rotate(gradient, bases) ** 2
+        adam = rotate(mean, bases) / (1 - beta**step) / (np.sqrt(square / (1 - beta**step)) + 1e-8)
+        weights = weights * (1 - lr * decay) - lr * rotate(adam, [basis.T for basis in bases])
+        if step in (1, 2, 4, 8, 16) or step % soap.STEPS_PER_REFRESH == 0:
+            damped = (c + soap.DAMPING * np.trace(c) / len(c) * np.diag(np.linspace(1, 2, len(c))) for c in covariances)
+            bases = [np.linalg.qr(matrix @ basis).Q for matrix, basis in zip(damped, bases, strict=True)]
+    return weights
+
+
+def test_soap_equals_adam_in_each_tensors_eigenbases():
+    random, shapes = np.random.RandomState(0), SHAPES | {"long": (3, 160)}
+    as_rotated = shapes | {"long": (3, 5, 32), "readout": (4,)}
+    first = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    gradients = {name: random.normal(size=(45, *shape)) for name, shape in as_rotated.items()}
+    model = torch.nn.ParameterDict({name: torch.tensor(value) for name, value in first.items()})
+    weights = FlatWeights(model)
+    optimizer = build_optimizer(OptimizerConfig(name="soap", lr=0.03, weight_decay=0.2), weights, SingleProcess())
+    for step in range(45):
+        weights.flat.grad = weights.join({name: torch.tensor(values[step]) for name, values in gradients.items()})
+        optimizer.step()
+    for name, shape in as_rotated.items():
+        expected = soap_by_hand(first[name].reshape(shape), gradients[name], 0.03, 0.2)
+        np.testing.assert_allclose(model[name].detach().reshape(shape), expected, rtol=0, atol=1e-8, err_msg=name)

@@ -240,6 +240,14 @@ def test_muon_zbl_and_a_second_stage_resume_exactly(train, run, sample_data, tmp
     harness.assert_same_run(run, tmp_path / "reference")
 
 
+def test_soap_resumes_exactly_before_and_after_a_refresh_of_its_bases(train, run, sample_data, tmp_path):
+    sections = scenarios(sample_data, "")["soap"]
+    hvdtrain.train(samples.config(sample_data, tmp_path / "reference", **sections))
+    for until in (3, 39, 40, None):
+        train(until, **sections)
+    harness.assert_same_run(run, tmp_path / "reference")
+
+
 def test_the_second_stage_starts_when_patience_runs_out(train, run):
     stuck = {"optimizer": {"lr": 1e-300}, "schedule": {"name": "constant"}, "training": {"patience": 2, "epochs": 50}}
     outcome = train(second_stage={"start": 40, "lr": 2e-300, "energy": 0, "forces": 7, "stress": 0}, **stuck)

@@ -29,7 +29,7 @@ def launches(sample_data, tmp_path_factory):
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
-    tolerance = 2e-5 if scenario == "float32" else harness.TOLERANCE
+    tolerance = {"float32": 2e-5, "soap": 1e-6}.get(scenario, harness.TOLERANCE)
     harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario, tolerance)
 
 
@@ -42,7 +42,7 @@ def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):
 
 
 def test_the_compared_runs_are_long_enough_and_learn(launches):
-    for scenario in ("mixed", "three_frames", "float32"):
+    for scenario in ("mixed", "three_frames", "float32", "soap"):
         train = harness.records(launches[None].output / scenario, "train")
         assert train[-1]["step"] >= 30
         assert train[-1]["loss"] < train[0]["loss"]

@@ -9,7 +9,7 @@ from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
 
 # The per-atom layers cost as much as this many edges, by a fit to the default model's step times.
-_EDGES_PER_ATOM = 20
+_EDGES_PER_ATOM = 6
 _STEPS_SIMULATED = 200
 
 

@@ -37,6 +37,7 @@ def scenarios(data, output):
             "second_stage": {"start": 0.5, "energy": 50},
         },
         "fine_tuned": {"model": {"init_from": f"{output}/three_frames", "freeze": ["layers.0"]}},
+        "soap": {"optimizer": {"name": "soap", "lr": 0.02}, "training": {"epochs": 17}},  # 102 steps
         "float32": {"dtype": "float32", "optimizer": {"lr": 0.01}},
         "mae": {"loss": {"kind": "mae"}, "training": {"epochs": 2, "ema_decay": None}},
     }

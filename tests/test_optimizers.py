@@ -76,12 +76,14 @@ def soap_by_hand(weights, gradients, lr, decay):
     for step, gradient in enumerate(gradients, start=1):
         for axis in axes:
             others = [other for other in axes if other != axis]
-            covariances[axis] = beta * covariances[axis] + (1 - beta) * np.tensordot(gradient, gradient, (others, others))
+            covariances[axis] = beta * covariances[axis] + (1 - beta) * np.tensordot(
+                gradient, gradient, (others, others)
+            )
         mean = beta * mean + (1 - beta) * gradient
         square = beta * square + (1 - beta) * rotate(gradient, bases) ** 2
         adam = rotate(mean, bases) / (1 - beta**step) / (np.sqrt(square / (1 - beta**step)) + 1e-8)
         weights = weights * (1 - lr * decay) - lr * rotate(adam, [basis.T for basis in bases])
-        if step in (1, 2, 4, 8, 16) or step % soap.STEPS_PER_REFRESH == 0:
+        if step in (1, 2, 4, 8) or step % soap.STEPS_PER_REFRESH == 0:
             damped = (c + soap.DAMPING * np.trace(c) / len(c) * np.diag(np.linspace(1, 2, len(c))) for c in covariances)
             bases = [np.linalg.qr(matrix @ basis).Q for matrix, basis in zip(damped, bases, strict=True)]
     return weights

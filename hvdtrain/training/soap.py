@@ -13,7 +13,7 @@ from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.weights import FlatWeights
 
 MOMENTUM = 0.95  # of both moments and of the covariances
-STEPS_PER_REFRESH = 20
+STEPS_PER_REFRESH = 10
 # A covariance is singular at first, so rounding would choose its basis, and the result would depend on the number of
 # ranks. This much of the mean eigenvalue, rising evenly to twice that along the diagonal, chooses instead.
 DAMPING = 1e-3

@@ -19,9 +19,9 @@ config = {
     "dtype": "float64",
     "device": "cpu",
     "data": {"train": "frames.xyz", "validation": 0.3},
-    "model": {"cutoff": 3.5, "layers": 3, "features": 2, "radial_hidden": [2], "kernels": "torch"},
+    "model": {"cutoff": 3.5, "layers": 3, "features": 2, "radial_hidden": [2], "radial_knots": 8, "kernels": "torch"},
     "loss": {"stress": 1},
-    "optimizer": {"name": "muon"},
+    "optimizer": {"name": "soap"},
     "training": {"batch_size": 2, "epochs": 3},
 }
 hvdtrain.train(config | {"output": "unbroken"})

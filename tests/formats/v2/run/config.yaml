@@ -36,6 +36,8 @@ model:
   radial_hidden:
   - 2
   radial_basis: 8
+  radial_knots: 8
+  self_connections: 4
   kernels: torch
   zbl: false
   init_from: null
@@ -47,7 +49,7 @@ loss:
   kind: mse
   huber_delta: 0.01
 optimizer:
-  name: muon
+  name: soap
   lr: 0.03
   weight_decay: 0.0
 schedule:

@@ -13,7 +13,7 @@ from pathlib import Path
 import ase.io
 import numpy as np
 
-from benchmarks.common import MACE_PYTHON, REPOSITORY, data_file, run_job
+from benchmarks.common import MACE_PYTHON, REPOSITORY, data_file, horovodrun, run_job
 from benchmarks.epochs import mace_epoch_seconds
 from hvdtrain import Calculator
 
@@ -22,11 +22,11 @@ _ACAC_TESTS = ("acac at 300 K", "acac at 600 K")
 
 
 def train(config: str, folder: Path, cores: int, *overrides: str) -> float:
-    """Runs a file of configs/ in one process with a thread on each core, and gives the seconds from launch to exit."""
+    """Runs a file of configs/ with a rank on each core, and gives the seconds from launch to exit."""
     folder.mkdir(parents=True)
     started = time.monotonic()
     command = [sys.executable, "-m", "hvdtrain", REPOSITORY / "configs" / config, "output=run", *overrides]
-    run_job(command, folder, threads=cores)
+    run_job([*horovodrun(cores), *command] if cores > 1 else command, folder)
     return time.monotonic() - started
 
 

@@ -37,7 +37,7 @@ loss:
   kind: mse                   # mae or huber
 
 optimizer:
-  name: adam                  # adamw or muon
+  name: adam                  # adamw, muon or soap
   lr: 0.03
   weight_decay: 0.0
 

@@ -5,8 +5,7 @@ data:
   validation: 0.05
   test: [test_MD_300K.xyz, test_MD_600K.xyz]
 model:
-  features: 48
   radial_basis: 5             # smoother functions of the distance, which few frames can pin down
 loss: {energy: 20.0, forces: 1.0}
-optimizer: {name: muon, lr: 0.006, weight_decay: 0.02}
-training: {batch_size: 10, epochs: 410}
+optimizer: {name: soap, lr: 0.05}
+training: {batch_size: 10, epochs: 100}

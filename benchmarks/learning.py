@@ -37,7 +37,9 @@ def train(config: dict[str, Any], folder: Path, threads: int = 1) -> list[dict[s
 
 def release_time(folder: Path, epochs: int) -> Iterator[str]:
     """The release's own molecule.yaml, on two threads, which suit it better than two ranks."""
-    config = yaml.safe_load(subprocess.check_output(["git", "show", f"{RELEASE}:configs/molecule.yaml"], cwd=REPOSITORY))
+    config = yaml.safe_load(
+        subprocess.check_output(["git", "show", f"{RELEASE}:configs/molecule.yaml"], cwd=REPOSITORY)
+    )
     whole, config["training"]["epochs"] = config["training"]["epochs"], epochs
     config["data"] |= {"train": str(data_file("acac")), "test": []}
     seconds: Counter[int] = Counter()

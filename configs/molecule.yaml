@@ -7,5 +7,5 @@ data:
 model:
   radial_basis: 5             # smoother functions of the distance, which few frames can pin down
 loss: {energy: 20.0, forces: 1.0}
-optimizer: {name: soap, lr: 0.05}
-training: {batch_size: 10, epochs: 100}
+optimizer: {name: soap, lr: 0.05, weight_decay: 0.002}
+training: {batch_size: 10, epochs: 110}

@@ -13,7 +13,7 @@ from pathlib import Path
 import ase.io
 import numpy as np
 
-from benchmarks.common import MACE_PYTHON, REPOSITORY, data_file, horovodrun, run_job
+from benchmarks.common import MACE_PYTHON, REPOSITORY, data_file, launcher, run_job
 from benchmarks.epochs import mace_epoch_seconds
 from hvdtrain import Calculator
 
@@ -26,7 +26,7 @@ def train(config: str, folder: Path, cores: int, *overrides: str) -> float:
     folder.mkdir(parents=True)
     started = time.monotonic()
     command = [sys.executable, "-m", "hvdtrain", REPOSITORY / "configs" / config, "output=run", *overrides]
-    run_job([*horovodrun(cores), *command] if cores > 1 else command, folder)
+    run_job([*launcher(cores), *command], folder)
     return time.monotonic() - started
 
 

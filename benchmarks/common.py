@@ -37,6 +37,11 @@ def horovodrun(ranks: int) -> list[object]:
     return [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", ranks]
 
 
+def launcher(ranks: int) -> list[object]:
+    """As `horovodrun`, but one process runs without it."""
+    return horovodrun(ranks) if ranks > 1 else []
+
+
 def run_job(command: Sequence[object], folder: Path, threads: int = 1) -> tuple[str, int]:
     """The job's output, and the largest peak resident memory of any of its processes, in bytes."""
     root = str(REPOSITORY)

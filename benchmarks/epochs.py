@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ase.io
 import yaml
 
-from benchmarks.common import CUTOFF, MODELS, data_file, horovodrun, run_job
+from benchmarks.common import CUTOFF, MODELS, data_file, launcher, run_job
 
 
 class Epoch(NamedTuple):
@@ -24,14 +24,20 @@ class Epoch(NamedTuple):
     with_validation: float = 0.0
 
 
+def run_config(
+    config: dict[str, Any], folder: Path, ranks: int = 1, threads: int = 1, python: str = sys.executable
+) -> tuple[list[dict[str, Any]], int]:
+    """The lines of metrics.jsonl, and the peak memory. Python prefers a copy of hvdtrain in the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.yaml").write_text(json.dumps(config | {"output": "run"}))
+    _, memory = run_job([*launcher(ranks), python, "-m", "hvdtrain", "config.yaml"], folder, threads)
+    return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()], memory
+
+
 def hvdtrain_epoch(ranks: int, config: dict[str, Any], python: str = sys.executable) -> Epoch:
     """The median epoch, without the first if there are several."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "config.yaml").write_text(json.dumps(config | {"output": "run"}))
-        launcher = horovodrun(ranks) if ranks > 1 else []
-        _, memory = run_job([*launcher, python, "-m", "hvdtrain", "config.yaml"], folder)
-        records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        records, memory = run_config(config, Path(name), ranks, python=python)
     train = [record for record in records if record["split"] == "train"]
     middle = sorted(train[1:] or train, key=lambda record: record["seconds"])[len(train[1:]) // 2]
     whole = sum(record["seconds"] for record in records if record["epoch"] == middle["epoch"])

@@ -6,7 +6,6 @@ HVDTRAIN_DATA=FOLDER python -m benchmarks.learning OUTPUT [--parts release-time 
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -18,21 +17,13 @@ from typing import Any
 
 import yaml
 
-from benchmarks.common import AS_NEQUIP, REPOSITORY, data_file, run_job
-from benchmarks.epochs import model_m
+from benchmarks.common import AS_NEQUIP, REPOSITORY, data_file
+from benchmarks.epochs import model_m, run_config
 from benchmarks.release import RELEASE, check_out_release
 
 SEEDS = (1, 2, 3)
 FORMS = {"release's form": AS_NEQUIP, "default form": {}}
 BATCH_AND_EPOCHS = {"acac": (10, 10), "mptrj": (8, 3)}
-
-
-def train(config: dict[str, Any], folder: Path, threads: int = 1) -> list[dict[str, Any]]:
-    """Gives the lines of metrics.jsonl. If the folder holds a copy of hvdtrain, Python finds that one first."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.yaml").write_text(json.dumps(config | {"output": "run"}))
-    run_job([sys.executable, "-m", "hvdtrain", "config.yaml"], folder, threads)
-    return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
 
 
 def release_time(folder: Path, epochs: int) -> Iterator[str]:
@@ -43,7 +34,8 @@ def release_time(folder: Path, epochs: int) -> Iterator[str]:
     whole, config["training"]["epochs"] = config["training"]["epochs"], epochs
     config["data"] |= {"train": str(data_file("acac")), "test": []}
     seconds: Counter[int] = Counter()
-    for line in train(config, check_out_release(folder), threads=2):
+    records, _ = run_config(config, check_out_release(folder), threads=2)
+    for line in records:
         seconds[line["epoch"]] += line["seconds"]
     median = statistics.median(seconds.values())
     yield f"The median of {epochs} epochs takes {median:.1f} s, so all {whole} take {whole * median / 60:.1f} minutes."
@@ -55,7 +47,8 @@ def equal_steps(data: str, folder: Path) -> Iterator[str]:
     def last_errors(job: tuple[str, int]) -> dict[str, Any]:
         config = model_m(data, *BATCH_AND_EPOCHS[data], "cpu", **FORMS[job[0]]) | {"seed": job[1]}
         config["data"]["validation"] = 0.2
-        return train(config, folder / f"{job[0]} {job[1]}")[-1]
+        records, _ = run_config(config, folder / f"{job[0]} {job[1]}")
+        return records[-1]
 
     jobs = [(form, seed) for form in FORMS for seed in SEEDS]
     with ThreadPoolExecutor(2) as pool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks.common import horovodrun
+from benchmarks.common import launcher
 
 WORKER = Path(__file__).with_name("release_worker.py")
 
@@ -46,7 +46,7 @@ class _Running:
 
         self._orders = [pipe(f"orders{rank}") for rank in range(job.ranks)]
         self._answers = [pipe(f"answers{rank}") for rank in range(job.ranks)]
-        command = [*(horovodrun(job.ranks) if job.ranks > 1 else []), sys.executable, WORKER, job.task, folder]
+        command = [*launcher(job.ranks), sys.executable, WORKER, job.task, folder]
         self._process = psutil.Popen(list(map(str, command)), **options)
         stack.callback(self._stop)
 

@@ -107,8 +107,8 @@ class Soap(torch.optim.Optimizer):
 
     def _refreshed(self, covariances: Sequence[Tensor], bases: Sequence[Tensor]) -> list[Tensor]:
         """One step of orthogonal iteration. Each rank takes some of the bases, and adds zeros for the others."""
-        joined = self._flat.new_zeros(sum(basis.numel() for basis in bases))
         sizes = [basis.numel() for basis in bases]
+        joined = self._flat.new_zeros(sum(sizes))
         for place in self._ranks.share(np.array([basis.numel() * basis.shape[1] for basis in bases])).tolist():
             damped = covariances[place].clone()
             diagonal = damped.diagonal(dim1=1, dim2=2)

@@ -12,7 +12,8 @@ from hvdtrain.config.schema import ModelConfig
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.kernels.expressions import Expression, in_order
 from hvdtrain.kernels.harmonics import nonzero_terms
-from hvdtrain.kernels.operations import NetworkKernels, Part
+from hvdtrain.kernels.operations import ConvolutionKernel, Part
+from hvdtrain.kernels.program import Program
 from hvdtrain.models.nequip import NequIP
 
 
@@ -26,7 +27,7 @@ def step_flops(frames: Sequence[Atoms], batch_size: int) -> dict[str, float]:
     form = ModelConfig().model_dump(include={"radial_knots", "self_connections"})
     network = NequIP(["H"], CUTOFF, **MODELS["M"], **form, average_neighbours=1, dtype=torch.float32)
     terms = {degrees: nonzero_terms(tensor) for degrees, tensor in network.coefficients.by_degrees().items()}
-    plan, dense, per_pair = NetworkKernels(network.layout, terms, by_pair=False), 0.0, 0
+    program, dense, per_pair = Program(network.layout, terms, by_pair=False), 0.0, 0
     for layout, layer in zip(network.layout.layers, network.layers, strict=True):
         mixed = sum(i.components * layout.width(i) ** 2 for i in layout.sources)
         for irrep, outputs in layout.widths_before_gate.items():
@@ -34,7 +35,8 @@ def step_flops(frames: Sequence[Atoms], batch_size: int) -> dict[str, float]:
             mixed += irrep.components * inputs * outputs
         # A mixing matrix is applied in four passes, and its gradient costs two more. A radial one costs three in all.
         dense += 2 * (6 * atoms * mixed + 3 * (form["radial_knots"] + 4) * sum(m.numel() for m in layer.radial))
-        per_pair += sum(_flops(part) for kernel in plan.layers[layout].convolution.values() for part in kernel.parts)
+        kernels = chain(*(kernels for step in program.layers[layout].steps for kernels in step.kernels.values()))
+        per_pair += sum(_flops(part) for k in kernels if isinstance(k, ConvolutionKernel) for part in k.parts)
     return {"dense": dense, "generated": per_pair * pairs * batch_size / len(frames)}
 
 

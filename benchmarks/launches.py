@@ -42,7 +42,11 @@ def _caller() -> str:
         frame = frame.f_back
     assert frame
     module, function = frame.f_globals["__name__"].removeprefix("hvdtrain."), frame.f_code.co_name
-    names = {"product": "dense products", "gradient": "autograd's backward pass, and joining the gradient"}
+    names = {
+        "product": "dense products",
+        "mix": "dense products",
+        "gradient": "autograd's backward pass, and joining the gradient",
+    }
     return names.get(function, module)
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import pickle
-from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +13,7 @@ from hvdtrain.kernels import build, c_kernels, passes, reference, triton_kernels
 from hvdtrain.kernels.formulas import Phase
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
 from hvdtrain.kernels.layout import Layout
-from hvdtrain.kernels.reference import LayerWeights, Neighbours
+from hvdtrain.kernels.reference import Neighbours
 from hvdtrain.kernels.selection import check_against_reference, select_kernels
 from hvdtrain.runtime.files import FileLock
 
@@ -62,18 +61,15 @@ class Case:
         self.embedded, self.readout = random(atoms, width), random(width)
         self.tables = [random(rows, layer.radial_width, scale=0.15) for layer in layout.layers]
         self.weights = [
-            LayerWeights(
-                [random(layer.width(source), layer.width(source)) for source in layer.sources],
-                [random(layer.message_widths[target], n) for target, n in layer.widths_before_gate.items()],
-                [random(3, layer.width(i), layer.widths_before_gate[i], scale=0.2) for i in layer.connected],
-            )
-            for layer in layout.layers
+            {name: random(*shape, scale=0.2 if len(shape) == 3 else 1) for name, shape in n.weight_shapes(3).items()}
+            for n in layout.layers
         ]
-        self.leaves = [*self.tables, self.embedded, self.readout, *chain(*chain(*self.weights))]
+        self.leaves = [*self.tables, self.embedded, self.readout, *(w for own in self.weights for w in own.values())]
 
     def run(self, kernels, **changes):
         neighbours = self.neighbours._replace(**changes)
-        return passes.propagate(kernels, self.embedded, neighbours, self.tables, self.weights, self.readout)
+        weights = [own | {"table": table} for own, table in zip(self.weights, self.tables, strict=True)]
+        return passes.propagate(kernels, self.embedded, neighbours, weights, self.readout)
 
     def loss(self, kernels):
         return sum(output.sin().sum() for output in self.run(kernels))
@@ -135,7 +131,10 @@ def fused_messages(layer, neighbours, table, features):
     arrays = {"vector": vectors, "geometry": table.new_empty(len(vectors), 9), "table": table}
     arrays |= {f"sent_{source}": block for source, block in zip(layer.sources, features, strict=True)}
     arrays |= {f"message_{target}": block for target, block in messages.items()}
-    geometry, convolution = kernels.plan.geometry[Phase.VALUE], kernels.plan.layers[layer].convolution[Phase.VALUE]
+    geometry, (convolution,) = (
+        kernels.program.geometry[Phase.VALUE],
+        kernels.program.layers[layer].steps[1].kernels[Phase.VALUE],
+    )
     kernels.run(geometry, len(vectors), [arrays[name] for name, _ in geometry.arrays])
     kernels.convolve(convolution, len(species), [index], [arrays[name] for name, _ in convolution.arrays])
     return list(messages.values())
@@ -247,6 +246,16 @@ def test_the_own_product_matches_numpy_across_tiles_blocks_and_strides(threads, 
         assert padded[rows].isnan().all()
 
 
+def test_one_launch_for_a_layers_products_gives_what_torchs_products_give(kernels, monkeypatch):
+    def results(own):
+        monkeypatch.setattr(kernels, "uses_own_product", own)
+        case = Case(kernels.layout, atoms=40)
+        return [*torch.autograd.grad(case.loss(kernels), case.leaves), *case.run(kernels)]
+
+    monkeypatch.setattr(c_kernels, "FEW_ATOMS", 0)
+    torch.testing.assert_close(results(True), results(False), rtol=1e-11, atol=1e-11)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_the_number_of_threads_changes_only_the_rounding_of_a_splines_gradient(kernels, threads, monkeypatch):
     def results(count):
@@ -261,7 +270,7 @@ def test_the_number_of_threads_changes_only_the_rounding_of_a_splines_gradient(k
 
 
 def silu(kernels, values):
-    arrays, kernel = {"before": values, "after": torch.empty_like(values)}, kernels.plan.silu[Phase.VALUE]
+    arrays, kernel = {"before": values, "after": torch.empty_like(values)}, kernels.program.silu[Phase.VALUE]
     kernels.run(kernel, len(values), [arrays[name] for name, _ in kernel.arrays])
     return arrays["after"]
 
@@ -310,9 +319,10 @@ def test_the_start_up_check_finds_a_fault_in_each_phase(kernels, phase, symptom,
 
 def test_the_start_up_check_also_runs_without_gradients_as_md_does():
     class WrongInMd(c_kernels.CKernels):
-        def product(self, left, right, scale, out=None):
-            in_md = left._base is None  # in training it is half of a stack
-            return super().product(left, right, scale * (2 if in_md else 1), out)
+        def mix(self, kernel, atoms, arrays):
+            super().mix(kernel, atoms, arrays)
+            if arrays[2]._base is None:  # in training it is half of a stack
+                arrays[2].mul_(2)
 
     with pytest.raises(build.KernelsUnavailable, match="energies differ"):
         check_against_reference(kernels_of(TINY, WrongInMd), coefficients_of(TINY))

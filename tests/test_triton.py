@@ -18,9 +18,9 @@ def test_every_kernel_of_the_default_model_compiles_for_sm_90(tmp_path):
     job = harness.python_job(
         None, "tests.programs.triton_check", "compile", 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
     )
-    # The geometry and the spline's matrix; four phases of the gate and convolution of three distinct layers; and three
-    # kernels for each of two self-connections.
-    assert job.finish().stdout.count("compiled") == 3 + 1 + 4 * 2 * 3 + 3 * 2
+    # The geometry and the spline's matrix; four phases of the gate, the convolution and both mixes of three distinct
+    # layers; and five kernels for each of two self-connections.
+    assert job.finish().stdout.count("compiled") == 3 + 1 + 4 * 4 * 3 + 5 * 2
 
 
 @pytest.mark.gpu

@@ -213,6 +213,8 @@ class OptimizerConfig(Section):
     """The highest learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise."""
+    momentum: float = Field(default=0.95, gt=0, lt=1)
+    """For `soap`, the decay of its averages of gradients. Runs of a few thousand steps do better with 0.9."""
 
 
 class ScheduleConfig(Section):

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from hvdtrain.kernels.build import load_library
 from hvdtrain.kernels.c_source import library_source
-from hvdtrain.kernels.generated import Connection, GeneratedKernels
-from hvdtrain.kernels.layout import LayerLayout
-from hvdtrain.kernels.operations import ConvolutionKernel, RowKernel
+from hvdtrain.kernels.generated import FEW_ATOMS, GeneratedKernels
+from hvdtrain.kernels.operations import ConnectionKernel, ConvolutionKernel, MixKernel, RowKernel
 
 VALUES_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
 SMALLEST_OWN_PRODUCT = 2_000_000  # multiplications; below that, the call from Python costs more than it saves
@@ -21,8 +20,9 @@ class CKernels(GeneratedKernels):
 
     def _load(self) -> None:
         super()._load()
-        self._library = load_library(library_source(self.layout, self.plan, self.dtype.itemsize))
+        self._library = load_library(library_source(self.layout, self.program, self.dtype.itemsize))
         self.uses_own_product = bool(self._library.product_is_faster())
+        self._fills_registers = bool(self._library.fills_registers())
 
     @property
     def description(self) -> str:
@@ -46,6 +46,12 @@ class CKernels(GeneratedKernels):
         )
         return out
 
+    def mix(self, kernel: MixKernel, atoms: int, arrays: Sequence[Tensor]) -> None:
+        if self.uses_own_product or (atoms <= FEW_ATOMS and self._fills_registers):
+            self._launch(kernel.name, atoms, 0, _threads(16 * arrays[0].numel()), None, arrays)
+        else:
+            super().mix(kernel, atoms, arrays)
+
     def run(self, kernel: RowKernel, rows: int, arrays: Sequence[Tensor]) -> None:
         self._launch(kernel.name, rows, 0, _threads(arrays[0].numel()), None, arrays)
 
@@ -65,9 +71,10 @@ class CKernels(GeneratedKernels):
         self._launch(kernel.name, atoms, pairs, threads, index[0], given)
         return None if gradient is None else gradient[0] if len(gradient) == 1 else gradient.sum(0)
 
-    def connect(self, layer: LayerLayout, wanted: Connection, species: Tensor, arrays: Sequence[Tensor]) -> None:
-        name, threads = f"connect{self.layout.number(layer)}_{wanted}", _threads(16 * arrays[0].numel())
-        self._launch(name, len(species), len(arrays[1]), threads, species, arrays)
+    def connect(self, kernel: ConnectionKernel, species: Tensor, arrays: Sequence[Tensor]) -> None:
+        self._launch(
+            kernel.name, species.shape[0], arrays[1].shape[0], _threads(16 * arrays[0].numel()), species, arrays
+        )
 
     def _launch(
         self, name: str, rows: int, others: int, threads: int, index: Tensor | None, arrays: Sequence[Tensor]

@@ -7,9 +7,19 @@ from itertools import chain
 
 from hvdtrain.kernels.expressions import Expression, Value, in_order
 from hvdtrain.kernels.formulas import Phase
-from hvdtrain.kernels.generated import Connection
-from hvdtrain.kernels.layout import LayerLayout, Layout
-from hvdtrain.kernels.operations import ConvolutionKernel, Kernel, NetworkKernels, Part, Place, Row
+from hvdtrain.kernels.layout import Layout
+from hvdtrain.kernels.operations import (
+    ConnectionKernel,
+    ConvolutionKernel,
+    Factor,
+    Kernel,
+    MixKernel,
+    Part,
+    Place,
+    Row,
+    RowKernel,
+)
+from hvdtrain.kernels.program import Program
 
 _SPELLING = {
     "add": "{} + {}",
@@ -21,18 +31,24 @@ _SPELLING = {
 }
 
 
-def library_source(layout: Layout, plan: NetworkKernels, real_bytes: int) -> str:
+def library_source(layout: Layout, program: Program, real_bytes: int) -> str:
     lines = [
         f"#define REAL_BYTES {real_bytes}",
         f"#define CHANNELS {math.gcd(*layout.layers[0].widths)}",
         f"#define L_MAX {layout.l_max}",
         f"#define KNOTS {layout.knots or 0}",
-        *(files(__package__).joinpath(name).read_text() for name in ("support.h", "product.h")),
+        *(files(__package__).joinpath(name).read_text() for name in ("support.h", "product.h", "connection.h")),
     ]
-    for kernel in plan:
-        lines += _Convolution(kernel, layout).source() if isinstance(kernel, ConvolutionKernel) else _row_by_row(kernel)
-    for layer in plan.layers:
-        lines += _self_connection(layout.number(layer), layer)
+    for kernel in program:
+        match kernel:
+            case ConvolutionKernel():
+                lines += _Convolution(kernel, layout).source()
+            case RowKernel():
+                lines += _row_by_row(kernel)
+            case MixKernel():
+                lines += _mix(kernel)
+            case ConnectionKernel():
+                lines += _connection(kernel)
     return "\n".join(lines) + "\n"
 
 
@@ -67,7 +83,7 @@ def _array(kernel: Kernel, place: Place, phase: Phase) -> str:
     return f"arrays[{kernel.arrays.index((place.variable, phase))}]"
 
 
-def _row_by_row(kernel: Kernel) -> Iterator[str]:
+def _row_by_row(kernel: RowKernel) -> Iterator[str]:
     """The compiler vectorises the loop over channels or, with only one, over rows."""
     # A vector loop's remainder rounds differently, so threads take whole blocks and leave the same rows to it.
     block = 64 if any(part.channels == 1 for part in kernel.parts) else 1
@@ -197,14 +213,27 @@ class _Convolution:
         yield from (f"for (int c = 0; c < {part.channels}; c += LANES) {{", *printer.lines, "}}}")
 
 
-def _self_connection(number: int, layer: LayerLayout) -> Iterator[str]:
-    for wanted in Connection if layer.connected else ():
-        shared_out = "others" if wanted is Connection.TABLES else "rows"
-        yield f"KERNEL(connect{number}_{wanted}) {{ FOR_SHARES({shared_out}) {{"
-        for n, irrep in enumerate(layer.connected):
-            height, width = layer.width(irrep), layer.widths_before_gate[irrep]
-            if wanted is Connection.TABLES:
-                yield f"clear_rows(arrays[{3 * n + 1}], {height * width}, begin, end);"
-            arrays = ", ".join(f"arrays[{3 * n + factor}]" for factor in range(3))
-            yield f"add_to_{wanted}({arrays}, {irrep.components}, {height}, {width}, rows, index, begin, end);"
-        yield "}}"
+def _mix(kernel: MixKernel) -> Iterator[str]:
+    yield f"KERNEL({kernel.name}) {{"
+    for n, ((*_, components, height, width), wanted, adds) in enumerate(kernel.products):
+        inputs, table, outputs = (f"arrays[{3 * n + factor}]" for factor in range(3))
+        function, fields = {
+            Factor.OUTPUTS: ("multiply", (f"rows * {components}", height, width, height, 1, inputs, table, outputs)),
+            Factor.INPUTS: ("by_transpose", (f"rows * {components}", width, height, width, 1, outputs, table, inputs)),
+            Factor.TABLES: ("multiply", (height, f"rows * {2 * components}", width, 1, height, inputs, outputs, table)),
+        }[wanted]
+        yield f"{function}((Product){{{', '.join(map(str, fields))}, {height**-0.5!r}, {int(adds)}}}, threads);"
+    yield "}"
+
+
+def _connection(kernel: ConnectionKernel) -> Iterator[str]:
+    shared_out = "others" if kernel.products[0].wanted is Factor.TABLES else "rows"
+    yield f"KERNEL({kernel.name}) {{ FOR_SHARES({shared_out}) {{"
+    for n, ((*_, components, height, width), wanted, adds) in enumerate(kernel.products):
+        sizes = {Factor.INPUTS: components * height, Factor.TABLES: height * width, Factor.OUTPUTS: components * width}
+        arrays = {factor: f"arrays[{3 * n + place}]" for place, factor in enumerate(sizes)}
+        if not adds:
+            yield f"clear_rows({arrays[wanted]}, {sizes[wanted]}, begin, end);"
+        fields = f"{', '.join(arrays.values())}, {components}, {height}, {width}, rows, others, index"
+        yield f"add_to_{wanted}((Connection){{{fields}}}, begin, end);"
+    yield "}}"

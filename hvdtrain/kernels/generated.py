@@ -2,23 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from enum import StrEnum, auto
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from hvdtrain.kernels.harmonics import nonzero_terms
-from hvdtrain.kernels.layout import Degrees, LayerLayout, Layout
-from hvdtrain.kernels.operations import ConvolutionKernel, NetworkKernels, RowKernel, Terms
+from hvdtrain.kernels.layout import Degrees, Layout
+from hvdtrain.kernels.operations import ConnectionKernel, ConvolutionKernel, Factor, MixKernel, RowKernel
+from hvdtrain.kernels.program import Program, Terms
 
-
-class Connection(StrEnum):
-    """Which of a self-connection's three factors a kernel works out from the other two."""
-
-    OUTPUTS = auto()
-    INPUTS = auto()
-    TABLES = auto()
+FEW_ATOMS = 256  # up to here, calling a library for each product costs more than its speed saves
 
 
 class GeneratedKernels(ABC):
@@ -40,7 +34,7 @@ class GeneratedKernels(ABC):
         self._load()
 
     def _load(self) -> None:
-        self.plan = NetworkKernels(self.layout, self._terms, self.gradient_by_pair)
+        self.program = Program(self.layout, self._terms, self.gradient_by_pair)
 
     def has(self, coefficients: Mapping[Degrees, Tensor]) -> bool:
         return _terms(coefficients) == self._terms
@@ -48,6 +42,18 @@ class GeneratedKernels(ABC):
     def product(self, left: Tensor, right: Tensor, scale: float, out: Tensor | None = None) -> Tensor:
         out = left.new_empty(len(left), right.shape[1]) if out is None else out
         return out.addmm_(left, right, beta=0, alpha=scale)
+
+    def mix(self, kernel: MixKernel, atoms: int, arrays: Sequence[Tensor]) -> None:
+        """With torch's products, one at a time."""
+        for number, (own, wanted, adds) in enumerate(kernel.products):
+            inputs, table, outputs = arrays[3 * number : 3 * number + 3]
+            factors = {"beta": int(adds), "alpha": own.height**-0.5}
+            if wanted is Factor.OUTPUTS:
+                outputs.addmm_(inputs, table, **factors)
+            elif wanted is Factor.INPUTS:
+                inputs.addmm_(outputs, table.T, **factors)
+            else:
+                table.addmm_(inputs.T, outputs, **factors)
 
     @property
     @abstractmethod
@@ -71,8 +77,7 @@ class GeneratedKernels(ABC):
         """The geometry's adjoint is added to. An array of None stands for the table's gradient, which is returned."""
 
     @abstractmethod
-    def connect(self, layer: LayerLayout, wanted: Connection, species: Tensor, arrays: Sequence[Tensor]) -> None:
-        """`arrays` are the inputs, table and outputs of each connected irrep. Tables are set, and others added to."""
+    def connect(self, kernel: ConnectionKernel, species: Tensor, arrays: Sequence[Tensor]) -> None: ...
 
 
 def _terms(coefficients: Mapping[Degrees, Tensor]) -> Terms:

@@ -89,6 +89,16 @@ class LayerLayout:
         gates = sum(map(self.width, self.gated))
         return {target: self.width(target) + gates * (target == SCALAR) for target in self.targets}
 
+    def weight_shapes(self, species: int) -> dict[str, tuple[int, ...]]:
+        """Matrices are (inputs, outputs), and are divided on use by the root of their inputs. Stacks with a matrix
+        for each species are used as they are."""
+        mixed = self.widths_before_gate
+        return {
+            **{f"mix_in.{source}": (self.width(source), self.width(source)) for source in self.sources},
+            **{f"mix_out.{target}": (self.message_widths[target], mixed[target]) for target in self.targets},
+            **{f"self_connection.{irrep}": (species, self.width(irrep), mixed[irrep]) for irrep in self.connected},
+        }
+
 
 @dataclass(frozen=True)
 class Layout:

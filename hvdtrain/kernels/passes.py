@@ -5,8 +5,7 @@ the energy's own gradient changes as the atoms move along the loss's derivative.
 two again, for those rates. Unlike autograd's double backward, this works out each weight's gradient once.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,142 +13,104 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hvdtrain.kernels.formulas import Phase
-from hvdtrain.kernels.generated import Connection, GeneratedKernels
-from hvdtrain.kernels.layout import SCALAR, Irrep, LayerLayout
-from hvdtrain.kernels.operations import Kernel
-from hvdtrain.kernels.reference import LayerWeights, Neighbours
-
-# A weight's gradient is valueᵀ · adjoint tangent + tangentᵀ · adjoint. Stacked in this order, that is one product.
-_STACKS = {True: (Phase.VALUE, Phase.TANGENT), False: (Phase.ADJOINT_TANGENT, Phase.ADJOINT)}
+from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.layout import SCALAR, LayerLayout
+from hvdtrain.kernels.operations import ConnectionKernel, ConvolutionKernel, Kernel, MixKernel, RowKernel, Stack
+from hvdtrain.kernels.reference import Neighbours, Weights
 
 
-class Variable(dict[Phase, Tensor]):
-    """An array in each phase, allocated on first use. In training, two phases share a `stack`."""
+class Variable(dict[Phase | Stack, Tensor]):
+    """An array in each phase, allocated on first use. In training, two phases share a stack."""
 
     def __init__(self, like: Tensor, rows: int, width: int, training: bool) -> None:
         self._like, self._rows, self._width, self._training = like, rows, width, training
-        self.stack: dict[bool, Tensor] = {}  # by whether its phases run forward
 
     def __missing__(self, phase: Phase) -> Tensor:
         if self._training:
-            stack = self.stack[phase.runs_forward] = self._like.new_empty(2 * self._rows, self._width)
-            self.update(zip(_STACKS[phase.runs_forward], stack.split_with_sizes((self._rows, self._rows)), strict=True))
+            stack = Stack.FORWARD if phase.runs_forward else Stack.BACKWARD
+            whole = self[stack] = self._like.new_empty(2 * self._rows, self._width)
+            self.update(zip(stack.phases, whole.split_with_sizes((self._rows, self._rows)), strict=True))
         else:
             self[phase] = self._like.new_empty(self._rows, self._width)
         return self[phase]
 
 
-Variables = Mapping[str, Mapping[Phase, Any]]
+class _Weight(dict[Phase | Stack, Any]):
+    """Its gradient is its adjoint tangent."""
+
+    def __missing__(self, phase: Phase) -> Tensor:
+        gradient = self[phase] = torch.empty_like(self[Phase.VALUE])
+        return gradient
 
 
-def _arrays(kernel: Kernel, variables: Variables) -> list[Any]:
+def _arrays(kernel: Kernel, variables: Mapping[str, Mapping[Any, Any]]) -> list[Any]:
     return [variables[name][phase] for name, phase in kernel.arrays]
 
 
 class _Layer:
-    """inputs → mix_in → sent → convolution → messages → mix_out and self-connection → mixed → gate → outputs"""
-
-    def __init__(
-        self, network: "_Network", layout: LayerLayout, inputs: dict[Irrep, Variable], table: Tensor, own: LayerWeights
-    ) -> None:
-        self._kernels, self._layout, self._inputs, self._weights = network.kernels, layout, inputs, own
-        self._species, self._index, self._training = network.species, network.index, network.training
-        self._convolution, self._gate = self._kernels.plan.layers[layout]
-
-        def variables(widths: Mapping[Irrep, int]) -> dict[Irrep, Variable]:
-            atoms = len(self._species)
-            return {i: Variable(table, atoms * i.components, width, self._training) for i, width in widths.items()}
-
-        self._sent = variables({source: layout.width(source) for source in layout.sources})
-        self._messages, self._mixed = variables(layout.message_widths), variables(layout.widths_before_gate)
-        self.outputs = variables({target: layout.width(target) for target in layout.targets})
-        groups = {"sent": self._sent, "message": self._messages, "mixed": self._mixed, "output": self.outputs}
-        self._named: dict[str, Mapping[Phase, Any]] = {
-            f"{name}_{irrep}": variable for name, group in groups.items() for irrep, variable in group.items()
+    def __init__(self, network: "_Network", layout: LayerLayout, inputs: Mapping[str, Variable], own: Weights) -> None:
+        self._kernels, self._atoms, self._training = network.kernels, network.atoms, network.training
+        self._species, self._index, program = network.species, network.index, network.kernels.program.layers[layout]
+        self._steps = program.steps
+        variables = {
+            name: Variable(own["table"], self._atoms * components, width, self._training)
+            for name, (components, width) in program.variables.items()
+            if name not in inputs
         }
-        self._named |= {"geometry": network.geometry, "table": {Phase.VALUE: table, Phase.ADJOINT_TANGENT: None}}
+        self.outputs = {n.replace("output", "input"): v for n, v in variables.items() if n.startswith("output")}
+        self.weights = {name: _Weight({Phase.VALUE: tensor.contiguous()}) for name, tensor in own.items()}
+        self.weights["table"][Phase.ADJOINT_TANGENT] = None  # the convolution makes it
+        self._named: dict[str, dict] = {"geometry": network.geometry, **inputs, **variables, **self.weights}
 
     def forward(self, phase: Phase) -> None:
-        self._mix(self._inputs, self._weights.mix_in, self._sent, phase)
-        self._convolve(phase)
-        self._mix(self._messages, self._weights.mix_out, self._mixed, phase)
-        self._connect(Connection.OUTPUTS, phase)
-        self._kernels.run(self._gate[phase], len(self._species), _arrays(self._gate[phase], self._named))
-        if not self._training:
-            self._forget(self._inputs, self._messages)
+        for step in self._steps:
+            self._run(step.kernels[phase])
+            if not self._training:  # forces need far less than training, and in dynamics memory limits the size
+                self._forget(step.last_needed)
 
-    def backward(self, phase: Phase, to_inputs: bool = True) -> Tensor | None:
-        self._kernels.run(self._gate[phase], len(self._species), _arrays(self._gate[phase], self._named))
-        self._mix(self._mixed, self._weights.mix_out, self._messages, phase)
-        table_gradient = self._convolve(phase)
-        if to_inputs:
-            self._mix(self._sent, self._weights.mix_in, self._inputs, phase)
-            self._connect(Connection.INPUTS, phase)
-        if not self._training:
-            self._forget(self._sent, self._messages, self._mixed, self.outputs)
-        return table_gradient
+    def backward(self, phase: Phase, to_inputs: bool = True) -> None:
+        for step in reversed(self._steps):
+            if to_inputs or not step.reads_only_inputs:
+                self._run(step.kernels[phase])
+            if phase is Phase.ADJOINT_TANGENT or not self._training:
+                self._forget(step.first_written)
 
-    def weight_gradients(self) -> Iterator[Tensor]:
-        """In the order of LayerWeights."""
-        for before, after in ((self._inputs, self._sent), (self._messages, self._mixed)):
-            for irrep, variable in before.items():
-                values = variable.stack[True]
-                yield self._kernels.product(values.T, after[irrep].stack[False], values.shape[1] ** -0.5)
-        if connected := self._layout.connected:
-            tables = list(map(torch.empty_like, self._weights.self_connection))
-            factors = (
-                (self._inputs[irrep].stack[True], table, self._mixed[irrep].stack[False])
-                for irrep, table in zip(connected, tables, strict=True)
-            )
-            self._kernels.connect(self._layout, Connection.TABLES, self._species, list(chain(*factors)))
-            yield from tables
+    def _run(self, kernels: Sequence[Kernel]) -> None:
+        for kernel in kernels:
+            arrays = _arrays(kernel, self._named)
+            match kernel:
+                case MixKernel():
+                    self._kernels.mix(kernel, self._atoms, arrays)
+                case ConnectionKernel():
+                    self._kernels.connect(kernel, self._species, arrays)
+                case RowKernel():
+                    self._kernels.run(kernel, self._atoms, arrays)
+                case ConvolutionKernel():
+                    gradient = self._kernels.convolve(kernel, self._atoms, self._index, arrays)
+                    self.weights["table"][Phase.ADJOINT_TANGENT] = gradient
 
-    def _mix(
-        self, read: dict[Irrep, Variable], matrices: Sequence[Tensor], written: dict[Irrep, Variable], phase: Phase
-    ) -> None:
-        for (irrep, variable), matrix in zip(read.items(), matrices, strict=True):
-            right = matrix if phase.runs_forward else matrix.T
-            self._kernels.product(variable[phase], right, matrix.shape[0] ** -0.5, written[irrep][phase])
-
-    def _convolve(self, phase: Phase) -> Tensor | None:
-        kernel = self._convolution[phase]
-        return self._kernels.convolve(kernel, len(self._species), self._index, _arrays(kernel, self._named))
-
-    def _connect(self, wanted: Connection, phase: Phase) -> None:
-        if connected := self._layout.connected:
-            factors = (
-                (self._inputs[irrep][phase], table, self._mixed[irrep][phase])
-                for irrep, table in zip(connected, self._weights.self_connection, strict=True)
-            )
-            self._kernels.connect(self._layout, wanted, self._species, list(chain(*factors)))
-
-    def _forget(self, *groups: dict[Irrep, Variable]) -> None:
-        """Forces need far less than training, and in molecular dynamics memory limits the size."""
-        for group in groups:
-            for variable in group.values():
-                variable.clear()
+    def _forget(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._named[name].clear()
 
 
 class _Network:
     def __init__(
-        self, kernels: GeneratedKernels, neighbours: Neighbours, weights: Sequence[Tensor], training: bool
+        self, kernels: GeneratedKernels, neighbours: Neighbours, weights: Sequence[Weights], training: bool
     ) -> None:
-        """`weights` are each layer's table, followed by its LayerWeights."""
         self.kernels, self.training, self.species = kernels, training, neighbours.species.long().contiguous()
-        vectors, atoms, layout = neighbours.vectors.contiguous(), len(neighbours.species), kernels.layout
-        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index.long(), atoms), len(vectors)
-        self._vector = Variable(vectors, len(vectors), 3, training=False)
+        vectors, self.atoms, layout = neighbours.vectors.contiguous(), len(neighbours.species), kernels.layout
+        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index.long(), self.atoms), len(vectors)
+        self._vector = Variable(vectors, self._pairs, 3, training=False)
         self._vector[Phase.VALUE] = vectors
-        self.geometry = Variable(vectors, len(vectors), (layout.l_max + 1) ** 2, training=False)
-        self._embedded = Variable(vectors, atoms, layout.layers[0].widths[0], training)
+        self.geometry = Variable(vectors, self._pairs, (layout.l_max + 1) ** 2, training=False)
+        self._embedded = Variable(vectors, self.atoms, layout.layers[0].widths[0], training)
         self._layers: list[_Layer] = []
-        features, rest = {SCALAR: self._embedded}, (tensor.contiguous() for tensor in weights)
-        for layer in layout.layers:
-            table, counts = next(rest), map(len, (layer.sources, layer.targets, layer.connected))
-            own = LayerWeights(*(list(islice(rest, count)) for count in counts))
-            self._layers.append(_Layer(self, layer, features, table, own))
+        features = {f"input_{SCALAR}": self._embedded}
+        for layer, own in zip(layout.layers, weights, strict=True):
+            self._layers.append(_Layer(self, layer, features, own))
             features = self._layers[-1].outputs
-        self._scalars = features[SCALAR]
+        self._scalars = features[f"input_{SCALAR}"]
 
     def predict(self, embedded: Tensor, readout: Tensor) -> tuple[Tensor, Tensor]:
         self._embedded[Phase.VALUE].copy_(embedded)
@@ -173,7 +134,8 @@ class _Network:
         gradients: list[Tensor | None] = []
         while self._layers:  # each is freed as soon as it is done
             layer = self._layers.pop()
-            gradients[:0] = [layer.backward(Phase.ADJOINT_TANGENT), *layer.weight_gradients()]
+            layer.backward(Phase.ADJOINT_TANGENT)
+            gradients[:0] = [weight[Phase.ADJOINT_TANGENT] for weight in layer.weights.values()]
         return [self._embedded[Phase.ADJOINT_TANGENT], of_readout, *gradients]
 
     def _forward(self, phase: Phase) -> Tensor:
@@ -183,48 +145,48 @@ class _Network:
         return self._scalars[phase]
 
     def _run_geometry(self, phase: Phase) -> None:
-        kernel = self.kernels.plan.geometry[phase]
+        kernel = self.kernels.program.geometry[phase]
         self.kernels.run(kernel, self._pairs, _arrays(kernel, {"vector": self._vector, "geometry": self.geometry}))
 
 
 class _Propagation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, kernels: GeneratedKernels, neighbours: Neighbours, embedded: Tensor, readout: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        ctx.network = _Network(kernels, neighbours, weights, training=True)
-        return ctx.network.predict(embedded, readout)
+    def forward(ctx: Any, network: _Network, embedded: Tensor, readout: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        """The network's weights follow, so that autograd knows of them."""
+        ctx.network = network
+        return network.predict(embedded, readout)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if (network := vars(ctx).pop("network", None)) is None:
             raise RuntimeError("The fused kernels allow one backward pass for each prediction. Use `kernels: torch`.")
-        return None, None, *network.gradients(*gradients)
+        return None, *network.gradients(*gradients)
 
 
 def propagate(
     kernels: GeneratedKernels,
     embedded: Tensor,
     neighbours: Neighbours,
-    tables: Sequence[Tensor],
-    weights: Sequence[LayerWeights],
+    weights: Sequence[Weights],
     readout: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """As `reference.propagate`, with the gradient of `(scalars @ readout).sum()` for the pairs' vectors.
 
     Both can be differentiated once, with respect to everything but the vectors.
     """
-    flat = [tensor for table, own in zip(tables, weights, strict=True) for tensor in (table, *chain(*own))]
-    for tensor in (embedded, neighbours.vectors, *tables):
+    for tensor in (embedded, neighbours.vectors, *(own["table"] for own in weights)):
         if not kernels.suits(tensor):
             raise RuntimeError(
                 f"The {kernels.description} were built for {kernels.dtype}, and got {tensor.dtype} on "
                 f"{tensor.device}. Call use_kernels again after moving or casting the network."
             )
-    if torch.is_grad_enabled():
-        return _Propagation.apply(kernels, neighbours, embedded, readout, *flat)
-    return _Network(kernels, neighbours, flat, training=False).predict(embedded, readout)
+    training = torch.is_grad_enabled()
+    with torch.no_grad():
+        network = _Network(kernels, neighbours, weights, training)
+    if training:
+        return _Propagation.apply(network, embedded, readout, *(tensor for own in weights for tensor in own.values()))
+    return network.predict(embedded, readout)
 
 
 class DenseWithSlopes(torch.autograd.Function):
@@ -235,7 +197,7 @@ class DenseWithSlopes(torch.autograd.Function):
         after = torch.empty_like(before)
         ctx.kernels, ctx.scale = kernels, scale
         ctx.save_for_backward(before, after, matrix)
-        _silu(kernels, _STACKS[True], before=_halves(before, True), after=_halves(after, True))
+        _silu(kernels, Stack.FORWARD, before=_halves(before, Stack.FORWARD), after=_halves(after, Stack.FORWARD))
         return kernels.product(after, matrix, scale)
 
     @staticmethod
@@ -243,15 +205,15 @@ class DenseWithSlopes(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (before, after, matrix), kernels = ctx.saved_tensors, ctx.kernels
         of_before, of_after = torch.empty_like(before), kernels.product(gradient, matrix.T, ctx.scale)
-        known = _halves(before, True) | _halves(of_before, False)
-        _silu(kernels, _STACKS[False], before=known, after=_halves(of_after, False))
+        known = _halves(before, Stack.FORWARD) | _halves(of_before, Stack.BACKWARD)
+        _silu(kernels, Stack.BACKWARD, before=known, after=_halves(of_after, Stack.BACKWARD))
         return None, of_before, kernels.product(after.T, gradient, ctx.scale), None
 
 
-def _halves(stack: Tensor, forward: bool) -> dict[Phase, Tensor]:
-    return dict(zip(_STACKS[forward], stack.view(2, stack.numel() // 2), strict=True))
+def _halves(whole: Tensor, stack: Stack) -> dict[Phase, Tensor]:
+    return dict(zip(stack.phases, whole.view(2, whole.numel() // 2), strict=True))
 
 
-def _silu(kernels: GeneratedKernels, phases: Sequence[Phase], **variables: dict[Phase, Tensor]) -> None:
-    for kernel in (kernels.plan.silu[phase] for phase in phases):
+def _silu(kernels: GeneratedKernels, stack: Stack, **variables: dict[Phase, Tensor]) -> None:
+    for kernel in (kernels.program.silu[phase] for phase in stack.phases):
         kernels.run(kernel, len(variables["before"][Phase.VALUE]), _arrays(kernel, variables))

@@ -22,12 +22,8 @@ class Neighbours(NamedTuple):
     species: Tensor  # (atoms,), each atom's matrix in a self-connection
 
 
-class LayerWeights(NamedTuple):
-    """Matrices are (inputs, outputs), and are divided on use by the root of their inputs."""
-
-    mix_in: Sequence[Tensor]  # by source
-    mix_out: Sequence[Tensor]  # by target
-    self_connection: Sequence[Tensor]  # by connected irrep, (species, inputs, outputs), used as they are
+Weights = Mapping[str, Tensor]
+"""Of one layer, by the names in `LayerLayout.weight_shapes`, with its radial `table`."""
 
 
 def envelope(x: Any) -> Any:
@@ -65,19 +61,20 @@ def propagate(
     embedded: Tensor,
     neighbours: Neighbours,
     radial_weights: Iterable[Tensor],
-    weights: Sequence[LayerWeights],
+    weights: Sequence[Weights],
 ) -> Tensor:
     """The atoms' scalars after the last layer."""
     x, y, z = (neighbours.vectors / neighbours.vectors.norm(dim=1, keepdim=True)).unbind(1)
     harmonics = torch.stack(spherical_harmonics(x, y, z, layout.l_max), dim=1)
     features = [embedded]
     for layer, radial, own in zip(layout.layers, radial_weights, weights, strict=True):
-        messages = convolve(layer, coefficients, neighbours.pair_index, harmonics, radial, _mix(features, own.mix_in))
-        mixed = _mix(messages, own.mix_out)
-        for irrep, table in zip(layer.connected, own.self_connection, strict=True):
+        sent = _mix(features, [own[f"mix_in.{source}"] for source in layer.sources])
+        messages = convolve(layer, coefficients, neighbours.pair_index, harmonics, radial, sent)
+        mixed = _mix(messages, [own[f"mix_out.{target}"] for target in layer.targets])
+        for irrep in layer.connected:
             block, place = features[layer.sources.index(irrep)], layer.targets.index(irrep)
-            kept = block.unflatten(0, (len(embedded), -1)) @ table.index_select(0, neighbours.species)
-            mixed[place] = mixed[place] + kept.flatten(0, 1)
+            table = own[f"self_connection.{irrep}"].index_select(0, neighbours.species)
+            mixed[place] = mixed[place] + (block.unflatten(0, (len(embedded), -1)) @ table).flatten(0, 1)
         features = _gate(layer, mixed)
     return features[0]
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Literal
 
 import torch
@@ -14,7 +13,7 @@ from hvdtrain.kernels.build import KernelsUnavailable
 from hvdtrain.kernels.c_kernels import CKernels
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.layout import Degrees, Layout
-from hvdtrain.kernels.reference import LayerWeights, Neighbours
+from hvdtrain.kernels.reference import Neighbours
 from hvdtrain.kernels.triton_kernels import TritonKernels
 from hvdtrain.runtime.errors import InputError
 
@@ -123,14 +122,10 @@ class _Trial:
             (random(rows, n.radial_width, scale=0.3) * live).detach().requires_grad_() for n in layout.layers
         ]
         self._weights = [
-            LayerWeights(
-                [random(layer.width(source), layer.width(source)) for source in layer.sources],
-                [random(layer.message_widths[t], width) for t, width in layer.widths_before_gate.items()],
-                [
-                    random(2, layer.width(i), layer.widths_before_gate[i], scale=0.5 / width**0.5)
-                    for i in layer.connected
-                ],
-            )
+            {
+                name: random(*shape, scale=0.5 / shape[1] ** 0.5 if len(shape) == 3 else 1.0)
+                for name, shape in layer.weight_shapes(species=2).items()
+            }
             for layer in layout.layers
         ]
 
@@ -143,13 +138,14 @@ class _Trial:
         return self._results([scalars, gradients], training)
 
     def fused(self, training: bool) -> list[Tensor]:
-        inputs = self._embedded, self._neighbours, self._tables, self._weights, self._readout
+        weights = [own | {"table": table} for own, table in zip(self._weights, self._tables, strict=True)]
+        inputs = self._embedded, self._neighbours, weights, self._readout
         return self._results(list(passes.propagate(self._kernels, *inputs)), training)
 
     def _results(self, outputs: list[Tensor], training: bool) -> list[Tensor]:
         if not training:
             return outputs
-        leaves = [self._embedded, self._readout, *self._tables, *chain(*chain(*self._weights))]
+        leaves = [self._embedded, self._readout, *self._tables, *(w for own in self._weights for w in own.values())]
         gradients = list(torch.autograd.grad(outputs, leaves, [seed.detach() for seed in self._seeds]))
         if knots := self._kernels.layout.knots:  # the last rows are fixed at zero
             gradients[2 : 2 + len(self._tables)] = [table[:knots] for table in gradients[2 : 2 + len(self._tables)]]

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from hvdtrain.kernels.build import KernelsUnavailable
-from hvdtrain.kernels.generated import Connection, GeneratedKernels
-from hvdtrain.kernels.layout import LayerLayout
-from hvdtrain.kernels.operations import ConvolutionKernel, RowKernel
-from hvdtrain.kernels.triton_connection import BLOCK, TABLE_BLOCK
+from hvdtrain.kernels.generated import FEW_ATOMS, GeneratedKernels
+from hvdtrain.kernels.operations import ConnectionKernel, ConvolutionKernel, Factor, MixKernel, RowKernel
+from hvdtrain.kernels.triton_linear import BLOCK, TABLE_BLOCK, mix_shape
 from hvdtrain.kernels.triton_source import PAIR_BLOCK, ROW_BLOCK, lanes, module_source
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.files import FileLock, cache_folder, explained_write, write_atomically
@@ -31,7 +30,7 @@ class TritonKernels(GeneratedKernels):
 
     def _load(self) -> None:
         super()._load()
-        self.module = load_module(module_source(self.layout, self.plan, self.dtype.itemsize))
+        self.module = load_module(module_source(self.layout, self.program, self.dtype.itemsize))
         self.geometry_copies = max(len(layer.sources) for layer in self.layout.layers)
 
     @property
@@ -68,14 +67,20 @@ class TritonKernels(GeneratedKernels):
             self._launch("spline_matrix", (-(-pairs // PAIR_BLOCK),), pairs, [geometry, index[3]])
         return index[3].T @ gradient
 
-    def connect(self, layer: LayerLayout, wanted: Connection, species: Tensor, arrays: Sequence[Tensor]) -> None:
+    def mix(self, kernel: MixKernel, atoms: int, arrays: Sequence[Tensor]) -> None:
+        if atoms > FEW_ATOMS or self.dtype != torch.float32:  # Triton has no product in float64 for most GPUs
+            return super().mix(kernel, atoms, arrays)
+        rows, columns = map(max, zip(*(mix_shape(product, atoms) for product in kernel.products), strict=True))
+        self._launch(kernel.name, (-(-rows // BLOCK), -(-columns // BLOCK), len(kernel.products)), atoms, arrays)
+
+    def connect(self, kernel: ConnectionKernel, species: Tensor, arrays: Sequence[Tensor]) -> None:
         height, width = (max(table.shape[axis] for table in arrays[1::3]) for axis in (1, 2))
         grids = {
-            Connection.OUTPUTS: (len(species), -(-width // BLOCK)),
-            Connection.INPUTS: (len(species), -(-height // BLOCK)),
-            Connection.TABLES: (len(arrays[1]), -(-height // TABLE_BLOCK), -(-width // TABLE_BLOCK)),
+            Factor.OUTPUTS: (len(species), -(-width // BLOCK)),
+            Factor.INPUTS: (len(species), -(-height // BLOCK)),
+            Factor.TABLES: (len(arrays[1]), -(-height // TABLE_BLOCK), -(-width // TABLE_BLOCK)),
         }
-        self._launch(f"connect{self.layout.number(layer)}_{wanted}", grids[wanted], len(species), [species, *arrays])
+        self._launch(kernel.name, grids[kernel.products[0].wanted], len(species), [species, *arrays])
 
     def _launch(self, name: str, grid: tuple[int, ...], count: int, arrays: Sequence[Any], warps: int = 4) -> None:
         device, kernel = arrays[0].device, getattr(self.module, name)

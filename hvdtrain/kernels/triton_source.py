@@ -3,14 +3,24 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from math import isqrt
 
 from hvdtrain.kernels.expressions import Expression, Value
 from hvdtrain.kernels.formulas import Phase, spline_factors
-from hvdtrain.kernels.generated import Connection
 from hvdtrain.kernels.layout import Irrep, LayerLayout, Layout, Path
-from hvdtrain.kernels.operations import ConvolutionKernel, Kernel, NetworkKernels, Part, Row
-from hvdtrain.kernels.triton_connection import connection_body
+from hvdtrain.kernels.operations import (
+    ConnectionKernel,
+    ConvolutionKernel,
+    Kernel,
+    LinearKernel,
+    MixKernel,
+    Part,
+    Row,
+    RowKernel,
+)
+from hvdtrain.kernels.program import Program
+from hvdtrain.kernels.triton_linear import connection_body, mix_body
 
 ROW_BLOCK = 256
 PAIR_BLOCK = 16
@@ -27,12 +37,15 @@ _SPELLING = {
 }
 
 
-def module_source(layout: Layout, plan: NetworkKernels, real_bytes: int) -> str:
+def module_source(layout: Layout, program: Program, real_bytes: int) -> str:
     lines = ["import triton", "import triton.language as tl", f"REAL = tl.constexpr(tl.float{8 * real_bytes})"]
-    for kernel in plan:
-        lines += _convolution(kernel, layout) if isinstance(kernel, ConvolutionKernel) else _row_by_row(kernel)
-    for layer in plan.layers:
-        lines += _self_connection(layout.number(layer), layer)
+    for kernel in program:
+        if isinstance(kernel, ConvolutionKernel):
+            lines += _convolution(kernel, layout)
+        elif isinstance(kernel, RowKernel):
+            lines += _row_by_row(kernel)
+        elif isinstance(kernel, ConnectionKernel) or (isinstance(kernel, MixKernel) and real_bytes == 4):
+            lines += _linear(kernel)
     return "\n".join([*lines, *(_spline_matrix(layout) if layout.knots else ())]) + "\n"
 
 
@@ -106,7 +119,7 @@ def _address(printer: _Printer, part: Part, name: str, phase: Phase, position: i
     return f"{start} + {place.offset + position * place.step}"
 
 
-def _row_by_row(kernel: Kernel) -> Iterator[str]:
+def _row_by_row(kernel: RowKernel) -> Iterator[str]:
     """Each part is a function of its own, and all share one grid that covers the widest."""
     calls = []
     for number, part in enumerate(kernel.parts):
@@ -234,15 +247,14 @@ def _spline_matrix(layout: Layout) -> Iterator[str]:
     return _function("spline_matrix", ["pairs"], ["geometry", "matrix"], printer.lines)
 
 
-def _self_connection(number: int, layer: LayerLayout) -> Iterator[str]:
-    pointers = [
-        "species",
-        *(f"{name}_{irrep}" for irrep in layer.connected for name in ("inputs", "tables", "outputs")),
-    ]
-    for wanted in Connection if layer.connected else ():
-        name, calls = f"connect{number}_{wanted}", []
-        for irrep in layer.connected:
-            body = connection_body(wanted, irrep.components, layer.width(irrep), layer.widths_before_gate[irrep])
-            yield from _function(f"_{name}_{irrep}", ["atoms"], ["species", "inputs", "tables", "outputs"], body)
-            calls.append(f"_{name}_{irrep}(atoms, species, inputs_{irrep}, tables_{irrep}, outputs_{irrep})")
-        yield from _function(name, ["atoms"], pointers, calls)
+def _linear(kernel: LinearKernel) -> Iterator[str]:
+    """A connection's programs do all its products in turn, and a mix has programs for each."""
+    is_mix, factors, calls = isinstance(kernel, MixKernel), ["inputs", "tables", "outputs"], []
+    shared = [] if is_mix else ["species"]
+    pointers = [[f"{factor}{number}" for factor in factors] for number in range(len(kernel.products))]
+    for number, product in enumerate(kernel.products):
+        name = f"_{kernel.name}_{number}"
+        yield from _function(name, ["atoms"], shared + factors, (mix_body if is_mix else connection_body)(product))
+        call = f"{name}({', '.join(['atoms', *shared, *pointers[number]])})"
+        calls += [f"if tl.program_id(2) == {number}:", f"    {call}"] if is_mix else [call]
+    yield from _function(kernel.name, ["atoms"], [*shared, *chain(*pointers)], calls)

@@ -74,7 +74,7 @@ class Potential(nn.Module):
         atom_energies = self.reference_energies.index_select(0, graph.species) + learned
         energy = atom_energies.new_zeros(graph.frames).index_add_(0, graph.batch, atom_energies)
         first, second = graph.pair_index
-        forces = _sums(gradients, second, len(learned)).neg_().index_add_(0, first, gradients)
+        forces = _sums(gradients, first, len(learned)).index_add_(0, second, gradients, alpha=-1)
         prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:
             if graph.frames == 1:

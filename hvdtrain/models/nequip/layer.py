@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain.kernels.layout import LayerLayout
-from hvdtrain.kernels.reference import LayerWeights
 
 _LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the launches that it saves
 
@@ -38,7 +37,7 @@ class Layer(nn.Module):
                 self.self_connection[str(target)] = torch.randn(stacked, layout.width(target), outputs, dtype=dtype)
 
 
-def layer_weights(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[LayerWeights]:
+def layer_weights(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[dict[str, Tensor]]:
     """`mixtures` are (species, stacked). Self-connections of the same shape are mixed in one product."""
     stacks = [list(layer.self_connection.values()) for layer in layers]
     by_shape: dict[torch.Size, list[Tensor]] = {}
@@ -47,8 +46,10 @@ def layer_weights(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> li
     scaled = {inputs: mixtures * (scale * inputs**-0.5) for inputs in {shape[1] for shape in by_shape}}
     tables = {shape: iter(_mixed(scaled[shape[1]], group)) for shape, group in by_shape.items()}
     return [
-        LayerWeights([*layer.mix_in.values()], [*layer.mix_out.values()], [next(tables[stack.shape]) for stack in own])
-        for layer, own in zip(layers, stacks, strict=True)
+        {f"mix_in.{irrep}": matrix for irrep, matrix in layer.mix_in.items()}
+        | {f"mix_out.{irrep}": matrix for irrep, matrix in layer.mix_out.items()}
+        | {f"self_connection.{irrep}": next(tables[stack.shape]) for irrep, stack in layer.self_connection.items()}
+        for layer in layers
     ]
 
 

@@ -11,7 +11,7 @@ from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
-from hvdtrain.kernels.reference import LayerWeights, Neighbours
+from hvdtrain.kernels.reference import Neighbours
 from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.models.nequip import radial
 from hvdtrain.models.nequip.layer import Layer, layer_weights, uniform_parameter
@@ -64,9 +64,8 @@ class NequIP(nn.Module, OwnGradients):
         radial_sizes = [radial_basis, *radial_hidden]
         self._radial_scales = radial.scales(radial_sizes, average_neighbours)
         if radial_knots:
-            self.register_buffer(
-                "_knots", radial.basis_at_knots(radial_knots, radial_basis).to(dtype), persistent=False
-            )
+            basis = radial.basis_at_knots(radial_knots, radial_basis) * self._radial_scales[0]
+            self.register_buffer("_knots", basis.to(dtype), persistent=False)
         self.layers = nn.ModuleList(
             Layer(layout, radial_sizes, self_connections or widths[0], dtype) for layout in self.layout.layers
         )
@@ -75,6 +74,12 @@ class NequIP(nn.Module, OwnGradients):
         self.mixture = None
         if self_connections and layers > 1:
             self.mixture = nn.Parameter(torch.randn(widths[0], self_connections, dtype=dtype))
+            # An optimizer moves each stored matrix by the same amount, so a sum of few would learn more slowly than
+            # a sum of many. Smaller matrices with larger shares give the same function, and make up for that.
+            gain = max(1.0, widths[0] / self_connections) ** 0.5
+            self.mixture.data *= gain
+            for name, parameter in self.layers.named_parameters():
+                parameter.data /= gain if "self_connection" in name else 1.0
         self._kernels: GeneratedKernels | None = None
         self._mode: Mode = "torch"
         self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
@@ -86,7 +91,8 @@ class NequIP(nn.Module, OwnGradients):
         if self.layout.knots:
             by_pair = (reference.read_table(self.layout, table, lengths) for table in self._radial(self._knots))
         else:
-            by_pair = (table for table in self._radial(radial.bessel_basis(lengths, len(self._matrices()[0][0]))))
+            basis = radial.bessel_basis(lengths, len(self._matrices()[0][0])) * self._radial_scales[0]
+            by_pair = (table for table in self._radial(basis))
         coefficients = self.coefficients.by_degrees()
         return self._read_out(reference.propagate(self.layout, coefficients, embedded, neighbours, by_pair, weights))
 
@@ -100,7 +106,8 @@ class NequIP(nn.Module, OwnGradients):
             lengths = neighbours.vectors.norm(dim=1)
             tables = radial.values_and_slopes(self._kernels, lengths, self._matrices(), self._radial_scales)
         readout = self.readout.view(-1) * (len(self.readout) ** -0.5 / self.cutoff)
-        scalars, gradients = passes.propagate(self._kernels, embedded, neighbours, list(tables), weights, readout)
+        weights = [own | {"table": table} for own, table in zip(weights, tables, strict=True)]
+        scalars, gradients = passes.propagate(self._kernels, embedded, neighbours, weights, readout)
         return self._read_out(scalars), gradients
 
     @property
@@ -114,7 +121,7 @@ class NequIP(nn.Module, OwnGradients):
         self._mode = mode
         return description
 
-    def _inputs(self, graph: Graph) -> tuple[Tensor, Neighbours, list[LayerWeights]]:
+    def _inputs(self, graph: Graph) -> tuple[Tensor, Neighbours, list[dict[str, Tensor]]]:
         # The embedding depends on the species alone, so it goes into the self-connection and not into each atom.
         present = mixtures = self.embedding.index_select(0, graph.present_species)
         scale = present.shape[1] ** -0.5

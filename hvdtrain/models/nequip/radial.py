@@ -41,12 +41,12 @@ def scales(sizes: Sequence[int], average_neighbours: float) -> list[float]:
 
 
 def evaluate(basis: Tensor, matrices: Matrices, factors: Sequence[float]) -> Iterator[Tensor]:
-    """The layers' hidden parts have the same shapes, and run as one."""
+    """`basis` already has the first factor. The layers' hidden parts have the same shapes, and run as one."""
     *hidden, last = zip(*matrices, strict=True)
     values = basis.expand(len(last), -1, -1)
-    for level, factor in zip(hidden, factors, strict=False):
-        values = torch.nn.functional.silu(values @ torch.stack(level) * factor)
-    return (own @ matrix for own, matrix in zip((values * factors[-1]).unbind(), last, strict=True))
+    for level, factor in zip(hidden, factors[1:], strict=True):
+        values = torch.nn.functional.silu(values @ torch.stack(level)) * factor
+    return (own @ matrix for own, matrix in zip(values.unbind(), last, strict=True))
 
 
 def values_and_slopes(

@@ -30,7 +30,7 @@ def step_flops(frames: Sequence[Atoms], batch_size: int) -> dict[str, float]:
     program, dense, per_pair = Program(network.layout, terms, by_pair=False), 0.0, 0
     for layout, layer in zip(network.layout.layers, network.layers, strict=True):
         mixed = sum(i.components * layout.width(i) ** 2 for i in layout.sources)
-        for irrep, outputs in layout.widths_before_gate.items():
+        for irrep, outputs in ((i, layout.mixed_width(i)) for i in layout.targets):
             inputs = layout.message_widths[irrep] + layout.width(irrep) * (irrep in layout.connected)
             mixed += irrep.components * inputs * outputs
         # A mixing matrix is applied in four passes, and its gradient costs two more. A radial one costs three in all.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hvdtrain.kernels.layout import SCALAR, Irrep, LayerLayout, Path
 from hvdtrain.models.nequip import NequIP
-from hvdtrain.models.nequip.radial import BASIS_SCALE
+from hvdtrain.models.radial import BASIS_SCALE
 
 
 def build_peer(elements: list[str], cutoff: float, compiled: bool = False, **settings: Any) -> nn.Module:

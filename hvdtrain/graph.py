@@ -33,10 +33,17 @@ class Graph:
     # Finding these on a GPU would make the host wait for it.
     present_species: Tensor  # the distinct values of `species`, ascending; padding repeats the first
     present_index: Tensor  # (atoms,), where each atom's species is in `present_species`
+    heads: Tensor | None = None  # (frames,), indices into the model's heads; None is the first for all
 
     @classmethod
-    def join(cls, species: Sequence[np.ndarray], pairs: Sequence[Pairs], dtype: torch.dtype) -> "Graph":
-        """One graph from the species and pairs of several frames."""
+    def join(
+        cls,
+        species: Sequence[np.ndarray],
+        pairs: Sequence[Pairs],
+        dtype: torch.dtype,
+        heads: Sequence[int] | np.ndarray | None = None,
+    ) -> "Graph":
+        """One graph from the species, pairs and heads of several frames."""
         sizes = [len(frame) for frame in species]
         starts = np.cumsum([0, *sizes[:-1]])
         index = np.concatenate([p.atoms + start for p, start in zip(pairs, starts, strict=True)])
@@ -50,6 +57,7 @@ class Graph:
             frames=len(sizes),
             present_species=torch.from_numpy(present_species),
             present_index=torch.from_numpy(present_index),
+            heads=None if heads is None else torch.from_numpy(np.array(heads, dtype=np.int64)),
         )
 
     @cached_property
@@ -61,6 +69,10 @@ class Graph:
     def edge_vectors(self) -> Tensor:
         """(edges, 3), from the sender to the receiver."""
         return torch.cat([self.pair_vectors, -self.pair_vectors])
+
+    @cached_property
+    def atom_heads(self) -> Tensor:
+        return torch.zeros_like(self.batch) if self.heads is None else self.heads.index_select(0, self.batch)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
         """The same graph with `change` applied to each tensor, such as a move to another device."""

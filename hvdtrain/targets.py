@@ -6,6 +6,8 @@ The config's keys, the readers, the store, batches, the loss, metrics, predictio
 
 from dataclasses import dataclass
 
+DEFAULT_HEAD = "default"  # of frames that name none
+
 
 @dataclass(frozen=True)
 class Target:

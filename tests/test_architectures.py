@@ -1,14 +1,12 @@
 """Every kind of model passes the one suite, and the suite fails for a model that is wrong."""
 
-import importlib.util
-
 import pytest
 import torch
 
 import hvdtrain
 from hvdtrain.testing import ArchitectureTests
-from tests import harness, samples
 from tests.programs import own_models
+from tests.test_mace import MACE, MPA_0
 
 NEQUIP = {"cutoff": 3.5, "layers": 3, "l_max": 2, "features": 4, "parity": True, "radial_hidden": [6, 5]}
 FACTORY = {"name": "tests.programs.own_models:PairNetwork", "cutoff": 3.5}
@@ -34,15 +32,12 @@ class TestFactory(ArchitectureTests):
     model = FACTORY
 
 
-if importlib.util.find_spec("mace"):
-
-    class TestMace(ArchitectureTests):
-        model = samples.TINY_MODEL | {"name": "mace", "options": {"correlation": 2, "max_ell": 1}}
+class TestMace(ArchitectureTests):
+    model = MACE | {"kernels": "fused"}
 
 
-def test_mace_passes_the_suite_in_its_own_environment(mace_python):
-    job = harness.Job(None, mace_python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestMace")
-    assert "7 passed" in job.finish().stdout
+class TestMaceWithTheBlocksOfMpa0(ArchitectureTests):
+    model = MACE | {"kernels": "fused", "radial_knots": None, "zbl": True, "options": MPA_0}
 
 
 class Flawed(own_models.PairNetwork):

@@ -173,7 +173,10 @@ def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, kin
         sums = fused_messages(layer, case.neighbours, table, blocks)
     else:
         harmonics = torch.stack(spherical_harmonics(*(vectors.T / lengths), 2), 1)
-        sums = reference.convolve(layer, coefficients, index, harmonics, weights, blocks)
+        sums = reference.convolve(
+            layer, coefficients, index, harmonics, weights, dict(zip(layer.sources, features, strict=True))
+        )
+        sums = [block.flatten(0, 1) for block in sums.values()]
     actual = torch.cat([block.unflatten(0, (atoms, -1)).mT.flatten(1) for block in sums], dim=1)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-11)
 

@@ -32,6 +32,10 @@ SMALL = {
     "dtype": torch.float64,
 }
 AS_NEQUIP = {"radial_knots": None, "self_connections": None}
+SHARED = {"parity": False, "self_connection": "shared", "first_self_connection": True, "features": [4, 2, 2]}
+AS_SEVENNET = SHARED | {"radial_knots": None, "xplor_start": 2.5, "element_scales": True, "head_biases": True}
+AS_SEVENNET["paths"] = [[a, b, c] for a in range(3) for b in range(3) for c in range(abs(a - b), min(a + b, 2) + 1)]
+AS_NEQUIX = SHARED | {"norm": True, "gate_gain": 1.5, "embedding_width": 6, "envelope_order": 4}
 
 
 def build(kernels="torch", seed=0, **changes):
@@ -108,7 +112,7 @@ def test_a_nan_in_one_frame_stays_there_and_reaches_the_gradient(potential):
 def test_the_radial_weights_end_at_the_cutoff_with_their_slope_and_curvature():
     network = build().network
     lengths = torch.tensor([0.99, 1.0, 1.01, 50.0], dtype=torch.float64, requires_grad=True)
-    for table in network._radial(network._knots):
+    for table in network._tables(network.weights_for(graph_of([ethanol()])), None, fused=False):
         values = reference.read_table(network.layout, table, lengths).sum(1)
         for _ in range(3):
             assert values[0] != 0 and not values[1:].any()
@@ -132,7 +136,8 @@ def training_loss(potential):
 
 
 def training_gradients(potential):
-    return torch.autograd.grad(training_loss(potential), [p for p in potential.parameters() if p.requires_grad])
+    trained = [p for p in potential.parameters() if p.requires_grad]
+    return torch.autograd.grad(training_loss(potential), trained, materialize_grads=True)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +146,8 @@ def training_gradients(potential):
         ({}, 1e-11),
         (AS_NEQUIP, 1e-11),
         ({"features": [6, 3, 5], "radial_knots": 9}, 1e-11),
+        (AS_SEVENNET, 1e-11),
+        (AS_NEQUIX, 1e-11),
         ({"layers": 1, "features": 1, "radial_hidden": []}, 1e-11),
         ({"l_max": 3, "layers": 2, "features": 3, "radial_hidden": [], "radial_basis": 5} | AS_NEQUIP, 1e-11),
         ({"l_max": 1, "layers": 5, "features": [48, 16], "dtype": torch.float32}, 2e-4),

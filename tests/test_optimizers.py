@@ -64,7 +64,7 @@ def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
 
 def soap_by_hand(weights, gradients, lr, decay):
     """One tensor, with its momentum kept unrotated as in the paper."""
-    beta, axes = 0.95, range(weights.ndim)
+    beta, axes = soap.MOMENTUM, range(weights.ndim)
     covariances, bases = [np.zeros((n, n)) for n in weights.shape], [np.eye(n) for n in weights.shape]
     mean = square = 0.0
 

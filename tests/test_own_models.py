@@ -1,4 +1,4 @@
-"""Other people's models in our trainer: factories, batch normalisation and MACE."""
+"""Other people's models in our trainer: factories and batch normalisation."""
 
 import json
 import sys
@@ -80,21 +80,6 @@ def test_a_module_in_the_working_directory_is_only_imported_with_consent(sample_
     errors = hvdtrain.Calculator(model, trust_code=True).get_forces(atoms) - atoms.get_forces()
     rmse = [json.loads(capsys.readouterr().out)["forces_rmse"], harness.records(model.parent, "test")[0]["forces_rmse"]]
     assert rmse == pytest.approx([np.sqrt((errors**2).mean())] * 2)
-
-
-def test_mace_through_the_command_line_on_1_and_2_ranks(mace_python, sample_data, tmp_path):
-    model = {"name": "mace", "options": {"correlation": 2, "max_ell": 1}}
-    config = samples.config(sample_data, "unused", model=model, optimizer={"lr": 0.01}, training={"max_edges": 1})
-    (tmp_path / "c.yaml").write_text(json.dumps(config))  # one frame at a time, so the one without edges goes alone
-    commands = {n: [mace_python, "-m", "hvdtrain", "c.yaml", f"output={tmp_path}/{n}"] for n in (None, 2)}
-    for job in [harness.Job(ranks, *command, cwd=tmp_path) for ranks, command in commands.items()]:
-        job.finish()
-    harness.assert_same_run(tmp_path / "2", tmp_path / "None")
-    losses = [record["loss"] for record in harness.records(tmp_path / "2", "train")]
-    assert losses[-1] < losses[0]
-
-    # The saved model, reloaded, against mace-torch's own calculator around the same weights.
-    harness.Job(None, mace_python, "-m", "tests.programs.mace_check", tmp_path / "2", sample_data / "one.xyz").finish()
 
 
 def test_both_versions_of_e3nn_make_the_same_new_model_and_a_saved_one_needs_neither(

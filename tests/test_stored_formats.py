@@ -45,7 +45,7 @@ def test_the_run_keeps_the_defaults_that_it_began_with(expected, monkeypatch):
     config = {"output": "run", "data": {"train": "frames.xyz"}}
     for section, keys in stored["config"].items():
         for key, value in keys.items() if isinstance(keys, dict) else ():
-            if stored["defaults"].get(f"{section}.{key}", value) != value:
+            if (default_values() | stored["defaults"]).get(f"{section}.{key}", value) != value:
                 config.setdefault(section, {})[key] = value
     changed = {"schedule.floor": 0.5, "training.ema_decay": 0.1, "loss.kind": "mae"}
     assert not any(key.split(".")[1] in config.get(key.split(".")[0], {}) for key in changed)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reas
 
 def test_the_interpreted_kernels_equal_plain_torch_up_to_second_derivatives():
     job = harness.python_job(None, "tests.programs.triton_check", "interpret", env={"TRITON_INTERPRET": "1"})
-    assert job.finish().stdout.count("agrees") == 3
+    assert job.finish().stdout.count("agrees") == 5
 
 
 def test_every_kernel_of_the_default_model_compiles_for_sm_90(tmp_path):

@@ -130,7 +130,8 @@ class ModelConfig(Section):
     name: str = "nequip"
     """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
     options: dict[str, Any] = {}
-    """Keyword arguments of a factory. For `mace`: `correlation` (3) and `max_ell` (3)."""
+    """Keyword arguments of a factory, or the further options of [`nequip`](model.md#options) and
+    [`mace`](model.md#mace)."""
     cutoff: float = Field(default=5.0, gt=0, le=50)
     """Atoms closer than this, in Å, are neighbours."""
     layers: Count = Field(default=4, le=32)
@@ -213,8 +214,6 @@ class OptimizerConfig(Section):
     """The highest learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise."""
-    momentum: float = Field(default=0.95, gt=0, lt=1)
-    """For `soap`, the decay of its averages of gradients. Runs of a few thousand steps do better with 0.9."""
 
 
 class ScheduleConfig(Section):

@@ -79,4 +79,5 @@ def padded_graph(graph: Graph, size: Size, cutoff: float) -> Graph:
         frames=size.frames,
         present_species=extended(graph.present_species, size.species, first_species),
         present_index=extended(graph.present_index, size.atoms, 0),
+        heads=None if graph.heads is None else extended(graph.heads, size.frames, 0),
     )

@@ -32,9 +32,10 @@ _SPELLING = {
 
 
 def library_source(layout: Layout, program: Program, real_bytes: int) -> str:
+    widths = [width for layer in program.layers.values() for _, width in layer.variables.values()]
     lines = [
         f"#define REAL_BYTES {real_bytes}",
-        f"#define CHANNELS {math.gcd(*layout.layers[0].widths)}",
+        f"#define CHANNELS {math.gcd(*widths)}",
         f"#define L_MAX {layout.l_max}",
         f"#define KNOTS {layout.knots or 0}",
         *(files(__package__).joinpath(name).read_text() for name in ("support.h", "product.h", "connection.h")),
@@ -84,13 +85,11 @@ def _array(kernel: Kernel, place: Place, phase: Phase) -> str:
 
 
 def _row_by_row(kernel: RowKernel) -> Iterator[str]:
-    """The compiler vectorises the loop over channels or, with only one, over rows."""
+    """The compiler vectorises the loop over channels or, with only one, over rows. A block of rows goes through all
+    parts while it is in the cache."""
     # A vector loop's remainder rounds differently, so threads take whole blocks and leave the same rows to it.
-    block = 64 if any(part.channels == 1 for part in kernel.parts) else 1
-    yield f"KERNEL({kernel.name}) {{ FOR_SHARES((rows + {block - 1}) / {block}) {{"
-    yield f"const int64_t first = begin * {block}, last = SMALLER(end * {block}, rows);"
-    yield from (f"real *{name}_{phase} = arrays[{n}];" for n, (name, phase) in enumerate(kernel.arrays))
-    for part in kernel.parts:
+    block = 64 if any(part.channels == 1 for part in kernel.parts) else 4
+    for number, part in enumerate(kernel.parts):
 
         def element(name: str, phase: Phase, position: int, part: Part = part) -> str:
             place = part.places[name]
@@ -99,14 +98,23 @@ def _row_by_row(kernel: RowKernel) -> Iterator[str]:
         printer = _Printer(lambda value: element(*value.arguments) if value.operation == "load" else None)
         for name, results in part.results.items():
             for position, result in enumerate(results):
-                value = printer(result)
-                printer.lines.append(f"{element(name, kernel.phase, position)} = {value};")
+                if name in part.adds:
+                    printer.add(element(name, kernel.phase, position), result)
+                else:
+                    value = printer(result)
+                    printer.lines.append(f"{element(name, kernel.phase, position)} = {value};")
+        yield f"static __attribute__((noinline)) void {kernel.name}_{number}"
+        yield "(real **arrays, int64_t first, int64_t last) {"
+        yield from (f"real *{name}_{phase} = arrays[{n}];" for n, (name, phase) in enumerate(kernel.arrays))
         rows = "for (int64_t row = first; row < last; row++)"
         if part.channels == 1:
             yield from ("#pragma omp simd", rows, "{ const int c = 0;")
         else:
             yield from (rows, "#pragma omp simd", f"for (int c = 0; c < {part.channels}; c++) {{")
-        yield from (*printer.lines, "}")
+        yield from (*printer.lines, "}}")
+    yield f"KERNEL({kernel.name}) {{ FOR_SHARES((rows + {block - 1}) / {block})"
+    yield f"for (int64_t first = begin * {block}; first < end * {block}; first += {block}) {{"
+    yield from (f"{kernel.name}_{n}(arrays, first, SMALLER(first + {block}, rows));" for n in range(len(kernel.parts)))
     yield "}}"
 
 

@@ -1,15 +1,16 @@
 """What each kernel computes for one channel of one atom or pair. Only values are written; the rest is derived."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import StrEnum, auto
 from itertools import chain
 
 from hvdtrain.kernels.expressions import Expression, Value, in_order, pull_back, push_forward, substitute
 from hvdtrain.kernels.harmonics import Term, spherical_harmonics
-from hvdtrain.kernels.layout import Degrees, Irrep
-from hvdtrain.kernels.reference import SILU_GAIN, TANH_GAIN, spline_basis
+from hvdtrain.kernels.layout import NORM_EPSILON, TANH_GAIN, Coupling, Degrees, Irrep
+from hvdtrain.kernels.reference import spline_basis
 
 Arrays = dict[str, list[Value]]
+Formula = Callable[..., Arrays]
 
 
 class Phase(StrEnum):
@@ -28,8 +29,11 @@ def load(name: str, phase: Phase, position: int = 0) -> Expression:
     return Expression("load", name, phase, position)
 
 
-def derive(formula: Callable[..., Arrays], sizes: Mapping[str, int], phase: Phase) -> Arrays:
-    """That phase of the formula's outputs or, if it runs backward, of its inputs, whose `sizes` are given by name."""
+def derive(formula: Formula, sizes: Mapping[str, int], phase: Phase, weights: Collection[str] = ()) -> Arrays:
+    """That phase of the formula's outputs or, if it runs backward, of its inputs, whose `sizes` are given by name.
+
+    Inputs that are `weights` do not change as atoms move, and only their adjoint tangent is wanted.
+    """
 
     def loads(arrays: Mapping[str, int], phase: Phase) -> Arrays:
         return {name: [load(name, phase, position) for position in range(size)] for name, size in arrays.items()}
@@ -45,8 +49,9 @@ def derive(formula: Callable[..., Arrays], sizes: Mapping[str, int], phase: Phas
         gradients = pull_back(flat(results), adjoints)
         results = {name: [gradients.get(value, 0.0) for value in array] for name, array in inputs.items()}
     if phase in (Phase.VALUE, Phase.ADJOINT):
-        return results
-    rates = flat(loads(sizes, Phase.TANGENT)) + flat(loads(output_sizes, Phase.ADJOINT_TANGENT))
+        return {name: array for name, array in results.items() if name not in weights}
+    still: Arrays = {name: [0.0] * size for name, size in sizes.items() if name in weights}
+    rates = flat(loads(sizes, Phase.TANGENT) | still) + flat(loads(output_sizes, Phase.ADJOINT_TANGENT))
     tangents = dict(zip(flat(inputs) + adjoints, rates, strict=True))
     return {name: push_forward(array, tangents) for name, array in results.items()}
 
@@ -71,13 +76,71 @@ def silu(phase: Phase) -> Arrays:
     return derive(lambda before: {"after": [_silu(before[0])]}, {"before": 1}, phase)
 
 
-def gate(irrep: Irrep, phase: Phase) -> Arrays:
-    if irrep.degree:
-        sizes = {"before": irrep.components, "gate": 1}
-        return derive(lambda before, gate: {"after": [x * (SILU_GAIN * _silu(gate[0])) for x in before]}, sizes, phase)
-    if irrep.odd:
-        return derive(lambda before: {"after": [TANH_GAIN * Expression("tanh", before[0])]}, {"before": 1}, phase)
-    return derive(lambda before: {"after": [SILU_GAIN * _silu(before[0])]}, {"before": 1}, phase)
+def gate(irrep: Irrep, gain: float) -> Formula:
+    """With a `mean_square`, its inputs are first normalised and multiplied by their weights."""
+
+    def formula(
+        before: Sequence[Value],
+        gate: Sequence[Value] = (),
+        mean_square: Sequence[Value] = (),
+        weight: Sequence[Value] = (),
+        gate_weight: Sequence[Value] = (),
+    ) -> Arrays:
+        if mean_square:
+            inverse = Expression("inverse_root", mean_square[0] + NORM_EPSILON)
+            before = [x * (inverse * weight[0]) for x in before]
+            gate = [x * (inverse * gate_weight[0]) for x in gate]
+        if irrep.degree:
+            return {"after": [x * (gain * _silu(gate[0])) for x in before]}
+        return {"after": [TANH_GAIN * Expression("tanh", before[0]) if irrep.odd else gain * _silu(before[0])]}
+
+    return formula
+
+
+def squares(irreps: int) -> Formula:
+    """One channel's share of the mean square that an RMS norm divides by."""
+
+    def formula(before: Sequence[Value], gate: Sequence[Value] = ()) -> Arrays:
+        total = sum((x * x for x in before), 0.0) / len(before) ** 2 + sum((x * x for x in gate), 0.0)
+        return {"square": [total / irreps]}
+
+    return formula
+
+
+def diluted(before: Sequence[Value], density: Sequence[Value]) -> Arrays:
+    root = Expression("inverse_root", density[0] + 1)
+    return {"after": [x * (root * root) for x in before]}
+
+
+def contraction(
+    couplings: Sequence[Coupling], terms: Mapping[Degrees, Sequence[Term]], outputs: Sequence[int]
+) -> Formula:
+    """From `x0`, `x1` and so on to `y0`, `y1` and so on, for the degrees in `outputs`."""
+
+    def formula(weight: Sequence[Value], **features: Sequence[Value]) -> Arrays:
+        results: Arrays = {f"y{degree}": [0.0] * (2 * degree + 1) for degree in outputs}
+        for factor, coupling in zip(weight, couplings, strict=True):
+            values = features[f"x{coupling.first}"]
+            for number, step in enumerate(coupling.steps):
+                values = _coupled(values, features[f"x{step[1]}"], terms[step], step, not number and step[0] == step[1])
+            name = f"y{coupling.degree}"
+            results[name] = [total + factor * value for total, value in zip(results[name], values, strict=True)]
+        return results
+
+    return formula
+
+
+def _coupled(
+    left: Sequence[Value], right: Sequence[Value], terms: Sequence[Term], step: Degrees, same: bool
+) -> list[Value]:
+    merged: dict[tuple[int, int, int], float] = {}
+    for i, j, k, coefficient in terms:
+        place = (k, min(i, j), max(i, j)) if same else (k, i, j)
+        merged[place] = merged.get(place, 0.0) + coefficient
+    sums: list[Value] = [0.0] * (2 * step[2] + 1)
+    for (k, i, j), coefficient in merged.items():
+        sums[k] += coefficient * (left[i] * right[j])
+    return sums
 
 
 def path(degrees: Degrees, terms: Sequence[Term], knots: int | None, phase: Phase, by_pair: bool) -> Arrays:
@@ -130,7 +193,7 @@ def spline_factors(knots: int) -> tuple[Sequence[Value], Sequence[Value]]:
     return values, push_forward(values, {length: 1.0})
 
 
-def _messages(degrees: Degrees, terms: Sequence[Term], weigh_first: bool) -> Callable[..., Arrays]:
+def _messages(degrees: Degrees, terms: Sequence[Term], weigh_first: bool) -> Formula:
     """The weight can multiply the sender's features or the message, and either may be cheaper."""
 
     def formula(harmonic: list[Value], weight: list[Value], first: list[Value], second: list[Value]) -> Arrays:

@@ -38,7 +38,7 @@ def spherical_harmonics(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
 def clebsch_gordan(degrees: Degrees) -> np.ndarray:
     """The tensor (source, harmonic, target) that no rotation changes, with its first entry positive.
 
-    Its scale gives products of unit-variance components unit variance. Only new models need this, so a saved one
+    Its scale gives products of unit-variance components unit variance. A saved NequIP does not need this, and
     runs without the seconds that importing e3nn takes.
     """
     with torch.serialization.safe_globals([slice]):  # e3nn 0.4.4 loads its own constants on import
@@ -46,7 +46,7 @@ def clebsch_gordan(degrees: Degrees) -> np.ndarray:
 
     values = o3.wigner_3j(*degrees, dtype=torch.float64).numpy().ravel() * math.sqrt(2 * degrees[2] + 1)
     # The squares are simple fractions. Rounding to them, and fixing the sign, gives every e3nn the same bits.
-    sizes = np.array([math.sqrt(Fraction(value**2).limit_denominator(10_000)) for value in values])
+    sizes = np.array([math.sqrt(Fraction(value**2).limit_denominator(1_000_000)) for value in values])
     signs = np.sign(values * values[sizes > 0][0])
     return np.where(sizes > 0, signs * sizes, 0.0).reshape([2 * degree + 1 for degree in degrees])
 

@@ -1,6 +1,6 @@
 """The kinds of generated kernel: what each computes, and where its arrays lie in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
@@ -38,6 +38,7 @@ class Part(NamedTuple):
     channels: int
     results: Arrays
     places: Mapping[str, Place]
+    adds: frozenset[str] = frozenset()  # the results of a row kernel that are added to what is there
 
 
 class Stack(StrEnum):
@@ -91,6 +92,18 @@ class ConvolutionKernel(FormulaKernel):
     @cached_property
     def arrays(self) -> list[tuple[str, Phase]]:
         return list(dict.fromkeys([("geometry", Phase.VALUE), *super().arrays]))  # for the pairs' lengths
+
+
+@dataclass(frozen=True)
+class TorchKernel(Kernel):
+    """Too small to be worth generating. Its function takes the pairs' atoms, and then its arrays."""
+
+    function: Callable[..., object]
+    wanted: Sequence[tuple[str, Phase]]
+
+    @cached_property
+    def arrays(self) -> Sequence[tuple[str, Phase]]:
+        return self.wanted
 
 
 class Factor(StrEnum):

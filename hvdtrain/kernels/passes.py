@@ -15,7 +15,15 @@ from torch.autograd.function import once_differentiable
 from hvdtrain.kernels.formulas import Phase
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.layout import SCALAR, LayerLayout
-from hvdtrain.kernels.operations import ConnectionKernel, ConvolutionKernel, Kernel, MixKernel, RowKernel, Stack
+from hvdtrain.kernels.operations import (
+    ConnectionKernel,
+    ConvolutionKernel,
+    Kernel,
+    MixKernel,
+    RowKernel,
+    Stack,
+    TorchKernel,
+)
 from hvdtrain.kernels.reference import Neighbours, Weights
 
 
@@ -58,6 +66,7 @@ class _Layer:
             if name not in inputs
         }
         self.outputs = {n.replace("output", "input"): v for n, v in variables.items() if n.startswith("output")}
+        self.read = variables[program.read] if layout.is_read else None
         self.weights = {name: _Weight({Phase.VALUE: tensor.contiguous()}) for name, tensor in own.items()}
         self.weights["table"][Phase.ADJOINT_TANGENT] = None  # the convolution makes it
         self._named: dict[str, dict] = {"geometry": network.geometry, **inputs, **variables, **self.weights}
@@ -85,6 +94,8 @@ class _Layer:
                     self._kernels.connect(kernel, self._species, arrays)
                 case RowKernel():
                     self._kernels.run(kernel, self._atoms, arrays)
+                case TorchKernel():
+                    kernel.function(self._index[0], *arrays)
                 case ConvolutionKernel():
                     gradient = self._kernels.convolve(kernel, self._atoms, self._index, arrays)
                     self.weights["table"][Phase.ADJOINT_TANGENT] = gradient
@@ -104,23 +115,21 @@ class _Network:
         self._vector = Variable(vectors, self._pairs, 3, training=False)
         self._vector[Phase.VALUE] = vectors
         self.geometry = Variable(vectors, self._pairs, (layout.l_max + 1) ** 2, training=False)
-        self._embedded = Variable(vectors, self.atoms, layout.layers[0].widths[0], training)
+        self._embedded = Variable(vectors, self.atoms, layout.layers[0].source_widths[0], training)
         self._layers: list[_Layer] = []
+        self._same_readout = True
         features = {f"input_{SCALAR}": self._embedded}
         for layer, own in zip(layout.layers, weights, strict=True):
             self._layers.append(_Layer(self, layer, features, own))
             features = self._layers[-1].outputs
-        self._scalars = features[f"input_{SCALAR}"]
 
     def predict(self, embedded: Tensor, readout: Tensor) -> tuple[Tensor, Tensor]:
         self._embedded[Phase.VALUE].copy_(embedded)
         # A copy, since an output that this object held would make a cycle through autograd's graph.
-        scalars = self._forward(Phase.VALUE).clone()
-        self._scalars[Phase.ADJOINT].copy_(readout)
+        scalars, self._same_readout = torch.cat(self._forward(Phase.VALUE), dim=1), readout.dim() == 1
         adjoint = embedded.new_zeros(self.kernels.geometry_copies, *self.geometry[Phase.VALUE].shape)
         self.geometry[Phase.ADJOINT] = adjoint
-        for layer in reversed(self._layers):
-            layer.backward(Phase.ADJOINT, to_inputs=layer is not self._layers[0])
+        self._backward(Phase.ADJOINT, readout)
         self.geometry[Phase.ADJOINT] = adjoint[0] if len(adjoint) == 1 else adjoint.sum(0)
         self._run_geometry(Phase.ADJOINT)
         return scalars, self._vector.pop(Phase.ADJOINT)
@@ -129,20 +138,28 @@ class _Network:
         """From the loss's derivatives with respect to what `predict` gave, those for what it and `__init__` took."""
         self._vector[Phase.TANGENT] = of_pair_gradients.contiguous()
         self._embedded[Phase.TANGENT].zero_()
-        of_readout = self._forward(Phase.TANGENT).sum(0)
-        self._scalars[Phase.ADJOINT_TANGENT].copy_(of_scalars)
-        gradients: list[Tensor | None] = []
-        while self._layers:  # each is freed as soon as it is done
-            layer = self._layers.pop()
-            layer.backward(Phase.ADJOINT_TANGENT)
-            gradients[:0] = [weight[Phase.ADJOINT_TANGENT] for weight in layer.weights.values()]
+        first, *others = self._forward(Phase.TANGENT)
+        of_readout = torch.cat([first, *others], dim=1) if others else first
+        of_readout = of_readout.sum(0) if self._same_readout else of_readout
+        self._backward(Phase.ADJOINT_TANGENT, of_scalars)
+        gradients = [weight[Phase.ADJOINT_TANGENT] for layer in self._layers for weight in layer.weights.values()]
         return [self._embedded[Phase.ADJOINT_TANGENT], of_readout, *gradients]
 
-    def _forward(self, phase: Phase) -> Tensor:
+    def _forward(self, phase: Phase) -> list[Tensor]:
         self._run_geometry(phase)
+        read = []
         for layer in self._layers:
             layer.forward(phase)
-        return self._scalars[phase]
+            read += [] if layer.read is None else [layer.read[phase]]
+        return read
+
+    def _backward(self, phase: Phase, of_read: Tensor) -> None:
+        seeds = list(of_read.split([layer.read_width for layer in self.kernels.layout.layers], dim=-1))
+        for layer in reversed(self._layers):
+            seed = seeds.pop()
+            if layer.read is not None:
+                (Tensor.copy_ if layer is self._layers[-1] else Tensor.add_)(layer.read[phase], seed)
+            layer.backward(phase, to_inputs=bool(seeds) or phase is Phase.ADJOINT_TANGENT)
 
     def _run_geometry(self, phase: Phase) -> None:
         kernel = self.kernels.program.geometry[phase]
@@ -171,9 +188,10 @@ def propagate(
     weights: Sequence[Weights],
     readout: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """As `reference.propagate`, with the gradient of `(scalars @ readout).sum()` for the pairs' vectors.
+    """As `reference.propagate`, with the gradient of `(scalars * readout).sum()` for the pairs' vectors.
 
-    Both can be differentiated once, with respect to everything but the vectors.
+    `readout` is a vector, or has a row for each atom. Both results can be differentiated once, with respect to
+    everything but the vectors.
     """
     for tensor in (embedded, neighbours.vectors, *(own["table"] for own in weights)):
         if not kernels.suits(tensor):

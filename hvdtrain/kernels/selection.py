@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Mode = Literal["auto", "fused", "torch"]
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-10}  # of the largest value in a result
+_SPREADS = {"product": 0.1, "density": 0.05}  # of the trial's weights
 _BECAUSE = ", because: "  # only one rank logs, so the reason for a fallback travels in its description
 
 
@@ -113,8 +114,9 @@ class _Trial:
         lengths = torch.tensor([[0.31], [0.52], [0.77], [0.99], [0.43], [0.6], [1.2]], device=device)
         vectors = torch.nn.functional.normalize(random(7, 3).detach()) * lengths
         self._neighbours = Neighbours(vectors, pairs, torch.tensor([1, 0, 1, 1, 0], device=device))
-        width = layout.layers[0].widths[0]
-        self._embedded, self._readout, self._seeds = random(5, width), random(width), [random(5, width), random(7, 3)]
+        read = sum(layer.read_width for layer in layout.layers)
+        self._embedded, self._readout = random(5, layout.layers[0].source_widths[0]), random(read)
+        self._seeds = [random(5, read), random(7, 3)]
         # Small weights keep a deep network from growing, which would make it as sensitive to rounding as to faults.
         rows = layout.knots + 4 if layout.knots else 14
         live = (torch.arange(rows, device=device) < (layout.knots or rows))[:, None]
@@ -123,17 +125,19 @@ class _Trial:
         ]
         self._weights = [
             {
-                name: random(*shape, scale=0.5 / shape[1] ** 0.5 if len(shape) == 3 else 1.0)
-                for name, shape in layer.weight_shapes(species=2).items()
+                name: random(*shape, scale=0.5 / shape[1] ** 0.5 if len(shape) == 3 else _SPREADS.get(name, 1.0))
+                for name, shape in layer.weight_shapes(species=2, atoms=5, pairs=7).items()
             }
             for layer in layout.layers
         ]
 
     def plain(self, training: bool) -> list[Tensor]:
         layout, vectors = self._kernels.layout, self._neighbours.vectors.clone().requires_grad_()
-        radial = [reference.read_table(layout, table, vectors.norm(dim=1)) for table in self._tables]
-        neighbours = self._neighbours._replace(vectors=vectors)
-        scalars = reference.propagate(layout, self._coefficients, self._embedded, neighbours, radial, self._weights)
+        neighbours, lengths, weights = self._neighbours._replace(vectors=vectors), vectors.norm(dim=1), []
+        for own, table in zip(self._weights, self._tables, strict=True):
+            density = {"density": reference.read_by_pair(own["density"], lengths)} if "density" in own else {}
+            weights.append(own | density | {"table": reference.read_table(layout, table, lengths)})
+        scalars = reference.propagate(layout, self._coefficients, self._embedded, neighbours, weights)
         (gradients,) = torch.autograd.grad((scalars @ self._readout).sum(), vectors, create_graph=training)
         return self._results([scalars, gradients], training)
 
@@ -146,7 +150,8 @@ class _Trial:
         if not training:
             return outputs
         leaves = [self._embedded, self._readout, *self._tables, *(w for own in self._weights for w in own.values())]
-        gradients = list(torch.autograd.grad(outputs, leaves, [seed.detach() for seed in self._seeds]))
+        seeds = [seed.detach() for seed in self._seeds]
+        gradients = list(torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True))
         if knots := self._kernels.layout.knots:  # the last rows are fixed at zero
             gradients[2 : 2 + len(self._tables)] = [table[:knots] for table in gradients[2 : 2 + len(self._tables)]]
         return outputs + gradients

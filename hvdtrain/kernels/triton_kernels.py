@@ -58,7 +58,7 @@ class TritonKernels(GeneratedKernels):
         if any(array is None for array in arrays):
             gradient = geometry.new_empty(2 * pairs, layer.radial_width)
         given = [*index[:3], *(gradient if array is None else array for array in arrays)]
-        warps = min(16, max(4, lanes(max(layer.widths)) // 32))
+        warps = min(16, max(4, lanes(max(layer.source_widths)) // 32))
         self._launch(kernel.name, (atoms, len(layer.sources)), pairs, given, warps)
         if gradient is None or not self.layout.knots:
             return gradient

@@ -26,6 +26,7 @@ ROW_BLOCK = 256
 PAIR_BLOCK = 16
 _THREADS = 128  # of a convolution's program, each with one channel of one edge
 _GROUP_SIZE = 32
+_LONGEST_INLINED = 150  # statements
 
 _SPELLING = {
     "add": "{} + {}",
@@ -133,9 +134,14 @@ def _row_by_row(kernel: RowKernel) -> Iterator[str]:
         read = printer.reader(lambda *place: printer.name(f"tl.load({address(*place)}, live, 1)"))  # noqa: B023
         for name, results in part.results.items():
             for position, result in enumerate(results):
-                value = read(result)
-                printer.lines.append(f"tl.store({address(name, kernel.phase, position)}, {value}, live)")
-        yield from _function(f"_{kernel.name}_{number}", ["rows"], _pointers(kernel), printer.lines)
+                if name in part.adds and result == 0:
+                    continue
+                value, place = read(result), address(name, kernel.phase, position)
+                earlier = f"tl.load({place}, live, 0) + " * (name in part.adds)
+                printer.lines.append(f"tl.store({place}, {earlier}{value}, live)")
+        apart = len(printer.lines) > _LONGEST_INLINED
+        yield from _function(f"_{kernel.name}_{number}", ["rows"], _pointers(kernel), printer.lines, apart)
+        calls += ["tl.debug_barrier()"] * bool(part.adds)  # parts that add to one array have the same channels
         calls.append(f"_{kernel.name}_{number}(rows, {', '.join(_pointers(kernel))})")
     yield from _function(kernel.name, ["rows"], _pointers(kernel), calls)
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from hvdtrain.distributed.precision import default_dtype, full_float32
 from hvdtrain.graph import Graph
+from hvdtrain.models.architecture import HasAxes
+from hvdtrain.models.zbl import Zbl
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 
@@ -32,8 +34,8 @@ class Potential(nn.Module):
     near -1e6 eV apart to better than 0.06 eV, and a stress is what remains of many terms that cancel.
     """
 
-    reference_energies: Tensor
-    scale: Tensor
+    reference_energies: Tensor  # (heads, elements)
+    scale: Tensor  # (heads,)
     _to_voigt: Tensor
 
     def __init__(
@@ -41,19 +43,29 @@ class Potential(nn.Module):
         network: nn.Module,
         elements: Sequence[str],
         cutoff: float,
-        repulsion: nn.Module | None = None,
+        repulsion: Zbl | None = None,
         outputs: Sequence[str] = (),
+        heads: int = 1,
     ) -> None:
         super().__init__()
         self.network, self.repulsion = network, repulsion
         self.elements = list(elements)
         self.cutoff = cutoff
         self._outputs = [target for target in TARGETS if target.name in outputs]
-        self.register_buffer("reference_energies", torch.zeros(len(elements), dtype=torch.float64))
-        self.register_buffer("scale", torch.ones((), dtype=torch.float64))
+        self.register_buffer("reference_energies", torch.zeros(heads, len(elements), dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(heads, dtype=torch.float64))
         entries = torch.eye(9, dtype=torch.float64)  # of a 3 by 3 matrix, for xx yy zz yz xz xy and their transposes
         to_voigt = (entries[:, [0, 4, 8, 5, 2, 1]] + entries[:, [0, 4, 8, 7, 6, 3]]) / 2
         self.register_buffer("_to_voigt", to_voigt, persistent=False)
+
+    def axes(self, kind: str) -> dict[str, int] | None:
+        """As in `HasAxes`, or None if the network cannot tell."""
+        if not isinstance(self.network, HasAxes) or not (inner := self.network.axes(kind)):
+            return None
+        own = {"reference_energies": 0, "scale": 0} if kind == "heads" else {"reference_energies": 1}
+        if self.repulsion is not None and kind == "elements":
+            own |= {f"repulsion.{name}": 0 for name in self.repulsion.state_dict()}
+        return own | {f"network.{name}": axis for name, axis in inner.items()}
 
     def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
@@ -65,15 +77,23 @@ class Potential(nn.Module):
 
     def _predict(self, graph: Graph, volumes: Tensor | None) -> Prediction:
         vectors, (outputs, gradients) = graph.pair_vectors.detach(), self._differentiate(self.network, graph)
-        learned, gradients = outputs["energy"] * self.scale, gradients * self.scale
+        learned, (first, second) = outputs["energy"], graph.pair_index
+        if len(self.scale) == 1:
+            scale = pair_scale = self.scale[0]
+            references = self.reference_energies[0].index_select(0, graph.species)
+        else:
+            scale = self.scale.to(vectors.dtype).index_select(0, graph.atom_heads)
+            pair_scale, references = scale[first, None], self.reference_energies[graph.atom_heads, graph.species]
+        learned, gradients = learned * scale, gradients * pair_scale
         if self.repulsion is not None:
             with torch.no_grad():  # it has no weights
                 repulsion, its_gradients = self._differentiate(self.repulsion, graph)
+            if self.repulsion.form.scaled:
+                repulsion, its_gradients = {"energy": repulsion["energy"] * scale}, its_gradients * pair_scale
             learned, gradients = learned + repulsion["energy"], gradients + its_gradients
 
-        atom_energies = self.reference_energies.index_select(0, graph.species) + learned
+        atom_energies = references + learned
         energy = atom_energies.new_zeros(graph.frames).index_add_(0, graph.batch, atom_energies)
-        first, second = graph.pair_index
         forces = _sums(gradients, first, len(learned)).index_add_(0, second, gradients, alpha=-1)
         prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:

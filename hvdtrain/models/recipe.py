@@ -17,9 +17,9 @@ from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.zbl import Zbl
+from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.targets import TARGETS
+from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,9 @@ class Recipe:
     settings: dict[str, Any]
     zbl: bool = False
     outputs: list[str] = field(default_factory=list)  # the targets that the network gives beside the energy
+    heads: list[str] = field(default_factory=lambda: [DEFAULT_HEAD])
+    zbl_form: dict[str, Any] = field(default_factory=dict)  # where another package's repulsion differs from ours
+    stored_shapes: dict[str, list[int]] = field(default_factory=dict)  # of a MACE that began as mace-torch's module
 
     @classmethod
     def from_config(cls, config: Config, elements: list[str], neighbours: float) -> "Recipe":
@@ -82,11 +85,16 @@ class Recipe:
 
     def build(self, seed: int = 0, blank: bool = False) -> Potential:
         """A potential on the CPU, whose first weights depend on `seed` alone. A `blank` one needs stored weights."""
+        if len(self.heads) > 1 and not self.architecture.has_heads:
+            raise InputError(
+                f"The frames belong to the heads {', '.join(self.heads)}, but {self.name} has only one readout. Give "
+                "all frames one head in data.per_file, or use nequip or mace."
+            )
         with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
             torch.default_generator.manual_seed(seed)
             network = self.architecture.build(self, blank)
-            repulsion = Zbl(self.elements, self.cutoff) if self.zbl else None
-            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs)
+            repulsion = Zbl(self.elements, self.cutoff, ZblForm(**self.zbl_form)) if self.zbl else None
+            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs, len(self.heads))
 
     def load_weights(self, potential: Potential, weights: Mapping[str, Tensor]) -> None:
         try:

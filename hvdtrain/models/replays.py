@@ -11,8 +11,8 @@ from torch import Tensor
 
 from hvdtrain.data.padding import Size, Sizes
 from hvdtrain.graph import Graph
+from hvdtrain.models.architecture import HasKernels
 from hvdtrain.models.cuda_graphs import Recorder, Results
-from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 
 log = logging.getLogger(__name__)
@@ -61,9 +61,9 @@ class Replays:
     def size_for(self, graph: Graph) -> Size | None:
         """What to pad it to, or None if it will not be replayed. Any thread may ask."""
         network = self._potential.network
-        # Another network may do anything on the host, and may not ignore pairs beyond the cutoff.
-        fused = type(network) is NequIP and network.is_fused
-        if self._given_up or not fused or not Recorder.works_on(self._potential.scale.device):
+        if self._given_up or not Recorder.works_on(self._potential.scale.device):
+            return None
+        if not (isinstance(network, HasKernels) and network.is_fused):
             return None
         return self._sizes.choose(Size.of(graph))
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from hvdtrain.models.mace.stored import stored_shapes, stored_weights
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime import tensor_files
@@ -29,7 +30,21 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe_from_1(state["recipe"])}
 
 
-MODEL = Format("hvdtrain-model", (_from_1,))
+def model_from_2(recipe: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Version 3 has a row for each head, and runs MACE without mace-torch."""
+    recipe = recipe | {"heads": ["default"], "zbl_form": {}, "stored_shapes": {}}
+    if recipe["name"] == "mace":
+        recipe["settings"] = recipe["settings"] | {"radial_knots": None}
+        weights = stored_weights(recipe, weights)
+        recipe["stored_shapes"] = stored_shapes(weights)
+    return {"recipe": recipe, "weights": weights | {n: weights[n][None] for n in ("reference_energies", "scale")}}
+
+
+def _from_2(state: dict[str, Any]) -> dict[str, Any]:
+    return state | model_from_2(state["recipe"], state["weights"]) | {"origin": {}}
+
+
+MODEL = Format("hvdtrain-model", (_from_1, _from_2))
 
 
 @dataclass(frozen=True)
@@ -37,9 +52,10 @@ class SavedModel:
     recipe: Recipe
     weights: Mapping[str, Tensor]
     reading: dict[str, Any]  # the keys and units with which the training files were read
+    origin: dict[str, Any] = field(default_factory=dict)  # where it came from, for `hvdtrain info`
 
     def write(self, path: Path) -> None:
-        state = {"recipe": asdict(self.recipe), "weights": self.weights, "reading": self.reading}
+        state = {"recipe": asdict(self.recipe), "weights": self.weights, "reading": self.reading, "origin": self.origin}
         write_atomically(path, tensor_files.encode(state, MODEL))
 
     @classmethod
@@ -66,7 +82,7 @@ class SavedModel:
                 f"{path} is built by {recipe.name} with the options {recipe.settings}, and importing that runs code. "
                 "If you trust it, pass --trust-code, or trust_code=True to Calculator."
             )
-        return cls(recipe, state["weights"], state["reading"])
+        return cls(recipe, state["weights"], state["reading"], state["origin"])
 
     def build(self) -> Potential:
         potential = self.recipe.build(blank=True)

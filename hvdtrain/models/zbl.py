@@ -1,38 +1,56 @@
 """The screened nuclear repulsion of Ziegler, Biersack and Littmark, which keeps atoms apart."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from ase.data import atomic_numbers, covalent_radii
 from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
-from hvdtrain.kernels.reference import envelope
+from hvdtrain.models.radial import polynomial_envelope
 
-_COULOMB = 14.399645  # eV Å
-_SCREENING_LENGTH = 0.46850  # Å
-_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
+
+class ZblForm(NamedTuple):
+    """Each package has its own constants. The defaults are ours, and are part of the model format."""
+
+    coulomb: float = 14.399645  # eV Å
+    screening_length: float = 0.46850  # Å
+    exponent: float = 0.23
+    screening: Sequence[Sequence[float]] = (
+        (0.18175, 3.19980),
+        (0.50986, 0.94229),
+        (0.28022, 0.40290),
+        (0.02817, 0.20162),
+    )
+    envelope_order: int = 6
+    # Where it has faded to zero: at the sum of the covalent radii, at the cutoff, or at the nearer of the two.
+    reach: Literal["radii", "cutoff", "nearer"] = "nearer"
+    scaled: bool = False  # whether it is multiplied by the head's scale, as the network is
 
 
 class Zbl(nn.Module):
-    """It fades to zero at the sum of the covalent radii, so bonds are left to the network."""
+    """By default it fades to zero at the sum of the covalent radii, so bonds are left to the network."""
 
     charges: Tensor
     radii: Tensor
 
-    def __init__(self, elements: Sequence[str], cutoff: float) -> None:
+    def __init__(self, elements: Sequence[str], cutoff: float, form: ZblForm = ZblForm()) -> None:  # noqa: B008
         super().__init__()
         numbers = [atomic_numbers[symbol] for symbol in elements]
-        self.cutoff = cutoff
+        self.cutoff, self.form = cutoff, form
         self.register_buffer("charges", torch.tensor(numbers, dtype=torch.float64))
         self.register_buffer("radii", torch.tensor(covalent_radii[numbers], dtype=torch.float64))
 
     def forward(self, graph: Graph) -> Tensor:
         """Energies in eV. Each atom of a pair gets half."""
-        species, distance = graph.species[graph.pair_index], graph.pair_vectors.norm(dim=1)
+        form, species, distance = self.form, graph.species[graph.pair_index], graph.pair_vectors.norm(dim=1)
         charges, radii = (table.to(distance.dtype)[species] for table in (self.charges, self.radii))
-        reduced = distance * charges.pow(0.23).sum(0) / _SCREENING_LENGTH
-        screening = sum(weight * torch.exp(-rate * reduced) for weight, rate in _SCREENING)
-        reach = distance / radii.sum(0).clamp(max=self.cutoff)
-        half = _COULOMB / 2 * charges.prod(0) / distance * screening * envelope(reach) * (reach < 1)
+        reduced = distance * charges.pow(form.exponent).sum(0) / form.screening_length
+        screening = sum(weight * torch.exp(-rate * reduced) for weight, rate in form.screening)
+        ends = radii.sum(0).clamp(
+            0 if form.reach != "cutoff" else self.cutoff, None if form.reach == "radii" else self.cutoff
+        )
+        fade = polynomial_envelope(distance / ends, form.envelope_order) * (distance < self.cutoff)
+        half = form.coulomb / 2 * charges.prod(0) / distance * screening * fade
         return half.new_zeros(len(graph.species)).index_add(0, graph.pair_index.flatten(), half.repeat(2))

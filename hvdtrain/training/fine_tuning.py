@@ -15,6 +15,7 @@ from hvdtrain.data import plan
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import FITTED, Dataset
 from hvdtrain.evaluation.predicting import edges_per_batch, predict
+from hvdtrain.models.extending import extended
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
@@ -26,7 +27,6 @@ from hvdtrain.training.state import TrainingState
 log = logging.getLogger(__name__)
 
 _FRAMES_FOR_REFIT = 1000
-_NEW_ELEMENT_SPREAD = 0.1  # of a fresh embedding, around the mean of the known ones
 _ANOTHER_ZERO_OF_ENERGY = 1.0  # eV
 
 
@@ -50,9 +50,8 @@ def inherit_architecture(config: Config, recipe: Recipe) -> Config:
 
 def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
     recipe = _adapted_recipe(base, config, dataset.statistics.elements)
-    model = recipe.build(config.seed, blank=True)
-    _load_base(model, base)
-    before, build = model.reference_energies.clone(), recipe.batch_builder(ranks.device)
+    model = extended(base, recipe, range(len(recipe.heads)), config.seed, str(config.model.init_from))
+    before, build = model.reference_energies[0].clone(), recipe.batch_builder(ranks.device)
     _refit_reference_energies(
         model.to(ranks.device), base.recipe.elements, dataset, build, ranks, config.training.max_edges
     )
@@ -63,28 +62,8 @@ def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ran
 def _adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Recipe:
     recipe = replace(base.recipe, dtype=config.dtype)
     new = [symbol for symbol in elements if symbol not in recipe.elements]
-    if new and recipe.architecture.embedding is None:
-        raise InputError(
-            f"{config.model.init_from} does not have {', '.join(new)}, and {recipe.name} cannot take new elements. "
-            "Remove those frames, or train from scratch."
-        )
     log.info("Fine-tuning %s. New elements: %s.", config.model.init_from, " ".join(new) or "none")
     return replace(recipe, elements=sorted([*recipe.elements, *new], key=atomic_numbers.__getitem__)) if new else recipe
-
-
-def _load_base(model: Potential, base: SavedModel) -> None:
-    weights = dict(base.weights)
-    if model.elements != base.recipe.elements:
-        table = f"network.{base.recipe.architecture.embedding}"
-        fresh, old = model.state_dict(), weights[table]
-        embedding = old.mean(0) + _NEW_ELEMENT_SPREAD * fresh[table]
-        for row, symbol in enumerate(model.elements):
-            if symbol in base.recipe.elements:
-                place = base.recipe.elements.index(symbol)
-                embedding[row], fresh["reference_energies"][row] = old[place], weights["reference_energies"][place]
-        weights |= {name: fresh[name] for name in fresh if name.startswith(("reference_energies", "repulsion."))}
-        weights[table] = embedding
-    base.recipe.load_weights(model, weights)
 
 
 def _refit_reference_energies(
@@ -97,7 +76,7 @@ def _refit_reference_energies(
         statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
     ):
         if source != FITTED:
-            model.reference_energies[model.elements.index(symbol)] = energy
+            model.reference_energies[0, model.elements.index(symbol)] = energy
         free += [symbol] if source == FITTED else []
     if not free or not len(frames):
         return
@@ -115,7 +94,9 @@ def _refit_reference_energies(
     counts = np.vstack([counts[:, [atomic_numbers[symbol] for symbol in free]] for _, counts in frames.compositions()])
     unexplained = (frames.column("energy") - predicted) / atoms
     shifts = _smallest_shifts(counts / atoms[:, None], unexplained, np.isin(free, known))
-    model.reference_energies[[model.elements.index(symbol) for symbol in free]] += torch.from_numpy(shifts).to(device)
+    model.reference_energies[0, [model.elements.index(symbol) for symbol in free]] += torch.from_numpy(shifts).to(
+        device
+    )
 
 
 def _smallest_shifts(fractions: np.ndarray, unexplained: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -134,7 +115,7 @@ def _smallest_shifts(fractions: np.ndarray, unexplained: np.ndarray, known: np.n
 
 
 def _log_reference_energies(model: Potential, before: Tensor, known: Sequence[str], present: Sequence[str]) -> None:
-    after = dict(zip(model.elements, model.reference_energies.tolist(), strict=True))
+    after = dict(zip(model.elements, model.reference_energies[0].tolist(), strict=True))
     moved = max((abs(after[s] - old) for s, old in zip(model.elements, before.tolist(), strict=True) if s in known))
     values = ", ".join(f"{symbol} {after[symbol]:.4f}" for symbol in present)
     log.info("Reference energies in eV, within %.3f eV of the first model's: %s.", moved, values)
@@ -147,20 +128,19 @@ def _log_reference_energies(model: Potential, before: Tensor, known: Sequence[st
 
 
 def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:
-    """No gradient reaches the embedding of an element that the data lack, so weight decay would erase it."""
-    name, rows = (
-        state.recipe.architecture.embedding,
-        [n for n, s in enumerate(state.recipe.elements) if s not in present],
-    )
-    if name is not None and rows:
-        table = state.model.network.get_parameter(name).data
-        index = torch.tensor(rows, device=table.device)
-        values = table[index]
+    """No gradient reaches the weights of an element that the data lack, but weight decay and SOAP would move them."""
+    rows = [n for n, symbol in enumerate(state.recipe.elements) if symbol not in present]
+    if not rows:
+        return
+    index, axes = torch.tensor(rows, device=state.model.scale.device), state.model.axes("elements") or {}
+    tables = [(table.data, axes[name]) for name, table in state.model.named_parameters() if name in axes]
+    kept = [table.index_select(axis, index) for table, axis in tables]
 
-        def restore(*_: object) -> None:
-            table.index_copy_(0, index, values)
+    def restore(*_: object) -> None:
+        for (table, axis), values in zip(tables, kept, strict=True):
+            table.index_copy_(axis, index, values)
 
-        state.optimizer.register_step_post_hook(restore)
+    state.optimizer.register_step_post_hook(restore)
 
 
 def freeze(model: Potential, patterns: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.models.saving import recipe_from_1
+from hvdtrain.models.saving import model_from_2, recipe_from_1
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
@@ -50,4 +50,11 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | added | {"data": data, "metrics": metrics, "recipe": recipe_from_1(state["recipe"])}
 
 
-CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1,))
+def _from_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 has heads."""
+    recipe, best = state["recipe"], state["best_weights"]
+    added = {"best_weights": best and model_from_2(recipe, best)["weights"]}
+    return state | model_from_2(recipe, state["weights"]) | added
+
+
+CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2))

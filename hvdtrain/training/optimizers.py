@@ -16,7 +16,7 @@ from hvdtrain.training.weights import FlatWeights
 
 def build_optimizer(config: OptimizerConfig, weights: FlatWeights, ranks: Ranks) -> torch.optim.Optimizer:
     if config.name == "soap":
-        return Soap([weights.flat], config.lr, config.weight_decay, weights, ranks, config.momentum)
+        return Soap([weights.flat], config.lr, config.weight_decay, weights, ranks)
     if config.name == "muon":
         return Muon([weights.flat], config.lr, config.weight_decay, weights)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.name]

@@ -12,6 +12,7 @@ from torch import Tensor
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.weights import FlatWeights
 
+MOMENTUM = 0.95  # of both moments and of the covariances
 STEPS_PER_REFRESH = 10
 # A covariance is singular at first, so rounding would choose its basis, and the result would depend on the number of
 # ranks. This much of the mean eigenvalue, rising evenly to twice that along the diagonal, chooses instead.
@@ -39,10 +40,8 @@ class Soap(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         weights: FlatWeights | None = None,
         ranks: Ranks | None = None,
-        momentum: float = 0.95,
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        self._momentum = momentum  # of both moments and of the covariances
         if weights is None or ranks is None:  # Horovod builds a copy from the parameters alone, which never steps
             return
         self._flat, self._ranks, by_axes = weights.flat, ranks, defaultdict(list)
@@ -61,7 +60,7 @@ class Soap(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        flat, group, momentum = self._flat, self.param_groups[0], self._momentum
+        flat, group = self._flat, self.param_groups[0]
         assert flat.grad is not None
         state = self.state[flat] = self.state[flat] or self._first_state()
         state["step"] += 1
@@ -69,12 +68,12 @@ class Soap(torch.optim.Optimizer):
         blocks = self._split(gradient)
         for (number, axis), covariance in zip(self._axes, state["covariances"], strict=True):
             rows = blocks[number].movedim(axis, -1).reshape(len(covariance), -1, covariance.shape[1])
-            covariance.baddbmm_(rows.mT, rows, beta=momentum, alpha=1 - momentum)
+            covariance.baddbmm_(rows.mT, rows, beta=MOMENTUM, alpha=1 - MOMENTUM)
 
         rotated, (mean, square) = self._rotate(gradient, state["bases"]), state["moments"]
-        mean.lerp_(rotated, 1 - momentum)
-        square.mul_(momentum).addcmul_(rotated, rotated, value=1 - momentum)
-        correction = 1 - momentum**step
+        mean.lerp_(rotated, 1 - MOMENTUM)
+        square.mul_(MOMENTUM).addcmul_(rotated, rotated, value=1 - MOMENTUM)
+        correction = 1 - MOMENTUM**step
         ratio = mean / square.sqrt().add_(1e-8 * math.sqrt(correction))
         update = self._rotate(ratio, [basis.mT for basis in state["bases"]]).index_select(0, self._inverse_order)
         flat.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] / math.sqrt(correction))

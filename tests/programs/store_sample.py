@@ -1,4 +1,4 @@
-"""Adds a sample of today's formats: python -m tests.programs.store_sample tests/formats/vN"""
+"""Adds a sample of today's formats: python -m tests.programs.store_sample tests/formats/vN [KEY=VALUE...]"""
 
 import json
 import os
@@ -24,9 +24,9 @@ config = {
     "optimizer": {"name": "soap"},
     "training": {"batch_size": 2, "epochs": 3},
 }
-hvdtrain.train(config | {"output": "unbroken"})
+hvdtrain.train(config | {"output": "unbroken"}, sys.argv[2:])
 for _ in range(4):
-    hvdtrain.train(config | {"output": "run"}, ["training.max_time=0.001s"])
+    hvdtrain.train(config | {"output": "run"}, [*sys.argv[2:], "training.max_time=0.001s"])
 
 atoms = ase.io.read("frames.xyz", 0)
 atoms.calc = hvdtrain.Calculator("run", "cpu", "torch")

@@ -1,4 +1,4 @@
-"""The Triton kernels without a GPU: triton_check.py interpret | compile ARCHITECTURE...
+"""The Triton kernels without a GPU: triton_check.py interpret | compile ARCHITECTURE... | contraction ARCHITECTURE...
 
 It is a program because Triton decides on import whether it interprets.
 """
@@ -15,6 +15,7 @@ from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
 from hvdtrain.kernels.selection import check_against_reference
 from hvdtrain.kernels.triton_kernels import TritonKernels
+from hvdtrain.models.mace import Mace
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from tests import samples
@@ -47,6 +48,23 @@ def interpret():
         check_against_reference(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
         print("agrees", shape)
 
+    # The steps that only other packages' networks have.
+    shape = {
+        "layers": 2,
+        "l_max": 1,
+        "features": 2,
+        "radial_hidden": [2],
+        "average_neighbours": 3,
+        "dtype": torch.float32,
+    }
+    for network in (
+        NequIP(["H"], 3.5, **shape, parity=False, norm=True, head_biases=True, self_connection="shared"),
+        Mace(["H"], 3.5, **shape, radial_basis=2, radial_knots=8, max_ell=2, density=True, readout_hidden=2),
+    ):
+        coefficients = network.coefficients.by_degrees()
+        check_against_reference(TritonKernels(network.layout, coefficients, torch.float32), coefficients)
+        print("agrees", type(network).__name__)
+
     # A tile has four edges or two, so an atom of this crystal needs several, and a table has several blocks.
     network, kernels = network_and_kernels(
         torch.float64, layers=2, l_max=1, features=[20, 33], parity=False, radial_knots=9
@@ -59,10 +77,11 @@ def interpret():
     print("agrees in training")
 
 
-def compile_for(architectures, **shape):
-    module = network_and_kernels(torch.float32, **shape)[1].module
+def compile_for(architectures, network, prefix=""):
+    module = TritonKernels(network.layout, network.coefficients.by_degrees(), torch.float32).module
     for name, kernel in vars(module).items():
-        for architecture in architectures if isinstance(kernel, triton.JITFunction) and name[0] != "_" else ():
+        is_wanted = isinstance(kernel, triton.JITFunction) and name[0] != "_" and name.startswith(prefix)
+        for architecture in architectures if is_wanted else ():
             kinds = dict.fromkeys(("rows", "pairs", "atoms"), "i32")
             kinds |= dict.fromkeys(("index", "starts", "visits", "species"), "*i64")
             source = triton.compiler.ASTSource(kernel, {n: kinds.get(n, "*fp32") for n in kernel.arg_names})
@@ -74,5 +93,12 @@ def compile_for(architectures, **shape):
 if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         interpret()
+    elif sys.argv[1] == "compile":
+        compile_for(list(map(int, sys.argv[2:])), network_and_kernels(torch.float32, **DEFAULT_SHAPE)[0])
     else:
-        compile_for(list(map(int, sys.argv[2:])), **DEFAULT_SHAPE)
+        shape = {"layers": 2, "l_max": 1, "features": 128, "radial_hidden": [], "radial_basis": 8, "radial_knots": 64}
+        compile_for(
+            list(map(int, sys.argv[2:])),
+            Mace(["H"], 5.0, **shape, average_neighbours=1, dtype=torch.float32),
+            "contract",
+        )

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.models.architecture import Architecture
+from hvdtrain.models.architecture import Architecture, checked_options
 from hvdtrain.models.nequip.network import NequIP
+from hvdtrain.models.nequip.options import Options
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 
@@ -25,16 +26,20 @@ class NequIPArchitecture(Architecture):
         "radial_knots",
         "self_connections",
     )
-    embedding = "embedding"
-    builds_on_meta = True
+    builds_on_meta = has_heads = True
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        if given:
-            raise InputError("model.options must be empty for nequip, whose settings are keys of model itself.")
-        return {}
+        return checked_options(Options, "nequip", given).model_dump(exclude_unset=True)
 
     def build(self, recipe: "Recipe", blank: bool) -> NequIP:
         for name in (target.name for target in TARGETS if target.name in recipe.outputs and target.shape):
             raise InputError(f"nequip reads out scalars, and {name} is none. Set loss.{name}: 0, or use a factory.")
-        extras: dict[str, Any] = {"dtype": recipe.torch_dtype, "outputs": recipe.outputs, "blank": blank}
-        return NequIP(recipe.elements, recipe.cutoff, **recipe.settings | extras)
+        settings = recipe.settings
+        if any(max(path) > settings["l_max"] for path in settings.get("paths") or ()):
+            raise InputError(f"model.options.paths has a degree above model.l_max, which is {settings['l_max']}.")
+        if (frequencies := settings.get("frequencies")) is not None and len(frequencies) != settings["radial_basis"]:
+            raise InputError("model.options.frequencies must have one number for each of model.radial_basis.")
+        if (settings.get("xplor_start") or 0) >= recipe.cutoff:
+            raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {recipe.cutoff}.")
+        extras: dict[str, Any] = {"dtype": recipe.torch_dtype, "outputs": recipe.outputs, "heads": len(recipe.heads)}
+        return NequIP(recipe.elements, recipe.cutoff, blank=blank, **settings | extras)

@@ -1,54 +1,56 @@
 """The weights of one round of message passing."""
 
-import math
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.graph import Graph
 from hvdtrain.kernels.layout import LayerLayout
+from hvdtrain.models.radial import new_matrices
 
 _LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the launches that it saves
 
 
-def uniform_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=dtype).uniform_(-math.sqrt(3), math.sqrt(3)))
-
-
 class Layer(nn.Module):
-    """Weights are stored with unit variance and scaled on use, so one learning rate suits them all.
+    """Matrices are (inputs, outputs). A self-connection is a stack of them, which each element mixes in its own way,
+    and a skip is one for all elements."""
 
-    Matrices are (inputs, outputs). A self-connection is a stack of them, which each element mixes in its own way.
-    """
-
-    def __init__(self, layout: LayerLayout, radial_sizes: Sequence[int], stacked: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layout: LayerLayout, radial_sizes: Sequence[int], stacked: int, heads: int, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        sizes = [*radial_sizes, layout.radial_width]
-        self.radial = nn.ParameterList(uniform_parameter(*shape, dtype=dtype) for shape in pairwise(sizes))
-        self.mix_in = nn.ParameterDict()
-        self.mix_out = nn.ParameterDict()
-        self.self_connection = nn.ParameterDict()
-        for source in layout.sources:
-            self.mix_in[str(source)] = torch.randn(layout.width(source), layout.width(source), dtype=dtype)
-        for target, outputs in layout.widths_before_gate.items():
-            self.mix_out[str(target)] = torch.randn(layout.message_widths[target], outputs, dtype=dtype)
-            if target in layout.connected:
-                self.self_connection[str(target)] = torch.randn(stacked, layout.width(target), outputs, dtype=dtype)
+        self.radial = new_matrices([*radial_sizes, layout.radial_width], dtype)
+        self.mix_in, self.mix_out, self.self_connection, self.skip = (nn.ParameterDict() for _ in range(4))
+        shapes = layout.weight_shapes(species=stacked, atoms=heads)
+        # Irrep by irrep. The order decides which random numbers a seed gives each matrix.
+        later = (f"{role}.{target}" for target in layout.targets for role in ("mix_out", "self_connection", "skip"))
+        for name in (*(f"mix_in.{source}" for source in layout.sources), *filter(shapes.__contains__, later)):
+            role, irrep = name.split(".")
+            getattr(self, role)[irrep] = torch.randn(shapes[name], dtype=dtype)
+        self.norm = nn.Parameter(torch.ones(shapes["norm"][1], dtype=dtype)) if layout.norm else None
+        self.biases = nn.ParameterDict(
+            {side: torch.zeros(shapes[f"bias_{side}"], dtype=dtype) for side in ("in", "out") if layout.biases}
+        )
+
+    def weights_for(self, graph: Graph) -> dict[str, Tensor]:
+        """All but the self-connection."""
+        roles = {"mix_in": self.mix_in, "mix_out": self.mix_out, "skip": self.skip}
+        weights = {f"{role}.{irrep}": matrix for role, own in roles.items() for irrep, matrix in own.items()}
+        weights |= {f"bias_{side}": rows.index_select(0, graph.atom_heads) for side, rows in self.biases.items()}
+        return weights if self.norm is None else weights | {"norm": self.norm.expand(len(graph.species), -1)}
 
 
-def layer_weights(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[dict[str, Tensor]]:
+def self_connection_tables(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[dict[str, Tensor]]:
     """`mixtures` are (species, stacked). Self-connections of the same shape are mixed in one product."""
-    stacks = [list(layer.self_connection.values()) for layer in layers]
     by_shape: dict[torch.Size, list[Tensor]] = {}
-    for stack in chain(*stacks):
+    for stack in chain(*(layer.self_connection.values() for layer in layers)):
         by_shape.setdefault(stack.shape, []).append(stack)
     scaled = {inputs: mixtures * (scale * inputs**-0.5) for inputs in {shape[1] for shape in by_shape}}
     tables = {shape: iter(_mixed(scaled[shape[1]], group)) for shape, group in by_shape.items()}
     return [
-        {f"mix_in.{irrep}": matrix for irrep, matrix in layer.mix_in.items()}
-        | {f"mix_out.{irrep}": matrix for irrep, matrix in layer.mix_out.items()}
-        | {f"self_connection.{irrep}": next(tables[stack.shape]) for irrep, stack in layer.self_connection.items()}
+        {f"self_connection.{irrep}": next(tables[stack.shape]) for irrep, stack in layer.self_connection.items()}
         for layer in layers
     ]
 

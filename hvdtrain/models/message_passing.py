@@ -1,0 +1,149 @@
+"""What the networks on our kernels share: their radial part, and the choice between fused kernels and plain torch."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.graph import Graph
+from hvdtrain.kernels import passes, reference
+from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.harmonics import clebsch_gordan
+from hvdtrain.kernels.layout import Degrees, Layout
+from hvdtrain.kernels.reference import Neighbours
+from hvdtrain.kernels.selection import Mode, select_kernels
+from hvdtrain.models import radial
+from hvdtrain.models.potential import OwnGradients
+
+
+class Coefficients(nn.Module):
+    """Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
+
+    def __init__(self, degrees: Sequence[Degrees], blank: bool) -> None:
+        super().__init__()
+        self._names = {triple: "_".join(map(str, triple)) for triple in degrees}
+        for triple, name in self._names.items():
+            values = np.zeros([2 * degree + 1 for degree in triple]) if blank else clebsch_gordan(triple)
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+
+    def by_degrees(self) -> dict[Degrees, Tensor]:
+        return {triple: getattr(self, name) for triple, name in self._names.items()}
+
+
+class GraphWeights(NamedTuple):
+    """A network's weights as the kernels take them for one graph."""
+
+    embedded: Tensor  # (atoms, channels)
+    radial: radial.Matrices
+    layers: list[dict[str, Tensor]]  # without `table`; `density` is a column of weights for the basis
+    readouts: dict[str, Tensor]  # by output: a vector, or a row for each atom
+
+
+class MessagePassing(nn.Module, OwnGradients):
+    """Weights are stored with about unit variance and scaled on use, so one learning rate suits them all."""
+
+    _knots: Tensor
+
+    def __init__(
+        self,
+        cutoff: float,
+        layout: Layout,
+        basis: radial.Basis,
+        radial_hidden: Sequence[int],
+        divisor: float,
+        dtype: torch.dtype,
+        blank: bool,
+    ) -> None:
+        """Messages are divided by `divisor`. A `blank` network waits for stored coefficients."""
+        super().__init__()
+        self.cutoff, self.layout, self.basis = cutoff, layout, basis
+        self.coefficients = Coefficients(layout.degrees, blank)
+        self.radial_scales = radial.scales([basis.count, *radial_hidden], divisor)
+        if layout.knots:
+            at_knots = basis.at_knots(layout.knots) * self.radial_scales[0]
+            self.register_buffer("_knots", at_knots.to(dtype), persistent=False)
+        self._kernels: GeneratedKernels | None = None
+        self._mode: Mode = "torch"
+        self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
+
+    @abstractmethod
+    def weights_for(self, graph: Graph) -> GraphWeights: ...
+
+    @abstractmethod
+    def axes(self, kind: str) -> dict[str, int]:
+        """The tensors with an entry for each of the "elements" or of the "heads", and the axis of those entries."""
+
+    def forward(self, graph: Graph) -> dict[str, Tensor]:
+        """In plain torch."""
+        weights, neighbours = self.weights_for(graph), self._neighbours(graph)
+        lengths = neighbours.vectors.norm(dim=1)
+        basis = self.basis(lengths[:, None], graph) if self._needs_basis(weights) else None
+        tables = self._tables(weights, basis, fused=False)
+        if self.layout.knots:
+            tables = (reference.read_table(self.layout, table, lengths) for table in tables)
+        layers = self._layers(weights, tables, basis, with_slopes=False)
+        scalars = reference.propagate(self.layout, self.coefficients.by_degrees(), weights.embedded, neighbours, layers)
+        return _read_out(scalars, weights)
+
+    def with_pair_gradients(self, graph: Graph) -> tuple[dict[str, Tensor], Tensor] | None:
+        if self._kernels is None:
+            return None
+        weights, neighbours = self.weights_for(graph), self._neighbours(graph)
+        basis = self.basis.with_slopes(neighbours.vectors.norm(dim=1), graph) if self._needs_basis(weights) else None
+        layers = list(self._layers(weights, self._tables(weights, basis, fused=True), basis, with_slopes=True))
+        readout = weights.readouts["energy"] / self.cutoff
+        scalars, gradients = passes.propagate(self._kernels, weights.embedded, neighbours, layers, readout)
+        return _read_out(scalars, weights), gradients
+
+    @property
+    def is_fused(self) -> bool:
+        return self._kernels is not None
+
+    def use_kernels(self, mode: Mode) -> str:
+        """Choose kernels for the present device, dtype and coefficients, and describe them."""
+        coefficients, training = self.coefficients.by_degrees(), any(p.requires_grad for p in self.parameters())
+        self._kernels, description = select_kernels(mode, self.layout, coefficients, next(self.parameters()), training)
+        self._mode = mode
+        return description
+
+    def _neighbours(self, graph: Graph) -> Neighbours:
+        return Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index)
+
+    def _needs_basis(self, weights: GraphWeights) -> bool:
+        return not self.layout.knots or any("density" in own for own in weights.layers)
+
+    def _tables(self, weights: GraphWeights, basis: Tensor | None, fused: bool) -> Iterator[Tensor]:
+        if self.layout.knots:
+            return radial.evaluate(self._knots, weights.radial, self.radial_scales)
+        assert basis is not None
+        if fused and self._kernels:
+            return radial.values_and_slopes(
+                self._kernels, basis * self.radial_scales[0], weights.radial, self.radial_scales
+            )
+        return radial.evaluate(basis * self.radial_scales[0], weights.radial, self.radial_scales)
+
+    def _layers(
+        self, weights: GraphWeights, tables: Iterator[Tensor], basis: Tensor | None, with_slopes: bool
+    ) -> Iterator[dict[str, Tensor]]:
+        for own, table in zip(weights.layers, tables, strict=True):
+            if basis is not None and "density" in own:
+                own = own | {"density": radial.density_shares(basis, own["density"], with_slopes)}
+            yield own | {"table": table}
+
+
+def by_head(rows: Tensor, graph: Graph) -> Tensor:
+    """The row of each atom's head or, of a model with one head, that head's."""
+    return rows.squeeze(0) if len(rows) == 1 else rows.index_select(0, graph.atom_heads)
+
+
+def _read_out(scalars: Tensor, weights: GraphWeights) -> dict[str, Tensor]:
+    return {name: scalars @ own if own.dim() == 1 else (scalars * own).sum(1) for name, own in weights.readouts.items()}
+
+
+def _follow_loaded_coefficients(network: MessagePassing, _: object) -> None:
+    """Fused kernels have the coefficients compiled in."""
+    if network._kernels is not None and not network._kernels.has(network.coefficients.by_degrees()):
+        network.use_kernels(network._mode)

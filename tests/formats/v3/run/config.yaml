@@ -1,0 +1,83 @@
+# Written by hvdtrain: the config of this run, with defaults filled in.
+output: run
+seed: 0
+dtype: float64
+device: cpu
+data:
+  keys:
+    energy: null
+    forces: null
+    stress: null
+    virial: null
+    weight: null
+  units:
+    energy: null
+    length: null
+    forces: null
+    stress: null
+  type_map: null
+  train:
+  - frames.xyz
+  validation: 0.3
+  test: []
+  per_file: {}
+  keep_unconverged: false
+  skip_unreadable: false
+  reference_energies: null
+  cache: null
+model:
+  name: nequip
+  options: {}
+  cutoff: 3.5
+  layers: 3
+  l_max: 2
+  features: 2
+  parity: false
+  radial_hidden:
+  - 2
+  radial_basis: 8
+  radial_knots: 8
+  self_connections: 4
+  kernels: torch
+  zbl: false
+  init_from: null
+  freeze: []
+loss:
+  energy: 1.0
+  forces: 1.0
+  stress: 1.0
+  kind: mse
+  huber_delta: 0.01
+optimizer:
+  name: soap
+  lr: 0.03
+  weight_decay: 0.0
+schedule:
+  name: cosine
+  warmup_steps: 20
+  floor: 0.001
+  factor: 0.5
+  patience: 10
+training:
+  batch_size: 2
+  max_edges: null
+  epochs: 3
+  patience: null
+  ema_decay: 0.99
+  clip_norm: 0.05
+  checkpoint_every: '10m'
+  keep_checkpoints: 3
+  max_time: null
+second_stage:
+  energy: null
+  forces: null
+  stress: null
+  start: null
+  lr: null
+logging:
+  tensorboard: false
+  wandb: null
+cluster:
+  timeout: '10m'
+  interface: null
+  time_margin: '2m'

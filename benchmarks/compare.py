@@ -14,10 +14,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks import epochs, step_time
-from benchmarks.common import AS_NEQUIP, MACE_PYTHON, MODELS
+from benchmarks.common import AS_NEQUIP, MODELS
 
 FRAMES_PER_RANK = 8
 FORMS = {step_time.OURS: "nequip's form", step_time.DEFAULT_FORM: "default form"}
@@ -52,7 +50,6 @@ PARTS = {
     },
     "scaling": measure_scaling,
     "overhead": lambda device: epochs.hvdtrain_epoch(2, epochs.model_m("3bpa", 10, 6, device)).timing,
-    "mace": lambda device: np.median([epochs.mace_epochs(MACE_PYTHON, device) for _ in range(3)], axis=0).tolist(),
 }
 
 
@@ -69,8 +66,6 @@ def comparisons(results: dict[str, Any]) -> Iterator[tuple[str, float, float, st
     if scaling := results.get("scaling"):
         two, one = (statistics.median(scaling[ranks]) for ranks in ("two", "one"))
         yield "Epoch of M (default form) on mptrj, 2 ranks, against 1", two, one, "s"
-    if mace := results.get("mace"):
-        yield "Epoch of MACE, against mace_run_train", *mace, "s"
 
 
 def report(results: dict[str, Any]) -> Iterator[str]:

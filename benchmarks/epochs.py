@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -127,29 +126,6 @@ def nequip_epoch(ranks: int, batch_size: int, device: str) -> Epoch:
         (Path(name) / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(config))))
         output, memory = run_job([Path(sys.executable).with_name("nequip-train"), "-cn", "config.yaml"], Path(name))
     return Epoch(max(map(float, re.findall(r"EPOCH (\d+\.\d+)", output))), memory)
-
-
-def mace_epochs(python: Path, device: str) -> tuple[float, float]:
-    """Seconds for an epoch and its validation in hvdtrain and in `mace_run_train`: 32x0e+32x1o on 40 3BPA frames."""
-    with tempfile.TemporaryDirectory() as name:
-        folder, frames = Path(name), ase.io.read(data_file("3bpa"), ":45")
-        ase.io.write(folder / "train.xyz", frames[:40])
-        ase.io.write(folder / "valid.xyz", frames[40:])
-        config = {
-            "device": device,
-            "data": {"train": f"{folder}/train.xyz", "validation": f"{folder}/valid.xyz"},
-            "model": {"name": "mace", "cutoff": CUTOFF, "features": 32, "l_max": 1},
-            "optimizer": {"lr": 0.01},
-            "training": {"batch_size": 5, "epochs": 4},
-        }
-        ours = hvdtrain_epoch(1, config, str(python)).with_validation
-        options = (
-            "--name=peer --train_file=train.xyz --valid_file=valid.xyz --energy_key=energy --forces_key=forces "
-            f"--E0s=average --hidden_irreps=32x0e+32x1o --r_max={CUTOFF} --batch_size=5 --max_num_epochs=4 --ema "
-            f"--eval_interval=1 --default_dtype=float32 --device={device} --plot=False"
-        )
-        output, _ = run_job([python, "-m", "mace.cli.run_train", *options.split()], folder)
-    return ours, statistics.median(mace_epoch_seconds(output))
 
 
 def mace_epoch_seconds(output: str) -> list[float]:

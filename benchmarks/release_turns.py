@@ -1,4 +1,4 @@
-"""Starts contenders of `benchmarks.release`, and lets them take turns."""
+"""Starts the contenders of a benchmark, and lets them take turns."""
 
 import contextlib
 import json
@@ -15,14 +15,14 @@ import psutil
 
 from benchmarks.common import launcher
 
-WORKER = Path(__file__).with_name("release_worker.py")
-
 
 class Job(NamedTuple):
     code: Path  # the folder that holds its hvdtrain
     config: dict[str, Any]
     ranks: int = 1
     task: str = "train"  # with "md", the config first trains the model
+    worker: Path = Path(__file__).with_name("release_worker.py")
+    python: Path | str = sys.executable
 
 
 class _Running:
@@ -46,7 +46,7 @@ class _Running:
 
         self._orders = [pipe(f"orders{rank}") for rank in range(job.ranks)]
         self._answers = [pipe(f"answers{rank}") for rank in range(job.ranks)]
-        command = [*launcher(job.ranks), sys.executable, WORKER, job.task, folder]
+        command = [*launcher(job.ranks), job.python, job.worker, job.task, folder]
         self._process = psutil.Popen(list(map(str, command)), **options)
         stack.callback(self._stop)
 

@@ -1,6 +1,7 @@
 """model.safetensors: a recipe and weights, and nothing that could run as code."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -19,6 +20,11 @@ from hvdtrain.runtime.formats import Format, NewerVersionError
 MODEL_FILE = "model.safetensors"
 
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Such a file begins with the length of its header in eight bytes, and the header is JSON."""
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def recipe_from_1(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -71,11 +77,15 @@ class SavedModel:
         except NewerVersionError as error:
             raise InputError(f"Cannot read the model {path}: {error}. Upgrade hvdtrain.") from None
         except tensor_files.DamagedError as error:
-            pickled = content.startswith(_PICKLE_STARTS) and content[8:9] != b"{"
-            problem = "it looks like a pickle, which could run code and is never loaded" if pickled else error
-            raise InputError(
-                f"Cannot read the model {path}: {problem}. Use the {MODEL_FILE} of an hvdtrain run folder."
-            ) from None
+            problem, cure = str(error), f"Use the {MODEL_FILE} of an hvdtrain run folder."
+            if content.startswith((*_PICKLE_STARTS, b"{")) and not is_safetensors(content):
+                pickled = "it looks like a pickle, which could run code and is never loaded"
+                problem = pickled if content.startswith(_PICKLE_STARTS) else "it is no hvdtrain model"
+                cure += (
+                    " If it is a SevenNet, Nequix, nequip or MACE model, convert it first: "
+                    f"`hvdtrain import {shlex.quote(str(path))} OUT.safetensors`."
+                )
+            raise InputError(f"Cannot read the model {path}: {problem}. {cure}") from None
         recipe = Recipe(**state["recipe"])
         if recipe.architecture.runs_users_code and not trust_code:
             raise InputError(

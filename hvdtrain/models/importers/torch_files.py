@@ -1,0 +1,137 @@
+"""The archives of `torch.save`, TorchScript and `torch.package`, read without torch's loaders."""
+
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.models.importers.refusals import UnreadableError
+from hvdtrain.models.importers.unpickling import Record, unpickle
+
+_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
+_MOST_INFLATION = 20  # torch compresses only source text, and weights would hardly shrink
+_MOST_MODULES = 20_000
+
+
+class Archive:
+    def __init__(self, content: bytes) -> None:
+        try:
+            self._zip = zipfile.ZipFile(io.BytesIO(content))
+        except zipfile.BadZipFile:
+            raise UnreadableError("it is a zip archive that is cut short or damaged") from None
+        # All members lie in one folder, which has the name that the file was first given.
+        self._members = {member.filename.partition("/")[2]: member for member in self._zip.infolist()}
+        self._storages: dict[str, Any] = {}
+        size = sum(member.file_size for member in self._members.values())
+        if size > _MOST_INFLATION * len(content) + 2**20:
+            raise UnreadableError(f"its {len(content):,} bytes claim to unpack to {size:,}, which no weights do")
+        if "byteorder" in self and self.read("byteorder") != b"little":
+            raise UnreadableError("it was saved on a big-endian machine")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._members
+
+    def read(self, name: str) -> bytes:
+        member = self._members[name]
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UnreadableError("it is compressed in a way that torch does not write")
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size)
+        except zipfile.BadZipFile:
+            raise UnreadableError(f"its part {name:.80} is damaged") from None
+
+    def load(self, name: str = "data.pkl") -> Any:
+        return unpickle(io.BytesIO(self.read(name)), self._stored, _rebuilt)
+
+    def _stored(self, reference: tuple[Any, ...]) -> Any:
+        match reference:
+            case "storage", Record(kind=kind), str(key), *_:
+                if key not in self._storages:
+                    name = f"data/{key}" if f"data/{key}" in self else f".data/{key}.storage"
+                    self._storages[key] = _storage(kind, self.read(name))
+                return self._storages[key]
+        return Record("stored", tuple(reference))
+
+
+def _storage(kind: str, data: bytes) -> Tensor | Record:
+    if kind not in _DTYPES:
+        return Record(kind)
+    return torch.frombuffer(bytearray(data), dtype=_DTYPES[kind]) if data else torch.empty(0, dtype=_DTYPES[kind])
+
+
+def _rebuilt(record: Record) -> Any:
+    match record.name, record.arguments:
+        case "torch._utils._rebuild_tensor_v2", (Tensor() as storage, offset, shape, strides, *_):
+            return _view(storage, offset, shape, strides)
+        case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (tensor, *_):
+            return tensor
+        case "torch.storage._load_from_bytes", (bytes(content),):
+            return _lone_storage(content)
+    return record
+
+
+def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    if len(shape) > 16 or not all(isinstance(n, int) and 0 <= n < 2**40 for n in (offset, *shape, *strides)):
+        raise UnreadableError("a tensor in it has an impossible shape")
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    # A stride of zero repeats values, so a few bytes could stand for terabytes.
+    if (count := math.prod(shape)) and (last >= len(storage) or count > max(len(storage), 4096)):
+        raise UnreadableError(f"a tensor of shape {tuple(shape)} in it has only {len(storage):,} values")
+    return storage.as_strided(shape, strides, offset) if count else storage.new_empty(shape)
+
+
+def _lone_storage(content: bytes) -> Tensor | Record:
+    """As a plain pickle holds it: five pickles, of which the fourth has the type, then a count and the values."""
+    stream = io.BytesIO(content)
+    pickles = [unpickle(stream, tuple, lambda record: record) for _ in range(5)]
+    return _storage(pickles[3][1].kind, stream.read()[8:])
+
+
+def submodules(module: Record) -> Iterator[tuple[str, Record]]:
+    """The record of a torch module and of all those inside it, in torch's order, each with its tensors' prefix."""
+    pending = [("", module)]
+    for _ in range(_MOST_MODULES):
+        if not pending:
+            return
+        prefix, own = pending.pop()
+        if len(prefix) > 1000:
+            break
+        yield prefix, own
+        inner = own.state.get("_modules", {}) if isinstance(own.state, dict) else {}
+        pending += [(f"{prefix}{name}.", part) for name, part in reversed(inner.items()) if part is not None]
+    raise UnreadableError("its modules contain each other without end")
+
+
+def module_tensors(module: Record) -> dict[str, Tensor]:
+    """Parameters and buffers by their dotted names, with the coefficients in e3nn's generated products."""
+    tensors = {}
+    for prefix, own in submodules(module):
+        state = own.state if isinstance(own.state, dict) else {}
+        found = state.get("_parameters", {}) | state.get("_buffers", {})
+        if prefix.endswith(("conv_tp.", "tp_scatter.tp.")):
+            found |= _generated_coefficients(state["__codegen__"]["_compiled_main_left_right"])
+        tensors |= {prefix + name: tensor for name, tensor in found.items() if tensor is not None}
+    return tensors
+
+
+def _generated_coefficients(generated: bytes | tuple[str, bytes]) -> dict[str, Tensor]:
+    form, content = ("torchscript", generated) if isinstance(generated, bytes) else generated
+    if form == "torchscript":
+        found = Archive(content).load().state
+    else:
+        found = unpickle(io.BytesIO(content), tuple, _rebuilt).arguments[0]["_buffers"]
+    return {f"_compiled_main_left_right.{name}": value for name, value in found.items() if name.startswith("_w3j_")}

@@ -46,6 +46,7 @@ class MessagePassing(nn.Module, OwnGradients):
     """Weights are stored with about unit variance and scaled on use, so one learning rate suits them all."""
 
     _knots: Tensor
+    solid_harmonics = False  # whether the harmonics are those of a pair's vector in Å, and not of its direction
 
     def __init__(
         self,
@@ -84,7 +85,7 @@ class MessagePassing(nn.Module, OwnGradients):
         tables = self._tables(weights, basis, fused=False)
         if self.layout.knots:
             tables = (reference.read_table(self.layout, table, lengths) for table in tables)
-        layers = self._layers(weights, tables, basis, with_slopes=False)
+        layers = self._layers(weights, tables, lengths, basis, with_slopes=False)
         scalars = reference.propagate(self.layout, self.coefficients.by_degrees(), weights.embedded, neighbours, layers)
         return _read_out(scalars, weights)
 
@@ -92,8 +93,9 @@ class MessagePassing(nn.Module, OwnGradients):
         if self._kernels is None:
             return None
         weights, neighbours = self.weights_for(graph), self._neighbours(graph)
-        basis = self.basis.with_slopes(neighbours.vectors.norm(dim=1), graph) if self._needs_basis(weights) else None
-        layers = list(self._layers(weights, self._tables(weights, basis, fused=True), basis, with_slopes=True))
+        lengths = neighbours.vectors.norm(dim=1) if self._needs_basis(weights) else None
+        basis = None if lengths is None else self.basis.with_slopes(lengths, graph)
+        layers = list(self._layers(weights, self._tables(weights, basis, fused=True), lengths, basis, with_slopes=True))
         readout = weights.readouts["energy"] / self.cutoff
         scalars, gradients = passes.propagate(self._kernels, weights.embedded, neighbours, layers, readout)
         return _read_out(scalars, weights), gradients
@@ -126,9 +128,11 @@ class MessagePassing(nn.Module, OwnGradients):
         return radial.evaluate(basis * self.radial_scales[0], weights.radial, self.radial_scales)
 
     def _layers(
-        self, weights: GraphWeights, tables: Iterator[Tensor], basis: Tensor | None, with_slopes: bool
+        self, weights: GraphWeights, tables: Iterator[Tensor], lengths: Tensor | None, basis: Tensor | None, with_slopes: bool
     ) -> Iterator[dict[str, Tensor]]:
-        for own, table in zip(weights.layers, tables, strict=True):
+        for layer, own, table in zip(self.layout.layers, weights.layers, tables, strict=True):
+            if lengths is not None and self.solid_harmonics:
+                table = radial.times_length_powers(table, layer, lengths, self.cutoff, with_slopes)
             if basis is not None and "density" in own:
                 own = own | {"density": radial.density_shares(basis, own["density"], with_slopes)}
             yield own | {"table": table}

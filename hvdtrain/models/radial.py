@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hvdtrain.graph import Graph
 from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.layout import LayerLayout
 from hvdtrain.kernels.passes import DenseWithSlopes
 
 # Puts the radial network's first activations in SiLU's curved range. With nequip's 2 / cutoff², the network
@@ -142,3 +143,14 @@ def density_shares(basis: Tensor, weights: Tensor, with_slopes: bool) -> Tensor:
     values, slopes = (basis @ weights).view(2, len(basis) // 2, 1)
     shares = torch.tanh(values.square())
     return torch.cat([shares, 2 * values * slopes * (1 - shares.square())])
+
+
+def times_length_powers(table: Tensor, layer: LayerLayout, lengths: Tensor, cutoff: float, with_slopes: bool) -> Tensor:
+    """A harmonic of a vector is that of its direction, times its length in Å to the power of the degree."""
+    widths = zip(layer.paths, layer.path_widths(layer.paths), strict=True)
+    degrees = torch.cat([lengths.new_full((width,), path.harmonic) for path, width in widths])
+    powers = (cutoff * lengths[:, None]) ** degrees
+    if not with_slopes:
+        return table * powers
+    values, slopes = table.view(2, *powers.shape)
+    return torch.cat([values * powers, (slopes + values * degrees / lengths[:, None]) * powers])

@@ -5,6 +5,9 @@ import os
 from dataclasses import replace
 
 from hvdtrain import __version__
+from hvdtrain.models.importers.mace import is_mace, read_mace
+from hvdtrain.models.importers.nequip_checkpoint import is_nequip_checkpoint, read_nequip_checkpoint
+from hvdtrain.models.importers.nequip_package import is_nequip_package, read_nequip_package
 from hvdtrain.models.importers.nequix import is_nequix, read_nequix
 from hvdtrain.models.importers.refusals import UnreadableError, UnsupportedError
 from hvdtrain.models.importers.sevennet import is_sevennet, read_sevennet
@@ -31,10 +34,7 @@ def import_model(location: str | os.PathLike[str]) -> SavedModel:
     try:
         source, model, version = _convert(content)
     except (UnsupportedError, InputError) as error:
-        raise InputError(
-            f"Cannot import {path}: hvdtrain has no exact equivalent of {str(error).rstrip('.')}. Choose a model "
-            "without that, or run this one in its own package."
-        ) from None
+        raise InputError(f"Cannot import {path}: {error}") from None
     except Exception as error:  # a file can hold anything where a setting or a tensor should be
         cause = "it lacks" if isinstance(error, KeyError) else f"{type(error).__name__}:"
         unexpected = f"it is damaged or laid out in an unknown way ({cause} {' '.join(str(error).split()):.200})"
@@ -67,6 +67,8 @@ def _convert(content: bytes) -> tuple[str, SavedModel, str | None]:
     if not content.startswith(b"PK\x03\x04"):
         raise UnreadableError("it is no model file of a known kind" if content else "it is empty")
     archive = Archive(content)
+    if is_nequip_package(archive):
+        return "nequip", *read_nequip_package(archive)
     if "constants.pkl" in archive:
         raise UnreadableError("it is a model compiled to TorchScript, and not the file that it was compiled from")
     if "data.pkl" not in archive:
@@ -74,4 +76,8 @@ def _convert(content: bytes) -> tuple[str, SavedModel, str | None]:
     stored = archive.load()
     if is_sevennet(stored):
         return "SevenNet", *read_sevennet(stored)
+    if is_nequip_checkpoint(stored):
+        return "nequip", *read_nequip_checkpoint(stored)
+    if is_mace(stored):
+        return "MACE", *read_mace(stored)
     raise UnreadableError("it is a torch file, but holds no whole model of a known package")

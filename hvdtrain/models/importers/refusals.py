@@ -1,4 +1,4 @@
-"""Why a file is not imported. `import_model` adds the file's name and the cure."""
+"""Why a file is not imported. `import_model` adds the file's name."""
 
 import reprlib
 from collections.abc import Mapping
@@ -10,7 +10,10 @@ class UnreadableError(Exception):
 
 
 class UnsupportedError(Exception):
-    """The model has a feature that we cannot represent exactly. The message names the feature."""
+    """The model has a feature that we cannot represent exactly."""
+
+    def __init__(self, feature: str, cure: str = "Choose a model without that, or run this one in its own package"):
+        super().__init__(f"hvdtrain has no exact equivalent of {feature}. {cure}.")
 
 
 def shown(value: Any) -> str:

@@ -39,7 +39,6 @@ def read_sevennet(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]:
     config = checkpoint["config"]
     release = checked_version("sevenn", config["version"], (0, 13))
     require_settings(config, _FIXED)
-    require_settings({"_normalize_sph": release > (0, 9)} | config, {"_normalize_sph": True})
     kinds = config.get("self_connection_type", "nequip")
     if set([kinds] if isinstance(kinds, str) else kinds) != {"linear"}:
         raise UnsupportedError(f"self_connection_type = {shown(kinds)}")
@@ -73,7 +72,7 @@ def read_sevennet(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]:
         to_hidden[SCALAR] @ to_energy,
         scales,
         shifts + scales * (bias @ to_energy),
-        _basis(config, weights),
+        _basis(config, weights) | ({} if config.get("_normalize_sph", release > (0, 9)) else {"solid_harmonics": True}),
         mirrors=config["is_parity"],
         heads=heads,
     )

@@ -3,7 +3,6 @@
 import io
 import math
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ _DTYPES = {
     "BoolStorage": torch.bool,
 }
 _MOST_INFLATION = 20  # torch compresses only source text, and weights would hardly shrink
-_MOST_MODULES = 20_000
 
 
 class Archive:
@@ -101,37 +99,9 @@ def _lone_storage(content: bytes) -> Tensor | Record:
     return _storage(pickles[3][1].kind, stream.read()[8:])
 
 
-def submodules(module: Record) -> Iterator[tuple[str, Record]]:
-    """The record of a torch module and of all those inside it, in torch's order, each with its tensors' prefix."""
-    pending = [("", module)]
-    for _ in range(_MOST_MODULES):
-        if not pending:
-            return
-        prefix, own = pending.pop()
-        if len(prefix) > 1000:
-            break
-        yield prefix, own
-        inner = own.state.get("_modules", {}) if isinstance(own.state, dict) else {}
-        pending += [(f"{prefix}{name}.", part) for name, part in reversed(inner.items()) if part is not None]
-    raise UnreadableError("its modules contain each other without end")
-
-
-def module_tensors(module: Record) -> dict[str, Tensor]:
-    """Parameters and buffers by their dotted names, with the coefficients in e3nn's generated products."""
-    tensors = {}
-    for prefix, own in submodules(module):
-        state = own.state if isinstance(own.state, dict) else {}
-        found = state.get("_parameters", {}) | state.get("_buffers", {})
-        if prefix.endswith(("conv_tp.", "tp_scatter.tp.")):
-            found |= _generated_coefficients(state["__codegen__"]["_compiled_main_left_right"])
-        tensors |= {prefix + name: tensor for name, tensor in found.items() if tensor is not None}
-    return tensors
-
-
-def _generated_coefficients(generated: bytes | tuple[str, bytes]) -> dict[str, Tensor]:
+def generated_buffers(generated: bytes | tuple[str, bytes]) -> dict[str, Any]:
+    """Of a function that e3nn generated, which it stores as a TorchScript archive or as a pickle of its own."""
     form, content = ("torchscript", generated) if isinstance(generated, bytes) else generated
     if form == "torchscript":
-        found = Archive(content).load().state
-    else:
-        found = unpickle(io.BytesIO(content), tuple, _rebuilt).arguments[0]["_buffers"]
-    return {f"_compiled_main_left_right.{name}": value for name, value in found.items() if name.startswith("_w3j_")}
+        return Archive(content).load().state
+    return unpickle(io.BytesIO(content), tuple, _rebuilt).arguments[0]["_buffers"]

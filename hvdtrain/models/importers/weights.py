@@ -25,7 +25,7 @@ class Weights(Mapping[str, Tensor]):
         self._used: set[str] = set()
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self._tensors[name].detach().double()
+        tensor = self._tensors[name].detach().to(torch.float64, copy=True)
         if not tensor.isfinite().all():
             raise UnreadableError(f"its weights {name} are not all finite")
         self._used.add(name)
@@ -71,26 +71,37 @@ class Weights(Mapping[str, Tensor]):
             raise UnsupportedError(f"Clebsch–Gordan coefficients for the degrees {degrees} that are not e3nn's")
         return sign
 
-    def require_all_used(self) -> None:
-        """But for e3nn's masks, and its coefficients for paths that cannot reach the energy."""
+    def require_all_used(self, unread: str = "") -> None:
+        """But for e3nn's masks, its coefficients for paths that cannot reach the energy, and the pattern `unread`."""
         for name, tensor in self._tensors.items():
-            if name not in self._used and tensor.numel() and not re.search(r"\.(output_mask|_w3j_[\d_]+)$", name):
+            is_constant = re.fullmatch(rf".*\.(output_mask|_w3j_[\d_]+)|{unread}", name)
+            if name not in self._used and tensor.numel() and not is_constant:
                 raise UnsupportedError(f"the weights {shown(name)}")
 
 
-def read_irreps(given: Any) -> Irreps:
+def irreps_entries(given: str | Record) -> list[tuple[Irrep, int]]:
     """From text such as 128x0e + 64x1o, or from the record of e3nn's object."""
+
+    def fields(record: Record) -> Any:  # of a subclass of tuple
+        return record.arguments[0] if len(record.arguments) == 1 else record.arguments
+
     if isinstance(given, Record):
-        entries = [entry.arguments[0] if len(entry.arguments) == 1 else entry.arguments for entry in given.arguments[0]]
-        pairs = [(width, own.arguments[0] if len(own.arguments) == 1 else own.arguments) for width, own in entries]
-        given = "+".join(f"{width:d}x{degree:d}{'o' if parity < 0 else 'e'}" for width, (degree, parity) in pairs)
-    irreps: Irreps = {}
-    for term in given.split("+"):
-        match = re.fullmatch(r"\s*(?:(\d+)x)?(\d+)([eo])\s*", term)
-        if not match or (irrep := Irrep(int(match[2]), match[3] == "o")) in irreps:
-            raise UnsupportedError(f"the irreps {shown(given)}")
-        whole_number("the degree of its features", irrep.degree, most=3, least=0)
-        irreps[irrep] = whole_number("the number of channels", int(match[1] or 1), most=4096)
+        terms = [(width, *fields(irrep)) for width, irrep in map(fields, given.arguments[0])]
+    elif re.fullmatch(r"(\d+x)?\d+[eo](\+(\d+x)?\d+[eo])*", text := given.replace(" ", "")):
+        found = re.findall(r"(?:(\d+)x)?(\d+)([eo])", text)
+        terms = [(int(width or 1), int(degree), -1 if parity == "o" else 1) for width, degree, parity in found]
+    else:
+        raise UnsupportedError(f"the irreps {shown(given)}")
+    return [
+        (Irrep(whole_number("l_max", degree, most=3, least=0), parity < 0), whole_number("channels", width, most=4096))
+        for width, degree, parity in terms
+    ]
+
+
+def read_irreps(given: str | Record) -> Irreps:
+    entries = irreps_entries(given)
+    if len(irreps := dict(entries)) < len(entries):
+        raise UnsupportedError(f"the irreps {' + '.join(f'{width}x{irrep}' for irrep, width in entries):.200}")
     return irreps
 
 

@@ -41,5 +41,7 @@ class NequIPArchitecture(Architecture):
             raise InputError("model.options.frequencies must have one number for each of model.radial_basis.")
         if (settings.get("xplor_start") or 0) >= recipe.cutoff:
             raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {recipe.cutoff}.")
+        if settings.get("solid_harmonics") and settings["radial_knots"]:
+            raise InputError("model.options.solid_harmonics does not work with a spline. Set model.radial_knots: null.")
         extras: dict[str, Any] = {"dtype": recipe.torch_dtype, "outputs": recipe.outputs, "heads": len(recipe.heads)}
         return NequIP(recipe.elements, recipe.cutoff, blank=blank, **settings | extras)

@@ -56,6 +56,7 @@ class NequIP(MessagePassing):
             elements, cutoff, radial_basis, dtype, chosen.frequencies, chosen.envelope_order, chosen.xplor_start
         )
         super().__init__(cutoff, layout, basis, radial_hidden, average_neighbours**0.5, dtype, blank)
+        self.solid_harmonics = chosen.solid_harmonics
         embedded = chosen.embedding_width or widths[0]
         self.embedding = nn.Parameter(torch.randn(len(elements), embedded, dtype=dtype))
         self.layers = nn.ModuleList(

@@ -21,6 +21,7 @@ class Options(Section):
     norm: Switch = False
     element_scales: Switch = False
     head_biases: Switch = False
+    solid_harmonics: Switch = False
 
     @field_validator("paths")
     @classmethod

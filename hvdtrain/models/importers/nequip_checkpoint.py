@@ -1,0 +1,118 @@
+"""nequip's .ckpt files: Lightning's checkpoints, with the arguments that the model was built from."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hvdtrain.kernels.layout import SCALAR, Irrep
+from hvdtrain.models.importers.gated import convert
+from hvdtrain.models.importers.nequip import NEWEST_VERSION, Shape, gated_model, one_average
+from hvdtrain.models.importers.refusals import UnsupportedError, checked_version, require_settings, shown, whole_number
+from hvdtrain.models.importers.weights import Irreps, read_irreps
+from hvdtrain.models.saving import SavedModel
+
+_PREFIX = "model.sole_model.model.func."
+_DEFAULTS = {"num_layers": 4, "l_max": 1, "parity": True, "num_features": 32}
+_PRESETS = {
+    "S": {"num_layers": 2, "l_max": 1, "num_features": [128, 64]},
+    "M": {"num_layers": 4, "l_max": 2, "num_features": [128, 64, 32]},
+    "L": {"num_layers": 6, "l_max": 3, "num_features": [128, 64, 32, 32]},
+    "XL": {"num_layers": 6, "l_max": 4, "num_features": [320, 96, 64, 32, 32]},
+}
+_FIXED = {
+    "categorical_graph_field_embed": None,
+    "readout_mlp_hidden_layers_depth": 0,
+    "convnet_resnet": False,
+    "convnet_nonlinearity_type": "gate",
+    "convnet_nonlinearity_scalars": {"e": "silu", "o": "tanh"},
+    "convnet_nonlinearity_gates": {"e": "silu", "o": "tanh"},
+}
+_READ = {
+    *("_target_", "preset", "type_names", "r_max", "irreps_edge_sh", "feature_irreps_hidden"),
+    *("avg_num_neighbors", "polynomial_cutoff_p", "pair_potential", *_DEFAULTS, *_FIXED),
+}
+_TRAINABLE = {
+    "bessel_trainable": "bessel_encode.bessel_weights",
+    "per_type_energy_scales_trainable": "per_type_energy_scale_shift.scales",
+    "per_type_energy_shifts_trainable": "per_type_energy_scale_shift.shifts",
+}
+_SHOWN_BY_TENSORS = {
+    *("type_embed_num_features", "radial_mlp_depth", "radial_mlp_width", "num_bessels", "per_edge_type_cutoff"),
+    *("per_type_energy_scales", "per_type_energy_shifts", "convnet_sc", "learnable_shift", *_TRAINABLE),
+}
+_WITHOUT_EFFECT = {
+    *("seed", "model_dtype", "compile_mode", "do_derivatives"),
+    *("readout_mlp_hidden_layers_width", "readout_mlp_nonlinearity"),
+}
+_PACKAGE_IT = "If it is a NequIP, run `nequip-package build` on this checkpoint and import the package"
+
+
+def is_nequip_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and "state_dict" in content and "info_dict" in content.get("hyper_parameters", {})
+
+
+def read_nequip_checkpoint(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]:
+    info, arguments = (checkpoint["hyper_parameters"][key] for key in ("info_dict", "model"))
+    checked_version("nequip", version := info["versions"]["nequip"], NEWEST_VERSION)
+    trainer = info["training_module"]["_target_"]
+    # Others, such as the schedule-free one, keep weights that are not those to evaluate.
+    if trainer.rpartition(".")[2] not in (
+        *("NequIPLightningModule", "EMALightningModule"),
+        *("ConFIGLightningModule", "EMAConFIGLightningModule"),
+    ):
+        raise UnsupportedError(f"the training module {shown(trainer)}", _PACKAGE_IT)
+    return convert(gated_model(_shape(arguments), _evaluated_tensors(checkpoint["state_dict"], arguments))), version
+
+
+def _shape(arguments: dict[str, Any]) -> Shape:
+    package, _, builder = arguments["_target_"].rpartition(".")
+    builders = ("NequIPGNNModel", "PresetNequIPGNNModel", "FullNequIPGNNModel")
+    if not package.startswith("nequip.") or builder not in builders:
+        raise UnsupportedError(f"the model builder {shown(arguments['_target_'])}", _PACKAGE_IT)
+    for key in arguments.keys() - _READ - _SHOWN_BY_TENSORS - _WITHOUT_EFFECT:
+        raise UnsupportedError(f"the setting {shown(key)}")
+    require_settings(arguments, _FIXED)
+    if builder == "FullNequIPGNNModel":
+        harmonics = arguments["irreps_edge_sh"]
+        harmonics = _harmonics(harmonics) if isinstance(harmonics, int) else read_irreps(harmonics)
+        hidden = [read_irreps(own) for own in arguments["feature_irreps_hidden"]]
+    else:
+        preset = {"parity": False} | _PRESETS[arguments["preset"].upper()] if builder.startswith("Preset") else {}
+        harmonics, hidden = _irreps(_DEFAULTS | preset | arguments)
+    if (pair := arguments.get("pair_potential")) and pair["_target_"].rpartition(".")[2] != "ZBL":
+        raise UnsupportedError(f"the pair potential {shown(pair['_target_'])}")
+    return Shape(
+        list(arguments["type_names"]),
+        float(arguments["r_max"]),
+        harmonics,
+        hidden,
+        one_average(arguments["avg_num_neighbors"]),
+        arguments.get("polynomial_cutoff_p", 6),
+        pair.get("polynomial_cutoff_p", 6) if pair else None,
+    )
+
+
+def _harmonics(l_max: int) -> Irreps:
+    return {Irrep.of_harmonics(degree): 1 for degree in range(whole_number("l_max", l_max, most=3, least=0) + 1)}
+
+
+def _irreps(arguments: dict[str, Any]) -> tuple[Irreps, list[Irreps]]:
+    harmonics, features = _harmonics(arguments["l_max"]), arguments["num_features"]
+    widths = [features] * len(harmonics) if isinstance(features, int) else features
+    every = [Irrep(own.degree, odd) for own in harmonics for odd in (False, True)]
+    hidden = {irrep: widths[irrep.degree] for irrep in (every if arguments["parity"] else harmonics)}
+    layers = whole_number("num_layers", arguments["num_layers"], most=64)
+    return harmonics, [*[hidden] * (layers - 1), {SCALAR: widths[0]}]
+
+
+def _evaluated_tensors(state: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """With the moving average of the weights, if there is one, as nequip itself would evaluate and package."""
+    tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in state.items() if name.startswith("model.")}
+    if not state.get("ema._extra_state", {}).get("is_holding_ema_weights"):  # during validation the model holds them
+        return tensors
+    trainable = [name for key, name in _TRAINABLE.items() if arguments.get(key)]
+    names = [name for name, own in tensors.items() if own.numel() and (name.endswith(".weight") or name in trainable)]
+    averages = [state[f"ema.ema_weight_{n}"] for n in range(sum(name.startswith("ema.ema_weight_") for name in state))]
+    if [tensors[name].shape for name in names] != [own.shape for own in averages]:
+        raise UnsupportedError("averaged weights that do not match its parameters", _PACKAGE_IT)
+    return tensors | dict(zip(names, averages, strict=True))

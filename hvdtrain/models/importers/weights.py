@@ -1,0 +1,120 @@
+"""A file's tensors, every one of which must be accounted for, and e3nn's ways of laying them out."""
+
+import math
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.kernels.harmonics import clebsch_gordan
+from hvdtrain.kernels.layout import Degrees, Irrep, Path
+from hvdtrain.models.importers.refusals import UnreadableError, UnsupportedError, shown, whole_number
+from hvdtrain.models.importers.unpickling import Record
+
+Irreps = dict[Irrep, int]
+"""The number of channels of each, in the file's order."""
+
+
+class Weights(Mapping[str, Tensor]):
+    """Gives float64, and remembers what it gave."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name].detach().to(torch.float64, copy=True)
+        if not tensor.isfinite().all():
+            raise UnreadableError(f"its weights {name} are not all finite")
+        self._used.add(name)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise UnsupportedError(f"a layout without the weights {name}")
+        if (tensor := self[name]).numel() != math.prod(shape) or (tensor.dim() == len(shape) and tensor.shape != shape):
+            raise UnsupportedError(f"weights {name} of shape {tuple(tensor.shape)} where its settings give {shape}")
+        return tensor.reshape(shape)
+
+    def blocks(self, name: str, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """e3nn keeps all of a module's weights in one vector."""
+        sizes = list(map(math.prod, shapes))
+        parts = self.take(name, sum(sizes)).split(sizes)
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def linear(self, name: str, inputs: Irreps, outputs: Irreps, *between: int) -> dict[Irrep, Tensor]:
+        """The matrices of an equivariant linear map, with its normalisation. A product with scalars has their number
+        `between` the inputs and the outputs."""
+        shapes = {irrep: (width, *between, outputs[irrep]) for irrep, width in inputs.items() if irrep in outputs}
+        blocks = zip(shapes, self.blocks(name, list(shapes.values())), strict=True)
+        return {irrep: block / math.sqrt(math.prod(block.shape[:-1])) for irrep, block in blocks}
+
+    def sign(self, product: str, degrees: Degrees) -> int:
+        """Of a tensor product's Clebsch–Gordan coefficients, against ours. It depends on the version of e3nn."""
+        if 0 in degrees:  # those are the same everywhere, and are not stored
+            return 1
+        ours = torch.from_numpy(clebsch_gordan(degrees)) / math.sqrt(2 * degrees[2] + 1)
+        theirs = self.take(f"{product}._compiled_main_left_right._w3j_{'_'.join(map(str, degrees))}", *ours.shape)
+        sign = 1 if (ours * theirs).sum() > 0 else -1
+        if not torch.allclose(sign * ours, theirs, rtol=0, atol=1e-6):
+            raise UnsupportedError(f"Clebsch–Gordan coefficients for the degrees {degrees} that are not e3nn's")
+        return sign
+
+    def require_all_used(self, unread: str = "") -> None:
+        """But for e3nn's masks, its coefficients for paths that cannot reach the energy, and the pattern `unread`."""
+        for name, tensor in self._tensors.items():
+            is_constant = re.fullmatch(rf".*\.(output_mask|_w3j_[\d_]+)|{unread}", name)
+            if name not in self._used and tensor.numel() and not is_constant:
+                raise UnsupportedError(f"the weights {shown(name)}")
+
+
+def irreps_entries(given: str | Record) -> list[tuple[Irrep, int]]:
+    """From text such as 128x0e + 64x1o, or from the record of e3nn's object."""
+
+    def fields(record: Record) -> Any:  # of a subclass of tuple
+        return record.arguments[0] if len(record.arguments) == 1 else record.arguments
+
+    if isinstance(given, Record):
+        terms = [(width, *fields(irrep)) for width, irrep in map(fields, given.arguments[0])]
+    elif re.fullmatch(r"(\d+x)?\d+[eo](\+(\d+x)?\d+[eo])*", text := given.replace(" ", "")):
+        found = re.findall(r"(?:(\d+)x)?(\d+)([eo])", text)
+        terms = [(int(width or 1), int(degree), -1 if parity == "o" else 1) for width, degree, parity in found]
+    else:
+        raise UnsupportedError(f"the irreps {shown(given)}")
+    return [
+        (Irrep(whole_number("l_max", degree, most=3, least=0), parity < 0), whole_number("channels", width, most=4096))
+        for width, degree, parity in terms
+    ]
+
+
+def read_irreps(given: str | Record) -> Irreps:
+    entries = irreps_entries(given)
+    if len(irreps := dict(entries)) < len(entries):
+        raise UnsupportedError(f"the irreps {' + '.join(f'{width}x{irrep}' for irrep, width in entries):.200}")
+    return irreps
+
+
+def e3nn_order(irrep: Irrep) -> tuple[int, bool]:
+    return irrep.degree, not irrep.odd
+
+
+def product_paths(sources: Irreps, l_max: int, targets: Container[Irrep], mirrors: bool = True) -> list[Path]:
+    """By source, then harmonic, then target. Without `mirrors`, all harmonics count as even."""
+    return [
+        Path(source, harmonic, target)
+        for source in sources
+        for harmonic in range(l_max + 1)
+        for degree in range(abs(source.degree - harmonic), source.degree + harmonic + 1)
+        if (target := Irrep(degree, source.odd != (mirrors and harmonic % 2 == 1))) in targets
+    ]

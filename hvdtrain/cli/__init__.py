@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain import __version__
-from hvdtrain.cli import check, doctor, evaluate, init, install_horovod, lammps, report, requeue, train
+from hvdtrain.cli import check, doctor, evaluate, info, init, install_horovod, lammps, report, requeue, train
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.reporting.console import start_logging
 from hvdtrain.runtime.errors import ExplainedError, InputError, show
@@ -20,6 +20,7 @@ _COMMANDS = {
     "init": init,
     "check": check,
     "evaluate": evaluate,
+    "info": info,
     "report": report,
     "lammps": lammps,
     "install-horovod": install_horovod,

@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.config.loading import load_config
-    from hvdtrain.data.dataset import load_dataset
     from hvdtrain.distributed.failures import failing_together
     from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.reporting import data_check
@@ -31,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             config = load_config(arguments.config, arguments.overrides)
         ranks = ranks_for(config, "cpu")
         start = StartingPoint(config, None)  # a model to fine-tune brings its own cutoff and elements
-        config, dataset = start.config, load_dataset(start.config, ranks, more_elements=start.elements)
+        config, dataset = start.config, start.dataset(ranks)
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)
         data_check.log_report(report, dataset, config)

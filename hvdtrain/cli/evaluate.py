@@ -8,6 +8,7 @@ from pathlib import Path
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model.safetensors, or its run folder")
     parser.add_argument("--trust-code", action="store_true", help="import the factory that the model names")
+    parser.add_argument("--head", metavar="NAME", help="which of the model's heads to use")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
             model = SavedModel.read(arguments.model, arguments.trust_code)
             config = saved_model.settings_for(model, arguments.files, arguments.set)
         ranks = ranks_for(config, config.device)
-        scores = saved_model.evaluate(model, config, ranks, arguments.predictions)
+        scores = saved_model.evaluate(model, config, ranks, arguments.predictions, arguments.head)
     if ranks.is_writer:
         print(json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores), flush=True)
     ranks.gather(None)

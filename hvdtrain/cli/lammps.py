@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.deploy.calculator import Calculator
     from hvdtrain.deploy.lammps_driver import run_input
 
-    calculator = Calculator(arguments.model, arguments.device, trust_code=arguments.trust_code)
+    calculator = Calculator(arguments.model, arguments.device, trust_code=arguments.trust_code, head=arguments.head)
     options = [word for name, value in arguments.var for word in ("-var", name, value)]
     run_input(calculator, arguments.input, arguments.elements, arguments.library, options)
     return 0

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from hvdtrain.config.schema import Config, ReadingConfig, Section
+from hvdtrain.config.schema import Config, PerFileConfig, Section
 from hvdtrain.config.yaml_reader import KeyPath, read_yaml
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
@@ -169,7 +169,7 @@ def _visible(text: str) -> str:
 def _suggestion(key: KeyPath) -> str:
     known = [path for path, _ in all_keys()]
     if key[:2] == ("data", "per_file"):
-        known = [path for path, _ in all_keys(ReadingConfig, key[:3])]
+        known = [path for path, _ in all_keys(PerFileConfig, key[:3])]
     siblings = [path[-1] for path in known if path[:-1] == key[:-1]]
     name = key[-1].lower()
     if elsewhere := [".".join(path) for path in known if name in (path[-1], ".".join(path))]:

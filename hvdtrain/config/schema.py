@@ -1,7 +1,6 @@
 """Every config key with its default. The descriptions are also the text of docs/config.md."""
 
 import json
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -30,10 +29,6 @@ class Section(BaseModel):
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _key_for_each_target(kind: Any, field: Callable[[Target], Any]) -> Any:
@@ -84,6 +79,10 @@ class ReadingConfig(Section):
     """The elements, in order, of files that only number their atom types: DeePMD's, MTP's and LAMMPS dumps."""
 
 
+class PerFileConfig(ReadingConfig):
+    head: values.Head | None = None
+
+
 class DataConfig(ReadingConfig):
     train: Annotated[Paths, Field(min_length=1)]
     """Training data: a path, glob or folder, or a list of them."""
@@ -91,16 +90,20 @@ class DataConfig(ReadingConfig):
     """A fraction of `train`, or files; 0 for none."""
     test: Paths = []
     """Files that are each evaluated once, at the end, with the saved model."""
-    per_file: dict[str, ReadingConfig] = {}
+    per_file: dict[str, PerFileConfig] = {}
     """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
-    `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts."""
+    `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts. `head` gives their frames that
+    [head](data.md#heads), and there the first match with a `head` counts."""
+    use_head_key: Switch = True
+    """Whether a frame's own `head` key names its head. If false, that key is ignored."""
     keep_unconverged: Switch = False
     """Keeps the steps of DFT output whose SCF cycle did not converge. They are otherwise left out."""
     skip_unreadable: Switch = False
     """Goes on without files that cannot be read, and names each of them."""
-    reference_energies: dict[str, float] | str | None = None
+    reference_energies: dict[str, float] | dict[str, dict[str, float]] | str | None = None
     """Energy in eV of each element, by symbol or atomic number; a file of one-atom frames; or `fit`. Null takes
-    training frames tagged as isolated atoms. Elements without a value are fitted by least squares."""
+    training frames tagged as isolated atoms. Elements without a value are fitted by least squares. With several
+    heads, values go under each head's name, as in `{pbe: {H: -1.1}, r2scan: {H: -1.3}}`."""
     cache: str | None = None
     """Folder for prepared data, visible to all nodes. Null is `data` in hvdtrain's cache folder."""
 
@@ -109,21 +112,18 @@ class DataConfig(ReadingConfig):
     def _fraction_or_files(cls, value: Any) -> float | list[str]:
         if isinstance(value, str | list) or value is None:
             return values.paths(value) or 0.0
-        if not _is_number(value) or not 0 <= value < 1:
+        if not values.is_number(value) or not 0 <= value < 1:
             raise ValueError("must be a fraction from 0 to below 1, or files")
         return float(value)
 
     @field_validator("reference_energies", mode="plain")
     @classmethod
-    def _energies_or_file(cls, value: Any) -> dict[str, float] | str | None:
+    def _energies_or_file(cls, value: Any) -> dict[str, float] | dict[str, dict[str, float]] | str | None:
         if value is None or isinstance(value, str):
             return value
-        if not isinstance(value, dict) or not all(map(_is_number, value.values())):
-            raise ValueError("must be energies by element, as in {H: -13.6, O: -2043.9}, a file, or fit")
-        energies = {values.element_or_number(key): float(energy) for key, energy in value.items()}
-        if len(energies) < len(value):
-            raise ValueError("must name each element once, by symbol or by atomic number")
-        return energies
+        if isinstance(value, dict) and value and all(isinstance(own, dict) for own in value.values()):
+            return {str(head): values.energies_by_element(own) for head, own in value.items()}
+        return values.energies_by_element(value)
 
 
 class ModelConfig(Section):
@@ -159,7 +159,10 @@ class ModelConfig(Section):
     zbl: Switch = False
     """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
     init_from: str | None = None
-    """A saved model to fine-tune. The keys above then come from it."""
+    """A model to [fine-tune](fine-tuning.md): a saved one, or any file that `hvdtrain import` reads. The keys above
+    then come from it, and the optimizer and the schedule get defaults for fine-tuning."""
+    init_head: values.Head | None = None
+    """The head of that model from which new heads start. Null takes its only one, or else `default`."""
     freeze: list[str] = []
     """Parameters that are not trained, by name or pattern, as in `[embedding, layers.0]`."""
 
@@ -187,6 +190,26 @@ class ModelConfig(Section):
         except (TypeError, ValueError):
             raise ValueError("must hold only numbers, text, lists and mappings, since it is saved") from None
         return options
+
+
+class ReplayConfig(Section):
+    files: Paths = []
+    """Frames to [replay](fine-tuning.md#replay) during fine-tuning. They need no labels."""
+    frames: Count = 500
+    """How many of them are taken. Those that are richest in the elements of `data.train` come first."""
+    batch_size: Count = 4
+    """Replayed frames that join each step, over all ranks."""
+    weight: float = Field(default=1.0, gt=0)
+    """Weight of their loss, beside 1 for the frames of `data.train`."""
+    head: values.Head | None = None
+    """The head of `model.init_from` that labels them. Null takes its head `replay`, or else the one from which the new
+    heads start."""
+
+    @model_validator(mode="after")
+    def _has_files(self) -> "ReplayConfig":
+        if not self.files and any(value != type(self).model_fields[key].default for key, value in self):
+            raise ValueError("must have files, or its other keys would have no effect")
+        return self
 
 
 class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
@@ -243,7 +266,7 @@ class SecondStageConfig(_NewLossWeights):  # type: ignore[valid-type, misc]
     @field_validator("start", mode="plain")
     @classmethod
     def _epoch_or_fraction(cls, value: Any) -> int | float | None:
-        if value is None or (_is_number(value) and (0 < value < 1 or (type(value) is int and value > 0))):
+        if value is None or (values.is_number(value) and (0 < value < 1 or (type(value) is int and value > 0))):
             return value
         raise ValueError("must be an epoch, or a fraction between 0 and 1")
 
@@ -310,6 +333,7 @@ class Config(Section):
     """`auto`, `cpu`, `cuda`, or a list of GPU ids for a node's ranks."""
     data: DataConfig
     model: ModelConfig = ModelConfig()
+    replay: ReplayConfig = ReplayConfig()
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()

@@ -1,5 +1,6 @@
 """Kinds of config value that need more than a type: durations, units, paths and elements."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -36,6 +37,10 @@ def duration(value: Any) -> str:
     return str(value)
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
 def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -59,6 +64,21 @@ def element_or_number(key: Any) -> str:
     return chemical_symbols[number] if 0 < number < len(chemical_symbols) else element(key)
 
 
+def energies_by_element(value: Any) -> dict[str, float]:
+    if not isinstance(value, dict) or not all(map(is_number, value.values())):
+        raise ValueError("must be energies by element, as in {H: -13.6, O: -2043.9}, a file, or fit")
+    energies = {element_or_number(key): float(energy) for key, energy in value.items()}
+    if len(energies) < len(value):
+        raise ValueError("must name each element once, by symbol or by atomic number")
+    return energies
+
+
+def _head(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be a head's name (put one that looks like a number in quotes)")
+    return value
+
+
 def _switch(value: Any) -> Any:
     words = {"yes": True, "on": True, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
@@ -69,6 +89,7 @@ CountOrZero = Annotated[int, BeforeValidator(whole_number), Field(ge=0)]
 Switch = Annotated[bool, BeforeValidator(_switch)]
 Duration = Annotated[str, BeforeValidator(duration)]
 Paths = Annotated[list[str], BeforeValidator(paths)]
+Head = Annotated[str, BeforeValidator(_head)]
 Element = Annotated[str, BeforeValidator(element)]
 EnergyUnit = Annotated[str, _unit("energy")]
 LengthUnit = Annotated[str, _unit("length")]

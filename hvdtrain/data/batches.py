@@ -92,9 +92,10 @@ class BatchBuilder:
         dtype: torch.dtype,
         targets: Sequence[Target],
         device: torch.device,
+        heads: Sequence[str],
     ) -> None:
         """`targets` are those that the model predicts."""
-        self._species, self._targets = species_table(elements), targets
+        self._species, self._targets, self._heads = species_table(elements), targets, heads
         self._cutoff, self._dtype, self._device = cutoff, dtype, device
         # A GPU outruns one thread; on the CPU, more would only take cores from the model.
         self.threads = min(4, torch.get_num_threads()) if device.type == "cuda" else 1
@@ -129,9 +130,10 @@ class BatchBuilder:
         scales = np.repeat([factors[target.name] if factors else 1.0 for target in targets], counts)
         # An infinite volume gives a molecule a stress of zero, where a volume of zero would give NaN.
         volumes = torch.from_numpy(np.where(index["volume"] > 0, index["volume"], np.inf))
+        heads = frames.head_index(self._heads) if len(self._heads) > 1 else None
         batch = Batch(
             frames=frames,
-            graph=Graph.join([species[span] for span in spans], pairs, self._dtype),
+            graph=Graph.join([species[span] for span in spans], pairs, self._dtype, heads),
             targets=targets,
             volumes=volumes if any(target.needs_cell for target in targets) else None,
             atoms=torch.from_numpy(index["atoms"].astype(np.float64)),

@@ -1,7 +1,5 @@
 """Finding a prepared store by content and settings, or building it with all ranks."""
 
-import hashlib
-import json
 import logging
 import shutil
 import uuid
@@ -18,13 +16,14 @@ from hvdtrain.config.schema import DataConfig, ReadingConfig
 from hvdtrain.data.checksums import share_is_whole
 from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.publishing import publish
-from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, settings_for
-from hvdtrain.data.store import TABLES, Store
+from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, head_for, settings_for
+from hvdtrain.data.store import Store, digest
+from hvdtrain.data.tables import TABLES
 from hvdtrain.runtime.errors import InputError, Interruption
 from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, user_path
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks, SingleProcess, on_writer
-from hvdtrain.targets import TARGETS
+from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +36,14 @@ class DataCache:
         self._data, self._cutoff, self._ranks, self._heartbeat = data, cutoff, ranks, heartbeat
         self._root = user_path(data.cache) if data.cache else cache_folder("data")
 
-    def open(self, patterns: Sequence[str]) -> Store:
-        """The frames of these files. Every rank must call this."""
+    def open(self, patterns: Sequence[str], usual_head: str = DEFAULT_HEAD) -> Store:
+        """The frames of these files. Those that name no head get `usual_head`. Every rank must call this."""
         sources, parsers = self._sources(patterns)
         names = [[member.name for member in source.members] for source in sources if source.path.is_dir()]
         settings = [settings_for(source.path, self._data) for source in sources]
-        contents, data = self._digests(sources), self._data
+        contents, data = self._hashes(sources), self._data
         choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, [s.model_dump() for s in settings]]
-        folder = self._root / _digest([parsers, contents, names, choices])[:32]
+        folder = self._root / digest([parsers, contents, names, choices])[:32]
 
         if not self._is_whole(folder):
             lock = FileLock(folder.with_suffix(".lock"))
@@ -54,7 +53,9 @@ class DataCache:
                     self._build(Path(on_writer(self._ranks, lambda: self._clear(folder))), folder, sources, settings)
             finally:
                 lock.release()
-        return Store(folder, [source.path for source in sources], _digest(contents), data.keep_unconverged)
+        store = Store.open(folder, [source.path for source in sources], contents, data.keep_unconverged)
+        store.assign_heads([head_for(path, data) for path in store.paths], data.use_head_key, usual_head)
+        return store
 
     def _sources(self, patterns: Sequence[str]) -> tuple[list[Source], str]:
         """As the writer sees them, with a digest of the code that will parse them."""
@@ -81,7 +82,7 @@ class DataCache:
             raise Interruption(reasons[0])
         return [outcome["result"] for outcome in outcomes]
 
-    def _digests(self, sources: list[Source]) -> list[str]:
+    def _hashes(self, sources: list[Source]) -> list[list[str]]:
         """Of content, since size and modification time miss an edit."""
         blocks = [(number, *block) for number, source in enumerate(sources) for block in hash_blocks(source)]
 
@@ -91,9 +92,9 @@ class DataCache:
                 yield place, hash_block(*blocks[place][1:])
 
         by_source = defaultdict(list)
-        for place, digest in sorted(item for part in self._together(lambda: list(hash_share())) for item in part):
-            by_source[blocks[place][0]].append(digest)
-        return [_digest(by_source[number]) for number in range(len(sources))]
+        for place, sha256 in sorted(item for part in self._together(lambda: list(hash_share())) for item in part):
+            by_source[blocks[place][0]].append(sha256)
+        return [by_source[number] for number in range(len(sources))]
 
     def _lock(self, lock: FileLock) -> None:
         with self._writable():
@@ -192,16 +193,12 @@ class DataCache:
         return InputError(f"Not every rank can see {self._root}. Set data.cache to a folder that all nodes share.")
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
 def _parsers(packages: set[str]) -> str:
     """Stands for all that decides a store apart from its files: our own source, and other parsers' versions."""
     here = Path(__file__).parent
     ours = [path.read_bytes().hex() for path in (*sorted(here.rglob("*.py")), here.parent / "config/units.py")]
     theirs = [[found.version for found in metadata.distributions(name=name)] for name in sorted({"vesin", *packages})]
-    return _digest([ours, theirs, repr(TARGETS)])
+    return digest([ours, theirs, repr(TARGETS)])
 
 
 def _can_see(path: Path) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data import reference_energies
-from hvdtrain.data.dataset import Dataset, Statistics
+from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.labels import ELECTRONIC_STATE
 from hvdtrain.data.sources import matches
+from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.text import counted
 from hvdtrain.targets import FORCES, STRESS
@@ -33,21 +34,18 @@ _MOST_NAMED = 10
 def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     statistics = dataset.statistics
     yield from about_files(dataset.stores)
+    stores = [*dataset.stores, *([dataset.replay.store] if dataset.replay else [])]
     for pattern in config.data.per_file:
-        if not any(matches(path, pattern) for store in dataset.stores for path in store.paths):
+        if not any(matches(path, pattern) for store in stores for path in store.paths):
             yield f"data.per_file has the pattern {pattern}, which matches no file."
-    if statistics.residual_rms > _LARGEST_BINDING_ENERGY:
+    if len(keys := dataset.train.store.head_keys) > 1 and not config.data.use_head_key:
         yield (
-            f"The reference energies are far from the data: they leave {statistics.residual_rms:,.0f} eV/atom (RMS) "
-            "for the model to learn. Check that all files and references share a level of theory and data.units, "
-            "or set data.reference_energies: fit."
+            f"The frames differ in their `head` key ({_first_few([key or 'none' for key in keys], ', ')}), which this "
+            "run ignores, so it may blend levels of theory. A new run with data.use_head_key: true keeps them apart."
         )
-    if statistics.undetermined and not config.model.init_from:
-        yield (
-            "The compositions of the training frames do not determine the reference energies of "
-            f"{', '.join(statistics.undetermined)}. The fitted values suit these compositions, but energies of others, "
-            "and so of reactions, can be far off. If you need those, give data.reference_energies."
-        )
+    for head in statistics.heads:
+        prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
+        yield from (prefix + warning for warning in _about_references(statistics, head, bool(config.model.init_from)))
     if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
         yield "No frame can be spared for validation, since training must see every element."
     for (first, second), count in shared_frames(dataset).items():
@@ -56,6 +54,27 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     for name, frames in dataset.splits.items():
         for problem, rows in suspicious_frames(frames, statistics).items():
             yield f"Found {counted(len(rows), f'{name} frame')} with {problem}, first {frames.store.locate(rows[0])}."
+
+
+def _about_references(statistics: Statistics, head: str, fine_tuning: bool) -> Iterator[str]:
+    own = statistics.heads[head]
+    if own.residual_rms > _LARGEST_BINDING_ENERGY:
+        yield (
+            f"The reference energies are far from the data: they leave {own.residual_rms:,.0f} eV/atom (RMS) "
+            "for the model to learn. Check that all files and references share a level of theory and data.units, "
+            "or set data.reference_energies: fit."
+        )
+    if own.undetermined and not fine_tuning:
+        yield (
+            "The compositions of the training frames do not determine the reference energies of "
+            f"{', '.join(own.undetermined)}. The fitted values suit these compositions, but energies of others, "
+            "and so of reactions, can be far off. If you need those, give data.reference_energies."
+        )
+    if (absent := [symbol for symbol in statistics.elements if symbol not in own.elements]) and not fine_tuning:
+        yield (
+            f"No training frame has {', '.join(absent)}, so those reference energies are another head's, and energies "
+            "with those elements can be far off. If you need them, give data.reference_energies."
+        )
 
 
 def about_files(stores: Sequence[Store]) -> Iterator[str]:
@@ -89,12 +108,13 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
         "no two atoms within the cutoff": frames.rows[frames.column("edges") == 0],
         "no label": frames.rows[~frames.column("labelled").any(axis=1)],
     }
-    energies = np.array(statistics.reference_energies)
-    labelled, residuals = reference_energies.residuals(frames, statistics.elements, energies)
-    if len(labelled):
-        deviations = np.abs(residuals - np.median(residuals))
-        limit = max(_ENERGY_OUTLIER, 10 * float(np.median(deviations)))
-        found["an energy far from the others'"] = labelled.rows[deviations > limit]
+    outliers = [frames.rows[:0]]
+    for head, own in frames.by_head().items():
+        energies = np.array(statistics.reference_energies(head))
+        labelled, residuals = reference_energies.residuals(own, statistics.elements, energies)
+        deviations = np.abs(residuals - _median(residuals))
+        outliers.append(labelled.rows[deviations > max(_ENERGY_OUTLIER, 10 * _median(deviations))])
+    found["an energy far from the others'"] = np.sort(np.concatenate(outliers))
     return {problem: rows for problem, rows in found.items() if len(rows)}
 
 
@@ -111,12 +131,11 @@ def _about_unconverged(store: Store) -> Iterator[str]:
 
 
 def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
-    unseen = (
-        "The model sees only the atoms, so it cannot tell two states of one structure apart. Train a model for each"
+    cure = (
+        "The model sees only the atoms, so it cannot tell two states of one structure apart. Train a model for each, "
+        "unless the atoms decide the state."
     )
-    advice = dict.fromkeys(ELECTRONIC_STATE, f"{unseen}, unless the atoms decide the state.")
-    advice["head"] = "The model has one head, so it would blend their levels of theory. Train a model for each."
-    for name, cure in advice.items():
+    for name in ELECTRONIC_STATE:
         counts = sum((Counter(notes[name]) for store in stores for notes in store.notes), Counter[str]())
         if len(counts) > 1:
             values = _first_few([f"{value} in {count:,}" for value, count in counts.most_common()], ", ")

@@ -49,6 +49,7 @@ class Frame:
     weights: list[float]  # one for each of TARGETS
     config_type: str
     unconverged: bool
+    head: str = ""  # by its own key
 
     @property
     def is_isolated_atom(self) -> bool:

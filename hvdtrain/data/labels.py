@@ -52,14 +52,12 @@ class Labeller:
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
         self._units: dict[tuple, FileUnits] = {}
-        self._counts: dict[str, Counter[str]] = {
-            name: Counter() for name in ("remarks", "units", "head", *ELECTRONIC_STATE)
-        }
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("remarks", "units", *ELECTRONIC_STATE)}
         self._remarks = self._counts["remarks"]
 
     def notes(self) -> dict[str, Counter[str]]:
         """Frame counts: of the keys `present`, of those taken for each label, of `remarks`, of the `units`
-        that the file states, and of each charge, spin and `head`."""
+        that the file states, and of each charge and spin."""
         notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
         for signature, count in self._uses.items():
             notes["present"].update(dict.fromkeys((*signature[0], *signature[1]), count))
@@ -94,8 +92,10 @@ class Labeller:
             # MACE writes zeros for a missing label and gives that label a weight of zero.
             if value is not None and weight and (volume or not target.needs_cell):
                 labels[target.name] = value
-        config_type = str(raw.values[keys["config_type"][0]]) if "config_type" in keys else ""
-        frame = Frame(raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged)
+        config_type, head = (str(raw.values[keys[key][0]]) if key in keys else "" for key in ("config_type", "head"))
+        frame = Frame(
+            raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged, head.strip()
+        )
         if not (left_out or frame.is_isolated_atom):
             self._note_electronic_state(raw, keys)
         return frame
@@ -132,8 +132,6 @@ class Labeller:
         return units.factors
 
     def _note_electronic_state(self, raw: RawFrame, keys: dict[str, list[str]]) -> None:
-        if "head" in keys and len(self._counts["head"]) < _MOST_STATES:
-            self._counts["head"][str(raw.values[keys["head"][0]])[:40]] += 1
         for name in ELECTRONIC_STATE.keys() & keys.keys():
             with suppress(FrameError):  # such a key may hold anything
                 value = f"{round(_numbers(name, raw.values[keys[name][0]], (1,)).item(), 2) + 0:g}"

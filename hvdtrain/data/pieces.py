@@ -13,7 +13,7 @@ from hvdtrain.data.frames import Frame, FrameError
 from hvdtrain.data.labels import Labeller
 from hvdtrain.data.neighbours import edges_and_closest_pair
 from hvdtrain.data.sources import Source
-from hvdtrain.data.store import table_rows
+from hvdtrain.data.tables import NAMED_COLUMNS, table_rows
 
 OVERLAP_DISTANCE = 0.05  # Å
 _LARGEST_PIECE = 16_000_000  # bytes
@@ -57,7 +57,7 @@ def parse_piece(
     """Append the piece's frames to `tables`, and describe what was written or what went wrong."""
     labeller = Labeller(settings, keep_unconverged)
     starts = {name: table.tell() for name, table in tables.items()}
-    config_types: dict[str, int] = {}
+    names: dict[str, dict[str, int]] = {column: {} for column in NAMED_COLUMNS}
     frames = 0
     try:
         # Each stage takes many frames in a row, which keeps the CPU's caches warm.
@@ -65,8 +65,7 @@ def parse_piece(
         interpreted = chain.from_iterable(_bursts(map(labeller.interpret, raws)))
         for burst in _bursts((frame, _neighbours(frame, cutoff)) for frame in interpreted):
             own, neighbours = zip(*burst, strict=True)
-            types = [config_types.setdefault(frame.config_type, len(config_types)) for frame in own]
-            for name, rows in table_rows(own, neighbours, types).items():
+            for name, rows in table_rows(own, neighbours, names).items():
                 tables[name].write(rows.tobytes())
             frames += len(burst)
             on_progress(len(burst))
@@ -75,7 +74,7 @@ def parse_piece(
     return {
         "frames": frames,
         "spans": {name: (starts[name], table.tell()) for name, table in tables.items()},
-        "config_types": list(config_types),
+        "names": {column: list(known) for column, known in names.items()},
         "notes": labeller.notes(),
     }
 

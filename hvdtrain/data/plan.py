@@ -24,6 +24,12 @@ def global_batches(frames: FrameSet, batch_size: int, seed: int, epoch: int, ski
         yield frames[order[start : start + batch_size]]
 
 
+def replayed(frames: FrameSet, batch_size: int, seed: int, step: int) -> FrameSet:
+    """The frames that join a step. They take turns in passes of their own, whatever the length of an epoch."""
+    passes, place = divmod(step, steps_per_epoch(frames, batch_size))
+    return next(global_batches(frames, batch_size, seed, passes, skip=place))
+
+
 def costs(frames: FrameSet) -> np.ndarray:
     return frames.column("edges") + _EDGES_PER_ATOM * frames.column("atoms")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hvdtrain.data.checksums import write_checksums
 from hvdtrain.data.pieces import Piece
-from hvdtrain.data.store import INDEX_ROW, TABLES
+from hvdtrain.data.tables import INDEX_ROW, NAMED_COLUMNS, TABLES
 from hvdtrain.runtime.files import explained_write, flush_to_disk
 
 _COPY_BYTES = INDEX_ROW.itemsize * 16_384
@@ -27,7 +27,7 @@ def publish(
     """Join the ranks' parts in input order, so that the store is the same whoever parsed what."""
     frames = [0] * files
     notes: list[dict[str, Counter[str]]] = [defaultdict(Counter) for _ in range(files)]
-    config_types: dict[str, int] = {}
+    names: dict[str, dict[str, int]] = {column: {} for column in NAMED_COLUMNS}
     atoms = 0
     finished = build_directory / "store"
     with explained_write(folder), ExitStack() as stack:
@@ -40,7 +40,10 @@ def publish(
             frames[piece.source] += result["frames"]
             for topic, counts in result["notes"].items():
                 notes[piece.source][topic].update(counts)
-            renumbered = np.array([config_types.setdefault(n, len(config_types)) for n in result["config_types"]])
+            renumbered = {
+                column: np.array([known.setdefault(name, len(known)) for name in result["names"][column]])
+                for column, known in names.items()
+            }
             for name, (start, end) in result["spans"].items():
                 with (build_directory / f"{result['part']}.{name}").open("rb") as part:
                     part.seek(start)
@@ -48,12 +51,13 @@ def publish(
                         block = bytearray(part.read(min(_COPY_BYTES, end - offset)))
                         if name == "index":
                             rows = np.frombuffer(block, dtype=INDEX_ROW)
-                            rows["config_type"] = renumbered[rows["config_type"]]
+                            for column, places in renumbered.items():
+                                rows[column] = places[rows[column]]
                             rows["first_atom"] = atoms + np.cumsum(rows["atoms"]) - rows["atoms"]
                             atoms += int(rows["atoms"].sum())
                         tables[name].write(block)
         stack.close()
-        about = {"frames": frames, "config_types": list(config_types), "notes": notes}
+        about = {"frames": frames, "names": {column: list(known) for column, known in names.items()}, "notes": notes}
         (finished / "about.json").write_text(json.dumps(about | {"unreadable": list(unreadable.items())}))
         write_checksums(finished)
         for path in (*finished.iterdir(), finished):

@@ -1,19 +1,65 @@
 """Each element's reference energy: given, from isolated atoms, or fitted. All in float64."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
-from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
+from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet, Store
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.targets import ENERGY
+from hvdtrain.targets import DEFAULT_HEAD, ENERGY
 
 _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
 _LARGEST_STANDARD_ERROR = 5.0  # eV, about an atom's whole binding energy
 
 
-def from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
+class Given(NamedTuple):
+    energies: dict[str, float]
+    source: str  # completes "from ..."
+
+
+def given_by_head(setting: Any, train: Store, heads: Sequence[str], read: Callable[[str], Store]) -> dict[str, Given]:
+    """What data.reference_energies, which is `setting`, gives each head."""
+    if setting == "fit":
+        return {head: Given({}, "") for head in heads}
+    if isinstance(setting, str):
+        return _from_atoms_by_head(read(setting).usable(), heads, setting)
+    if setting is not None and not any(isinstance(own, dict) for own in setting.values()):
+        if setting and len(heads) > 1:
+            raise InputError(
+                f"data.reference_energies has one set of values, but the heads {', '.join(heads)} each have their own. "
+                f"Put the values under each head's name, as in {{{heads[0]}: {setting}}}."
+            )
+        return {head: Given(setting, "the config") for head in heads}
+    given = {head: Given(own, "the config") for head, own in (setting or {}).items()}
+    for head in (head for head in given if head not in heads):
+        raise InputError(f"data.reference_energies names the head {head!r}. Choose from {', '.join(heads)}.")
+    isolated = (usable := train.usable())[usable.column("isolated")]
+    if len(given) == len(heads):
+        return given
+    return (
+        _from_atoms_by_head(isolated[isolated.head_index(list(given)) < 0], heads, "isolated atoms in data.train")
+        | given
+    )
+
+
+def _from_atoms_by_head(atoms: FrameSet, heads: Sequence[str], source: str) -> dict[str, Given]:
+    by_head = atoms.by_head()
+    if len(heads) == 1 and heads[0] not in by_head and DEFAULT_HEAD in by_head:
+        by_head[heads[0]] = by_head.pop(DEFAULT_HEAD)
+    # A file may well hold the atoms of more heads than this run trains.
+    for head, own in by_head.items():
+        if head not in heads and (head == DEFAULT_HEAD or by_head.keys().isdisjoint(heads)):
+            raise InputError(
+                f"{atoms.store.locate(own.rows[0])} is an isolated atom of the head {head!r}, but the training frames "
+                f"belong to {', '.join(heads)}. Give it one of those, with its `head` key or in data.per_file."
+            )
+    return {head: Given(_from_isolated_atoms(by_head.get(head, atoms[:0])), source) for head in heads}
+
+
+def _from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
     store = frames.store
     found: dict[str, list[int]] = defaultdict(list)
     for row, entry, has_energy in zip(frames.rows.tolist(), store.index[frames.rows], frames.has(ENERGY), strict=True):

@@ -49,8 +49,13 @@ def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
     general = {name: getattr(data, name) for name in ReadingConfig.model_fields}
     for pattern, special in data.per_file.items():
         if matches(path, pattern):
-            return ReadingConfig(**general | {name: value for name, value in special if value != _unset(name)})
+            own = {name: value for name, value in special if name in general and value != _unset(name)}
+            return ReadingConfig(**general | own)
     return ReadingConfig(**general)
+
+
+def head_for(path: Path, data: DataConfig) -> str | None:
+    return next((own.head for pattern, own in data.per_file.items() if own.head and matches(path, pattern)), None)
 
 
 def matches(path: Path, pattern: str) -> bool:

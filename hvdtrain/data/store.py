@@ -7,116 +7,71 @@ A store is a folder. `index.bin` has a row per frame, with all that planning and
 import hashlib
 import json
 import math
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
 
-from hvdtrain.data.frames import Frame
+from hvdtrain.data.tables import INDEX_ROW, TABLES, checksums
 from hvdtrain.runtime.errors import ExplainedError
-from hvdtrain.targets import FORCES, TARGETS, Target
+from hvdtrain.targets import DEFAULT_HEAD, FORCES, TARGETS, Target
 
 ELEMENT_SLOTS = len(chemical_symbols)
-
-INDEX_ROW = np.dtype(
-    [
-        ("first_atom", "<i8"),
-        ("config_type", "<i4"),  # a position in about.json's list
-        ("checksum", "<u4"),  # of the rest of this row, and of the frame's atoms
-        ("edges", "<i8"),
-        ("identity", "<u8"),  # a hash of the geometry
-        *((target.name, "<f8", target.shape) for target in TARGETS if not target.per_atom),
-        ("weights", "<f8", len(TARGETS)),
-        ("cell", "<f8", (3, 3)),
-        ("volume", "<f8"),
-        ("force_squares", "<f8"),
-        ("atoms", "<i4"),
-        ("largest_force", "<f4"),
-        ("closest_pair", "<f4"),
-        ("labelled", "?", len(TARGETS)),
-        ("pbc", "?", 3),
-        ("isolated", "?"),
-        ("unconverged", "?"),
-    ],
-    align=True,
-)
-ATOM_ROW = np.dtype([("position", "<f8", 3), *((t.name, "<f8", t.shape) for t in TARGETS if t.per_atom)])
-TABLES = {"index": INDEX_ROW, "numbers": np.dtype("u1"), "atoms": ATOM_ROW}
 
 _CHUNK = 16_384  # frames; bounds the memory of a pass over the whole store
 
 
-def table_rows(
-    frames: Sequence[Frame], neighbours: Sequence[tuple[int, float]], config_types: Sequence[int]
-) -> dict[str, np.ndarray]:
-    """The rows of each of TABLES, given each frame's edges and closest pair. A missing label is stored as zeros."""
-    index = np.zeros(len(frames), INDEX_ROW)
-    index["edges"], index["closest_pair"] = zip(*neighbours, strict=True)
-    index["config_type"] = config_types
-    for column in ("weights", "cell", "volume", "pbc"):
-        index[column] = [getattr(frame, column) for frame in frames]
-    index["atoms"] = [len(frame.numbers) for frame in frames]
-    index["isolated"] = [frame.is_isolated_atom for frame in frames]
-    index["unconverged"] = [frame.unconverged for frame in frames]
-    index["labelled"] = [[target.name in frame.labels for target in TARGETS] for frame in frames]
-
-    numbers = np.concatenate([frame.numbers for frame in frames]).astype(np.uint8)
-    atoms = np.zeros(len(numbers), ATOM_ROW)
-    atoms["position"] = positions = np.concatenate([frame.positions for frame in frames])
-    for target, labelled in zip(TARGETS, index["labelled"].T, strict=True):
-        if values := [frame.labels[target.name] for frame in frames if target.name in frame.labels]:
-            if target.per_atom:
-                atoms[target.name][labelled.repeat(index["atoms"])] = np.concatenate(values)
-            else:
-                index[target.name][labelled] = values
-    forces = atoms[FORCES.name]
-    starts = np.cumsum(index["atoms"]) - index["atoms"]
-    with np.errstate(over="ignore"):
-        index["force_squares"] = np.add.reduceat(np.square(forces).ravel(), 3 * starts)
-        index["largest_force"] = np.maximum.reduceat(np.abs(forces).ravel(), 3 * starts)
-
-    sites = np.column_stack([numbers, np.rint(positions * 1e4)]).astype("<i8", order="C")
-    cells = np.rint(index["cell"] * index["pbc"][:, :, None] * 1e4).astype("<i8")
-    geometries = zip(starts.tolist(), index["atoms"].tolist(), cells, strict=True)
-    digests = (
-        hashlib.sha256(sites[start : start + n].tobytes() + cell.tobytes()).digest()[:8]
-        for start, n, cell in geometries
-    )
-    index["identity"] = np.frombuffer(b"".join(digests), "<u8")
-    index["checksum"] = _checksums(index, numbers, atoms)
-    return {"index": index, "numbers": numbers, "atoms": atoms}
-
-
-def _checksums(index: np.ndarray, numbers: np.ndarray, atoms: np.ndarray) -> list[int]:
-    """Of frames whose atoms follow one another."""
-    bytes_of_rows = index.view(np.uint8).reshape(len(index), -1)[:, INDEX_ROW.fields["edges"][1] :]  # type: ignore[index]
-    spans = pairwise([0, *np.cumsum(index["atoms"]).tolist()])
-    return [
-        zlib.crc32(atoms[start:end].tobytes(), zlib.crc32(numbers[start:end].tobytes(), zlib.crc32(row.tobytes())))
-        for row, (start, end) in zip(bytes_of_rows, spans, strict=True)
-    ]
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 class Store:
-    def __init__(self, folder: Path, paths: Sequence[Path], digest: str, keep_unconverged: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        paths: Sequence[Path],
+        about: Mapping[str, Any],
+        tables: Mapping[str, np.ndarray],
+        hashes: Sequence[Sequence[str]] = (),
+        keep_unconverged: bool = False,
+    ) -> None:
         self.folder, self.keeps_unconverged = folder, keep_unconverged
         self.paths = list(paths)
-        self.digest = digest  # of the files' content alone
-        about = json.loads((folder / "about.json").read_text())
+        self.hashes = hashes  # by file, the SHA-256 of each block
+        self.digest = digest([digest(blocks) for blocks in hashes])  # of the files' content alone
         self.notes: list[dict[str, Any]] = [defaultdict(dict, notes) for notes in about["notes"]]  # by file
         self.unreadable = {self.paths[file]: problem for file, problem in about["unreadable"]}
-        self.config_types: list[str] = about["config_types"]
+        self.config_types: list[str] = about["names"]["config_type"]
+        self.head_keys: list[str] = about["names"]["head"]
         self.file_starts = np.cumsum([0, *about["frames"]])
-        self.index, self.numbers, self.atoms = (
-            np.memmap(folder / f"{name}.bin", dtype=row, mode="r").view(np.ndarray) for name, row in TABLES.items()
+        self.index, self.numbers, self.atoms = (tables[name] for name in TABLES)
+        self.assign_heads([None] * len(paths))
+
+    @classmethod
+    def open(
+        cls, folder: Path, paths: Sequence[Path], hashes: Sequence[Sequence[str]], keep_unconverged: bool
+    ) -> "Store":
+        tables = {name: np.memmap(folder / f"{name}.bin", row, "r").view(np.ndarray) for name, row in TABLES.items()}
+        return cls(folder, paths, json.loads((folder / "about.json").read_text()), tables, hashes, keep_unconverged)
+
+    def assign_heads(self, by_file: Sequence[str | None], use_keys: bool = True, otherwise: str = DEFAULT_HEAD) -> None:
+        """A frame's head is its file's, else its own key's. That is no part of what is stored, so renaming is free."""
+        by_key = [key if key and use_keys else otherwise for key in self.head_keys]
+        self.heads = list(dict.fromkeys(filter(None, [*by_file, *by_key])))
+        places = {head: place for place, head in enumerate(self.heads)}
+        self._file_heads, self._key_heads = (
+            np.array([places[head] if head else -1 for head in heads]) for heads in (by_file, by_key)
         )
+
+    def head_of(self, rows: np.ndarray) -> np.ndarray:
+        """Positions in `heads`."""
+        of_file = self._file_heads[self.file_of(rows)]
+        return np.where(of_file < 0, self._key_heads[self.index["head"][rows]], of_file)
 
     @cached_property
     def element_count(self) -> int:
@@ -147,7 +102,7 @@ class Store:
         if ((starts >= 0) & (sizes > 0) & (sizes <= len(self.numbers) - starts)).all():
             places = self.atom_rows(rows)
             numbers, atoms = self.numbers[places], self.atoms[places]
-            if _checksums(index, numbers, atoms) == index["checksum"].tolist():
+            if checksums(index, numbers, atoms) == index["checksum"].tolist():
                 return index, numbers, atoms
         raise ExplainedError(
             f"The prepared data in {self.folder} was damaged while in use. Your own files are not at fault. Run the "
@@ -217,12 +172,28 @@ class FrameSet:
                 break
         return dict(sorted(first.items()))
 
+    def sample(self, size: int) -> "FrameSet":
+        """About so many, evenly spaced, and among them a frame of every element."""
+        rare = np.isin(self.rows, list(self.first_frames_by_element().values()))
+        return self[rare | (np.arange(len(self)) % -(-len(self) // size) == 0)]
+
     def by_file(self) -> Iterator[tuple[Path, "FrameSet"]]:
         """Each file that has frames here, with them. `rows` must be ascending."""
         bounds = np.searchsorted(self.rows, self.store.file_starts)
         for path, start, end in zip(self.store.paths, bounds, bounds[1:], strict=False):
             if end > start:
                 yield path, self[start:end]
+
+    def by_head(self) -> dict[str, "FrameSet"]:
+        """The heads that have frames here, `default` first and the others by name."""
+        places = self.store.head_of(self.rows)
+        found = {self.store.heads[place]: self[places == place] for place in np.unique(places)}
+        return {head: found[head] for head in sorted(found, key=lambda head: (head != DEFAULT_HEAD, head))}
+
+    def head_index(self, heads: Sequence[str]) -> np.ndarray:
+        """Where each frame's head is in `heads`, or -1."""
+        places = np.array([heads.index(head) if head in heads else -1 for head in self.store.heads])
+        return places[self.store.head_of(self.rows)]
 
     def label_count(self, target: Target) -> int:
         """How many numbers are labelled."""

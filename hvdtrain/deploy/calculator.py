@@ -14,6 +14,7 @@ from ase.calculators import calculator as ase_calculator
 
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
+from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.data.padding import padded_graph
 from hvdtrain.data.requirements import unknown_element
@@ -42,7 +43,8 @@ class Calculator(ase_calculator.Calculator):
 
     `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
     in the config. `trust_code` allows importing the factory that a model of your own names. `dtype` is
-    float32 or float64, and by default what the model was trained in.
+    float32 or float64, and by default what the model was trained in. `head` may be left out
+    if the model has one, or one named `default`.
     """
 
     implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", *(t.name for t in TARGETS)]  # type: ignore[misc]
@@ -55,9 +57,12 @@ class Calculator(ase_calculator.Calculator):
         kernels: str = "auto",
         trust_code: bool = False,
         dtype: str | torch.dtype | None = None,
+        head: str | None = None,
     ) -> None:
         super().__init__()
         saved = SavedModel.read(model, trust_code)
+        self.heads = saved.recipe.heads
+        self._head = chosen_head(self.heads, head, os.fspath(model), "--head, or head= of Calculator")
         if dtype is not None:
             saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
         self._device, self._dtype = _usable_device(device), saved.recipe.torch_dtype
@@ -128,7 +133,8 @@ class Calculator(ase_calculator.Calculator):
     @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
     def _predict(self, species: np.ndarray, pairs: Pairs, volume: float) -> dict[str, torch.Tensor]:
         """The rows of any padding follow the real ones."""
-        graph = Graph.join([species], [pairs], self._dtype)
+        heads = [self.heads.index(self._head)] if len(self.heads) > 1 else None
+        graph = Graph.join([species], [pairs], self._dtype, heads)
         if size := self._replays.size_for(graph):
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None

@@ -11,6 +11,7 @@ import torch
 from hvdtrain.data.batches import Batch
 from hvdtrain.data.store import Store
 from hvdtrain.evaluation.loss import Loss
+from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import TARGETS, Target
 
@@ -25,11 +26,14 @@ Sums = dict[str, np.ndarray]
 
 
 class Metrics:
-    """Over all frames and by element. Given their `store`, also by file and config_type, with the worst frames."""
+    """Over all frames, by element and by head. Given their `store`, also by file and config_type, with the worst
+    frames."""
 
-    def __init__(self, elements: Sequence[str], loss: Loss | None = None, store: Store | None = None) -> None:
+    def __init__(self, recipe: Recipe, loss: Loss | None = None, store: Store | None = None) -> None:
         self._loss, self._store = loss, store
-        self._groups = {"all": [""], "elements": list(elements)}
+        self._groups = {"all": [""], "elements": recipe.elements}
+        if len(recipe.heads) > 1:
+            self._groups["heads"] = recipe.heads
         if store is not None:
             self._groups |= {"files": [str(path) for path in store.paths], "config_types": store.config_types}
         self._sums = {kind: np.zeros((len(names), len(TARGETS), 4)) for kind, names in self._groups.items()}
@@ -55,6 +59,8 @@ class Metrics:
         self._frames["elements"] += present[counted, :elements].sum(axis=0)
 
         by_frame, groupings = sums_by(batch.frame_index, len(frames)), {"all": np.zeros(len(frames), dtype=int)}
+        if "heads" in self._groups:
+            groupings["heads"] = frames.head_index(self._groups["heads"])
         if self._store is not None:
             groupings |= {"files": self._store.file_of(frames.rows), "config_types": frames.column("config_type")}
             self._note_worst(frames.rows, by_frame)
@@ -78,19 +84,24 @@ class Metrics:
 
     def record(self, ranks: Ranks) -> dict[str, Any]:
         """For metrics.jsonl. None stands for no label, or for a diverged model."""
-        assert self._loss is not None
         merged, per_atom = self.merged(ranks), [target for target in TARGETS if target.per_atom]
-        totals = {target.name: merged["all"][target.name][0] for target in TARGETS}
-        terms = [
-            self._loss.weights[name] / sums[_COUNT] * sums[_PENALTY] for name, sums in totals.items() if sums[_COUNT]
-        ]
         elements = {
             symbol: _errors(merged["elements"], group, per_atom)
             for group, symbol in enumerate(self._groups["elements"])
             if any(merged["elements"][target.name][group, _COUNT] for target in per_atom)
         }
-        head = {"frames": int(merged["all"]["frames"][0]), "loss": _finite(sum(terms)) if terms else None}
-        return head | _errors(merged["all"], 0, TARGETS) | {"elements": elements}
+        record = self._with_loss(merged["all"], 0) | {"elements": elements}
+        if "heads" in merged:
+            sums, heads = merged["heads"], enumerate(self._groups["heads"])
+            record["heads"] = {name: self._with_loss(sums, group) for group, name in heads if sums["frames"][group]}
+        return record
+
+    def _with_loss(self, sums: Sums, group: int) -> dict[str, Any]:
+        assert self._loss is not None
+        totals = {target.name: sums[target.name][group] for target in TARGETS}
+        terms = [self._loss.weights[name] / own[_COUNT] * own[_PENALTY] for name, own in totals.items() if own[_COUNT]]
+        loss = _finite(sum(terms)) if terms else None
+        return {"frames": int(sums["frames"][group]), "loss": loss} | _errors(sums, group, TARGETS)
 
     def breakdown(self, ranks: Ranks) -> dict[str, Any]:
         """For `hvdtrain evaluate` and the report."""
@@ -101,7 +112,7 @@ class Metrics:
             return {"frames": int(merged[kind]["frames"][group])} | _errors(merged[kind], group, TARGETS)
 
         result = errors("all", 0)
-        for kind in ("files", "config_types", "elements"):
+        for kind in (kind for kind in ("heads", "files", "config_types", "elements") if kind in merged):
             names = enumerate(self._groups[kind])
             result[kind] = {name: errors(kind, group) for group, name in names if merged[kind]["frames"][group]}
         parts, result["worst"] = ranks.gather(self._worst), {}

@@ -10,7 +10,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.potential import Prediction
-from hvdtrain.targets import STRESS, TARGETS
+from hvdtrain.targets import DEFAULT_HEAD, STRESS, TARGETS
 
 
 def holds_predictions(path: Path) -> bool:
@@ -42,6 +42,7 @@ def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[
                 if not target.per_atom
             },
             "config_type": store.config_types[entry["config_type"]],
+            "head": (head := store.heads[store.head_of(frame.rows)[0]]) != DEFAULT_HEAD and head,
             "predicted_for": store.locate(row),
             "pbc": " ".join("FT"[int(periodic)] for periodic in entry["pbc"]),
         }

@@ -7,19 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.schema import Config, ReadingConfig
 from hvdtrain.data import findings, plan
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.cache import DataCache
+from hvdtrain.data.heads import chosen_head, require_known_heads, usual_head
 from hvdtrain.data.requirements import keys_present, require_known_elements, require_named_keys
 from hvdtrain.data.sources import settings_for as reading_of
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.metrics import Metrics
-from hvdtrain.evaluation.predicting import edges_per_batch, predict
+from hvdtrain.evaluation.predicting import own_batches, predict
 from hvdtrain.evaluation.predictions_file import as_extended_xyz, holds_predictions
 from hvdtrain.kernels.selection import summarise_ranks
 from hvdtrain.models.recipe import select_kernels
@@ -28,7 +27,7 @@ from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import atomic_writer
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.targets import TARGETS
+from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ _MAY_BE_SET = (
         f"data.{key}"
         for key in (*ReadingConfig.model_fields, "per_file", "keep_unconverged", "skip_unreadable", "cache")
     ),
-    *("dtype", "device", "model.kernels", "training.max_edges", "cluster"),
+    *("data.use_head_key", "dtype", "device", "model.kernels", "training.max_edges", "cluster"),
 )
 
 
@@ -56,23 +55,26 @@ def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[st
     return config
 
 
-def evaluate(model: SavedModel, config: Config, ranks: Ranks, output: Path | None) -> dict[str, Any]:
-    frames, device = _frames(model, config, ranks), ranks.device
+def evaluate(
+    model: SavedModel, config: Config, ranks: Ranks, output: Path | None, head: str | None = None
+) -> dict[str, Any]:
+    """With `head`, all frames go through that one. Otherwise each goes through its own."""
+    if head is not None:
+        chosen_head(model.recipe.heads, head, "The model", "--head")
+    frames, device = _frames(model, config, ranks, head), ranks.device
     _require_labels(frames, config, predicting=output is not None)
     if output is not None and ranks.is_writer:
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
     potential = replace(model, recipe=recipe).build().to(device)
     summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
-    build, metrics = recipe.batch_builder(device), Metrics(recipe.elements, store=frames.store)
+    build, metrics = recipe.batch_builder(device), Metrics(recipe, store=frames.store)
 
     with ExitStack() as stack:
         progress = stack.enter_context(Progress("Evaluating", len(frames), ranks.size))
         file = stack.enter_context(atomic_writer(output)) if output is not None and ranks.is_writer else None
         for part in plan.micro_batches(frames, _EDGES_PER_ROUND):
-            # Whole batches are shared, so that a frame has the same company, and rounding, on any number of ranks.
-            batches = list(plan.micro_batches(part, edges_per_batch(device, config.training.max_edges)))
-            own = [batches[place] for place in ranks.share(np.array([plan.costs(b).sum() for b in batches]))]
+            own = own_batches(part, ranks, config.training.max_edges)
             texts: list[tuple[int, str]] = []
             for batch, prediction in predict(potential, own, build, everything=output is not None):
                 metrics.add(prediction_errors(prediction, batch).cpu().numpy(), batch)
@@ -121,16 +123,27 @@ def _require_free(output: Path, inputs: Sequence[Path]) -> None:
         raise InputError(f"The predictions would overwrite {output}. Choose another name.")
 
 
-def _frames(model: SavedModel, config: Config, ranks: Ranks) -> FrameSet:
-    data = config.data
+def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -> FrameSet:
+    data, heads = config.data, model.recipe.heads
     if chosen := data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True):
         log.info("Reading with %s. The model's own settings apply unless --set changes them.", chosen)
-    store = DataCache(data, model.recipe.cutoff, ranks).open(data.train)
+    store = DataCache(data, model.recipe.cutoff, ranks).open(data.train, usual_head(heads) or DEFAULT_HEAD)
+    if head := head or (heads[0] if len(heads) == 1 else None):
+        _give_one_head(store, head)
+    cure = "Choose the head for all frames with --head."
+    require_known_heads(store.frames(), heads, "the model", cure)
     require_named_keys([store], data, must_exist=False)
     require_known_elements(store.frames(), model.recipe.elements)
     for warning in findings.about_files([store]):
         log.warning("%s", warning)
-    # Isolated atoms are predicted, to keep the frames' order, if the model has their element. They are not scored.
+    # Isolated atoms are predicted, to keep the frames' order, if the model has their element and head. They are not
+    # scored.
     known = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
     usable = store.usable()
-    return usable[known[usable.rows]]
+    return usable[known[usable.rows] & (usable.head_index(heads) >= 0)]
+
+
+def _give_one_head(store: Store, head: str) -> None:
+    if others := [other for other in store.frames().by_head() if other not in (head, DEFAULT_HEAD)]:
+        log.warning("Frames of the head %s are evaluated with the head %s.", ", ".join(others[:10]), head)
+    store.assign_heads([head] * len(store.paths))

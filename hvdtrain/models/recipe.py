@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,9 @@ class Recipe:
     stored_shapes: dict[str, list[int]] = field(default_factory=dict)  # of a MACE that began as mace-torch's module
 
     @classmethod
-    def from_config(cls, config: Config, elements: list[str], neighbours: float) -> "Recipe":
+    def from_config(
+        cls, config: Config, elements: list[str], neighbours: float, heads: Sequence[str] = (DEFAULT_HEAD,)
+    ) -> "Recipe":
         model, architecture = config.model, find_architecture(config.model.name)
         for key in sorted({key for other in ARCHITECTURES.values() for key in other.shape_keys}):
             if key not in architecture.shape_keys and getattr(model, key) != ModelConfig.model_fields[key].default:
@@ -66,7 +68,7 @@ class Recipe:
             }
         trained = (t for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name])
         outputs = [target.name for target in trained if not target.from_energy]
-        return cls(model.name, elements, model.cutoff, config.dtype, settings, model.zbl, outputs)
+        return cls(model.name, elements, model.cutoff, config.dtype, settings, model.zbl, outputs, list(heads))
 
     def config_keys(self) -> dict[str, Any]:
         """The keys of `model` that give this recipe."""
@@ -107,7 +109,7 @@ class Recipe:
 
     def batch_builder(self, device: torch.device) -> BatchBuilder:
         targets = [target for target in TARGETS if target.from_energy or target.name in self.outputs]
-        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, device)
+        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, device, self.heads)
 
 
 def select_kernels(potential: Potential, mode: str) -> str:

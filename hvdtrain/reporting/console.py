@@ -46,6 +46,13 @@ def error_summary(record: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {thousandths(value)} {unit}" for name, value, unit in errors if value is not None)
 
 
+def error_lines(record: Mapping[str, Any], missing: str = "not finite", suffix: str = "") -> str:
+    """The same, and below it a line for each head, if the frames have several."""
+    heads = record["heads"] if len(record.get("heads", ())) > 1 else {}
+    lines = [f"  head {head}: {error_summary(own) or missing}" for head, own in heads.items()]
+    return "\n".join([(error_summary(record) or missing) + suffix, *lines])
+
+
 def thousandths(value: float | None) -> str | None:
     """An error in the milli-units of UNITS."""
     return None if value is None else f"{1000 * value:.2f}"

@@ -11,7 +11,7 @@ from hvdtrain.data import findings, plan
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.reporting.console import table
-from hvdtrain.reporting.data_summary import keys_taken, log_dataset, split_summary
+from hvdtrain.reporting.data_summary import keys_taken, log_dataset, replay_summary, split_summary
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,17 @@ def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -
                 for problem, rows in suspicious.items()
             },
         }
-    report["train"] |= {
+    references = {
+        head: {
+            "reference_energies": dict(zip(own.elements, own.reference_energies, strict=True)),
+            "reference_residual_rms": own.residual_rms,
+        }
+        for head, own in statistics.heads.items()
+    }
+    report["train"] |= next(iter(references.values())) | {
         "keys": keys_taken(dataset),
-        "reference_energies": dict(zip(statistics.elements, statistics.reference_energies, strict=True)),
-        "reference_residual_rms": statistics.residual_rms,
+        "references_by_head": references,
+        "replay": replay_summary(dataset) if dataset.replay else None,
         "balance": {n: plan.balance(dataset.train, config.training.batch_size, config.seed, n) for n in rank_counts},
     }
     return report

@@ -4,7 +4,7 @@ from typing import Any
 
 from hvdtrain.reporting.console import UNITS, table, thousandths
 
-_GROUPS = {"files": "File", "config_types": "config_type", "elements": "Element"}
+_GROUPS = {"heads": "Head", "files": "File", "config_types": "config_type", "elements": "Element"}
 
 
 def errors_as_text(scores: dict[str, Any]) -> str:
@@ -17,7 +17,7 @@ def errors_as_text(scores: dict[str, Any]) -> str:
     rows = [["", "frames", *(field.replace("_", " ") for field in fields)]]
     rows += [["", "", *(UNITS[field.split("_")[0]] for field in fields)], row("All", scores)]
     for kind, title in _GROUPS.items():
-        if len(scores[kind]) > 1:
+        if len(scores.get(kind, ())) > (kind != "heads"):  # of several heads, it matters which one was used
             rows += [[f"By {title.lower()}", *[""] * (1 + len(fields))]]
             rows += [row(f"  {name or '(none)'}", record) for name, record in scores[kind].items()]
     parts = [table(rows)]

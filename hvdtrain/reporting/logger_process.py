@@ -38,9 +38,10 @@ def to_wandb(start: dict[str, Any], epochs: Epochs) -> None:
 def _epochs(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, float]]]:
     for records in filter(None, map(json.loads, lines)):
         values = {
-            "/".join(filter(None, (record["split"], record.get("file"), name))): value
+            "/".join(filter(None, (record["split"], record.get("file"), head, name))): value
             for record in records
-            for name, value in (record | record.get("timing", {})).items()
+            for head, own in [("", record | record.get("timing", {})), *record.get("heads", {}).items()]
+            for name, value in own.items()
             if isinstance(value, float)
         }
         yield records[0]["step"], values | {"epoch": records[0]["epoch"]}

@@ -47,8 +47,13 @@ def _body(folder: RunFolder, status: dict[str, Any]) -> Iterator[str]:
         return
     results = {f"train, epoch {train[-1]['epoch']}": train[-1]}
     results |= {f"validation, epoch {details['epoch']} (the saved model)": details} if details else {}
-    yield _errors("", results | {f"test, {r['file']}": r for r in records if r["split"] == "test"})
+    results |= {f"test, {r['file']}": r for r in records if r["split"] == "test"}
+    yield _errors("", results)
     yield "<h2>Learning curves</h2>" + _image(plots.learning_curves(records), "Loss and errors by epoch")
+    for head in dict.fromkeys(head for record in records for head in record.get("heads", ())):
+        own = {label: result["heads"][head] for label, result in results.items() if head in result.get("heads", ())}
+        curves = plots.learning_curves([r | r["heads"][head] for r in records if head in r.get("heads", ())])
+        yield f"<h2>Head {escape(head)}</h2>{_errors('', own)}<br>{_image(curves, 'Loss and errors of this head')}"
     yield "<h2>The saved model on the validation frames</h2>"
     if details:
         yield _image(plots.parity(details["parity"]), "Predictions against labels, for a sample of the frames") + "<br>"

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from hvdtrain.kernels.selection import summarise_ranks
-from hvdtrain.reporting.console import error_summary
+from hvdtrain.reporting.console import error_lines
 from hvdtrain.reporting.data_summary import log_dataset
 from hvdtrain.runtime.progress import Progress
+from hvdtrain.runtime.text import counted
 from hvdtrain.training.observers import Observer, RunStart
 from hvdtrain.training.state import Position
 
@@ -49,6 +50,11 @@ class TrainingLog(Observer):
         if run.resumed:
             log.info("Resuming after step %d, in epoch %d.", position.step, position.epoch + 1)
 
+    def measured_start(self, records: Sequence[dict[str, Any]]) -> None:
+        for record in records:
+            frames = counted(record["frames"], f"{record['split']} frame")
+            log.info("Starting model, RMSE on %s: %s", frames, error_lines(record))
+
     def stepped(self, position: Position) -> None:
         if self._progress is None:
             title = f"Epoch {position.epoch + 1}/{self._run.config.training.epochs}"
@@ -60,19 +66,17 @@ class TrainingLog(Observer):
         first, last = records[0], records[-1]
         if first["split"] == "test":
             for record in records:
-                log.info("Test RMSE on %s: %s", record["file"], error_summary(record) or "no labels")
+                log.info("Test RMSE on %s: %s", record["file"], error_lines(record, "no labels"))
             return
         if first["epoch"] > 1 and not self._advised and (tip := advice(first["timing"])):  # the first epoch warms up
             log.warning("%s", tip)
             self._advised = True
         log.info(
-            "Epoch %d/%d  %s RMSE: %s  (%.1f s)%s",
+            "Epoch %d/%d  %s RMSE: %s",
             last["epoch"],
             self._run.config.training.epochs,
             last["split"],
-            error_summary(last) or "not finite",
-            sum(record["seconds"] for record in records),
-            "  best" if best else "",
+            error_lines(last, suffix=f"  ({sum(r['seconds'] for r in records):.1f} s){'  best' if best else ''}"),
         )
 
     def close(self) -> None:

@@ -1,33 +1,49 @@
-"""Starting from a saved model: its architecture, its weights for the new elements, and new reference energies."""
+"""Starting from a saved model: its architecture, defaults that suit it, and its weights for new elements and heads."""
 
 import fnmatch
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from ase.data import atomic_numbers
-from torch import Tensor
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import plan
-from hvdtrain.data.batches import BatchBuilder
-from hvdtrain.data.dataset import FITTED, Dataset
-from hvdtrain.evaluation.predicting import edges_per_batch, predict
+from hvdtrain.data import replay
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.heads import REPLAY_HEAD, chosen_head
+from hvdtrain.data.store import FrameSet
+from hvdtrain.evaluation.predicting import predict_together
 from hvdtrain.models.extending import extended
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.recipe import Recipe
+from hvdtrain.models.recipe import Recipe, select_kernels
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.targets import ENERGY
+from hvdtrain.targets import DEFAULT_HEAD, TARGETS
+from hvdtrain.training.origin import began_elsewhere
+from hvdtrain.training.reference_shifts import shift_reference_energies
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
 
-_FRAMES_FOR_REFIT = 1000
-_ANOTHER_ZERO_OF_ENERGY = 1.0  # eV
+# docs/fine-tuning.md has the measurements.
+_OPTIMIZER = "soap"
+_RATES = {"adam": 0.003, "adamw": 0.003, "muon": 0.003, "soap": 0.003}
+_SCHEDULE = {"schedule.name": "cosine", "schedule.warmup_steps": 20}
+
+
+def defaults(config: Config, base: SavedModel) -> dict[str, Any]:
+    """By dotted key, for the keys that the config leaves out."""
+    # A rate is chosen for an optimizer, so one that is given alone keeps the optimizer that it always had.
+    name = config.optimizer.name if config.optimizer.model_fields_set else _OPTIMIZER
+    values = {"optimizer.name": name, "optimizer.lr": _RATES[name]} | _SCHEDULE
+    if began_elsewhere(base.origin):  # its reference energies need not be those of isolated atoms
+        values["data.reference_energies"] = "fit"
+    keys = {key: key.split(".") for key in values}
+    return {key: values[key] for key, (part, own) in keys.items() if own not in getattr(config, part).model_fields_set}
 
 
 def inherit_architecture(config: Config, recipe: Recipe) -> Config:
@@ -48,83 +64,63 @@ def inherit_architecture(config: Config, recipe: Recipe) -> Config:
     return config.model_copy(update={"model": model.model_copy(update=inherited)})
 
 
+def head_sources(base: Recipe, config: Config, heads: Sequence[str]) -> dict[str, str]:
+    """For each head of the new model, the head of `base` that it starts from. `heads` are the data's."""
+    name, wanted = str(config.model.init_from), config.model.init_head
+    if wanted is not None:
+        chosen_head(base.heads, wanted, name, "model.init_head")
+    # `default` is no name that the user chose, so it yields to one that is.
+    named = [head for head in base.heads if head != DEFAULT_HEAD]
+    sources = {h: h if h in named else chosen_head(base.heads, wanted, name, "model.init_head") for h in heads}
+    if not config.replay.files:
+        return sources
+    if REPLAY_HEAD in heads:
+        raise InputError(
+            f"data.train has frames of the head {REPLAY_HEAD}, and replay needs that name. Give them another in "
+            "data.per_file."
+        )
+    starts = [REPLAY_HEAD] if REPLAY_HEAD in base.heads else list(set(sources.values()))
+    replayed = config.replay.head or (starts[0] if len(starts) == 1 else None)
+    return sources | {REPLAY_HEAD: chosen_head(base.heads, replayed, name, "replay.head")}
+
+
 def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
-    recipe = _adapted_recipe(base, config, dataset.statistics.elements)
-    model = extended(base, recipe, range(len(recipe.heads)), config.seed, str(config.model.init_from))
-    before, build = model.reference_energies[0].clone(), recipe.batch_builder(ranks.device)
-    _refit_reference_energies(
-        model.to(ranks.device), base.recipe.elements, dataset, build, ranks, config.training.max_edges
-    )
-    _log_reference_energies(model, before, base.recipe.elements, dataset.statistics.elements)
+    old, name, statistics = base.recipe, str(config.model.init_from), dataset.statistics
+    sources = head_sources(old, config, list(statistics.heads))
+    new = [symbol for symbol in statistics.elements if symbol not in old.elements]
+    log.info("Fine-tuning %s. New elements: %s.", name, " ".join(new) or "none")
+    if list(sources) != old.heads:
+        log.info("Heads: %s.", ", ".join(f"{head} starts from its {source}" for head, source in sources.items()))
+    # The layers below a head change, so one that is not trained would go wrong unseen.
+    if dropped := [head for head in old.heads if head not in sources.values()]:
+        log.info("Its heads without frames are left out: %s.", ", ".join(dropped))
+    elements = sorted([*old.elements, *new], key=atomic_numbers.__getitem__) if new else old.elements
+    recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources))
+    model = extended(base, recipe, [old.heads.index(source) for source in sources.values()], config.seed, name)
+    select_kernels(model.to(ranks.device), config.model.kernels)
+    build = recipe.batch_builder(ranks.device)
+
+    def energies_of(frames: FrameSet) -> np.ndarray:
+        return predict_together(model, frames, ["energy"], build, ranks, config.training.max_edges)["energy"]
+
+    shift_reference_energies(model, old.elements, dataset, energies_of)
     return recipe, model
 
 
-def _adapted_recipe(base: SavedModel, config: Config, elements: list[str]) -> Recipe:
-    recipe = replace(base.recipe, dtype=config.dtype)
-    new = [symbol for symbol in elements if symbol not in recipe.elements]
-    log.info("Fine-tuning %s. New elements: %s.", config.model.init_from, " ".join(new) or "none")
-    return replace(recipe, elements=sorted([*recipe.elements, *new], key=atomic_numbers.__getitem__)) if new else recipe
-
-
-def _refit_reference_energies(
-    model: Potential, known: Sequence[str], dataset: Dataset, build: BatchBuilder, ranks: Ranks, max_edges: int | None
-) -> None:
-    """Fit those that are not given to what the network leaves unexplained, changing the `known` ones least."""
-    statistics, device = dataset.statistics, model.scale.device
-    frames, free = dataset.train.having(ENERGY), []
-    for symbol, energy, source in zip(
-        statistics.elements, statistics.reference_energies, statistics.reference_sources, strict=True
-    ):
-        if source != FITTED:
-            model.reference_energies[0, model.elements.index(symbol)] = energy
-        free += [symbol] if source == FITTED else []
-    if not free or not len(frames):
-        return
-    rare = np.isin(frames.rows, list(frames.first_frames_by_element().values()))
-    frames = frames[rare | (np.arange(len(frames)) % -(-len(frames) // _FRAMES_FOR_REFIT) == 0)]
-
-    parts = plan.micro_batches(frames[ranks.share(plan.costs(frames))], edges_per_batch(device, max_edges))
-    own = [
-        pair
-        for batch, p in predict(model, parts, build)
-        for pair in zip(batch.frames.rows.tolist(), p["energy"].tolist(), strict=True)
-    ]
-    predicted = np.array([energy for _, energy in sorted(pair for part in ranks.gather(own) for pair in part)])
-    atoms = frames.column("atoms")
-    counts = np.vstack([counts[:, [atomic_numbers[symbol] for symbol in free]] for _, counts in frames.compositions()])
-    unexplained = (frames.column("energy") - predicted) / atoms
-    shifts = _smallest_shifts(counts / atoms[:, None], unexplained, np.isin(free, known))
-    model.reference_energies[0, [model.elements.index(symbol) for symbol in free]] += torch.from_numpy(shifts).to(
-        device
-    )
-
-
-def _smallest_shifts(fractions: np.ndarray, unexplained: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Of the least-squares solutions, the one that moves the `known` columns least."""
-
-    def inverse(matrix: np.ndarray) -> np.ndarray:
-        left, values, right = np.linalg.svd(matrix, full_matrices=False)
-        kept = values > 1e-6 * np.linalg.norm(fractions)
-        return right[kept].T / values[kept] @ left.T[kept]
-
-    old, new, shifts = fractions[:, known], fractions[:, ~known], np.zeros(len(known))
-    to_new = inverse(new)
-    shifts[known] = inverse(old - new @ (to_new @ old)) @ (unexplained - new @ (to_new @ unexplained))
-    shifts[~known] = to_new @ (unexplained - old @ shifts[known])
-    return shifts
-
-
-def _log_reference_energies(model: Potential, before: Tensor, known: Sequence[str], present: Sequence[str]) -> None:
-    after = dict(zip(model.elements, model.reference_energies[0].tolist(), strict=True))
-    moved = max((abs(after[s] - old) for s, old in zip(model.elements, before.tolist(), strict=True) if s in known))
-    values = ", ".join(f"{symbol} {after[symbol]:.4f}" for symbol in present)
-    log.info("Reference energies in eV, within %.3f eV of the first model's: %s.", moved, values)
-    if moved > _ANOTHER_ZERO_OF_ENERGY and (absent := [symbol for symbol in known if symbol not in present]):
-        log.warning(
-            "The new data have another zero of energy, and lack %s. Those keep the first model's, so their energies "
-            "cannot be compared with the others'.",
-            " ".join(absent),
-        )
+def labelled_replay(frames: FrameSet, recipe: Recipe, model: Potential, config: Config, ranks: Ranks) -> dict[str, Any]:
+    """Before the first step, when the head `replay` is still the starting model."""
+    names = [t.name for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name]]
+    names = [t.name for t in TARGETS if t.name in names and (t.from_energy or t.name in recipe.outputs)]
+    log.info("Labelling the frames to replay.")
+    build = recipe.batch_builder(ranks.device)
+    labels = predict_together(model, frames, names, build, ranks, config.training.max_edges)
+    for target in (target for target in TARGETS if target.name in labels):
+        if len(bad := frames.rows.repeat(frames.sizes(target))[~np.isfinite(labels[target.name]).ravel()]):
+            raise InputError(
+                f"{frames.store.locate(bad[0])}: the model to continue from gives NaN or infinity as its "
+                f"{target.name}. Remove the frame from replay.files."
+            )
+    return replay.as_arrays(frames, labels)
 
 
 def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:

@@ -25,12 +25,15 @@ from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training import timing
 from hvdtrain.training.lookahead import Lookahead
 from hvdtrain.training.observers import Observer
+from hvdtrain.training.origin import origin_of_run, validation_errors
 from hvdtrain.training.run_writer import RunWriter
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 from hvdtrain.training.stopping import REASONS, StopRequests, first_reason
 
 log = logging.getLogger(__name__)
+
+_FRAMES_FOR_STARTING_ERRORS = 200
 
 
 class Loop:
@@ -52,6 +55,7 @@ class Loop:
         self._build = state.recipe.batch_builder(ranks.device)
         self.steps_per_epoch = plan.steps_per_epoch(dataset.train, config.training.batch_size)
         self._stepper = Stepper(config, state, self._build, ranks, self.steps_per_epoch * config.training.epochs)
+        self._origin = origin_of_run(dataset, identity["started_from"])
         self._last_save = time.monotonic()
 
     def reason_to_finish(self) -> str | None:
@@ -66,6 +70,8 @@ class Loop:
         """Train to the end. A request to stop is raised as an Interruption, after a checkpoint."""
         self._save()
         try:
+            if self._identity["fine_tuned"] and not self._state.position.step:
+                self._measure_start()
             while not self.reason_to_finish():
                 self._train_epoch()
                 self._end_epoch()
@@ -95,8 +101,18 @@ class Loop:
         if self._state.best_weights is None:
             return None
         data = as_dict(self._config.data)
-        reading = {name: data[name] for name in (*ReadingConfig.model_fields, "per_file")}
-        return SavedModel(self._state.recipe, self._state.best_weights, reading)
+        reading = {name: data[name] for name in (*ReadingConfig.model_fields, "per_file", "use_head_key")}
+        origin = self._origin | {"validation": validation_errors(self._state.validation)}
+        return SavedModel(self._state.recipe, self._state.best_weights, reading, origin)
+
+    def _measure_start(self) -> None:
+        state, dataset = self._state, self._dataset
+        splits = {"train": dataset.train.sample(_FRAMES_FOR_STARTING_ERRORS), "validation": dataset.validation}
+        records = [
+            self._evaluate(own, split, 0, Metrics(state.recipe, state.loss)) for split, own in splits.items() if own
+        ]
+        for observer in self._observers:
+            observer.measured_start(records)
 
     def _save(self, closing_records: Sequence[dict[str, Any]] = ()) -> None:
         checkpoint = self._state.snapshot(self._ranks) | self._identity
@@ -124,9 +140,17 @@ class Loop:
 
     def _shares(self, batches: Iterable[FrameSet]) -> Iterator[list[Batch]]:
         """On a CPU, a thread that builds batches only takes the model's core, so that is left for the waits."""
+        config, replay = self._config, self._dataset.replay
+
+        def prepare(numbered: tuple[int, FrameSet]) -> list[Batch]:
+            step, frames = numbered
+            replayed = plan.replayed(replay, config.replay.batch_size, config.seed, step) if replay else None
+            return self._stepper.prepare(frames, replayed)
+
+        steps = enumerate(batches, start=self._state.position.step)
         if self._ranks.device.type == "cpu":
-            return map(self._stepper.prepare, batches)
-        return built_ahead(self._stepper.prepare, batches, self._build.threads)
+            return map(prepare, steps)
+        return built_ahead(prepare, steps, self._build.threads)
 
     def _flags(self) -> list[bool]:
         every = self._config.training.checkpoint_every
@@ -142,17 +166,18 @@ class Loop:
         records = [self._training_record(epoch)]
         with state.ema.applied():
             if validated := len(validation) > 0:
-                metrics, sample = Metrics(state.recipe.elements, state.loss, validation.store), ParitySample(validation)
+                metrics, sample = Metrics(state.recipe, state.loss, validation.store), ParitySample(validation)
                 records.append(self._evaluate(validation, "validation", epoch, metrics, sample))
             loss = records[-1]["loss"]
             better = loss is not None and (position.best_loss is None or loss < position.best_loss)
             if better or not validated:
                 state.best_weights = state.copy_of_weights()
-                self._writer.write_model(self.best_model())
         if better and validated:
             details = metrics.breakdown(self._ranks) | {"epoch": epoch, "parity": sample.points(self._ranks)}
             state.validation = json.dumps(details)
             self._writer.write_validation(state.validation)
+        if better or not validated:
+            self._writer.write_model(self.best_model())
         self._writer.append_metrics(records)
         self._writer.write_status("running", epoch, position.step)
         for observer in self._observers:
@@ -214,6 +239,6 @@ class Loop:
         records = []
         with state.best_applied(self._ranks):
             for path, frames in files:
-                metrics = Metrics(state.recipe.elements, state.loss)
+                metrics = Metrics(state.recipe, state.loss)
                 records.append(self._evaluate(frames, "test", state.position.epoch, metrics) | {"file": str(path)})
         return records

@@ -4,6 +4,7 @@ A migration spells out the old layout and the old values, and imports none, sinc
 When a new config key's default changes what a run does, a migration gives `defaults` the value that does not.
 """
 
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,14 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 has heads."""
-    recipe, best = state["recipe"], state["best_weights"]
-    added = {"best_weights": best and model_from_2(recipe, best)["weights"]}
+    """Version 3 has heads, replay and the model's origin. Earlier runs ignored the frames' `head` key."""
+    recipe, best, base = state["recipe"], state["best_weights"], state["config"]["model"]["init_from"]
+    added = {
+        "best_weights": best and model_from_2(recipe, best)["weights"],
+        "defaults": state["defaults"] | {"data.use_head_key": False},
+        "started_from": {"file": PurePath(base or "").name, "origin": {}} if state["fine_tuned"] else None,
+        "replay": None,
+    }
     return state | model_from_2(recipe, state["weights"]) | added
 
 

@@ -27,6 +27,9 @@ class Observer:
     def started(self, run: RunStart) -> None:
         """The first step comes next."""
 
+    def measured_start(self, records: Sequence[dict[str, Any]]) -> None:
+        """These are the errors of the model that is about to be fine-tuned."""
+
     def stepped(self, position: Position) -> None:
         """A step is done."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from hvdtrain.config.loading import all_keys, as_dict, is_section
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.sources import settings_for
+from hvdtrain.data.sources import head_for, settings_for
 from hvdtrain.data.store import FrameSet
 from hvdtrain.runtime.errors import InputError
 
@@ -26,6 +26,7 @@ _MAY_CHANGE = (
     "data.per_file",  # its effect on each file is compared instead
     "model.kernels",
     "model.init_from",
+    "model.init_head",
     "training.epochs",
     "training.patience",
     "training.max_edges",
@@ -56,8 +57,12 @@ def _labels(split: FrameSet) -> dict[str, float]:
 
 
 def _reading(split: FrameSet, config: Config) -> list[list[Any]]:
-    """The keys and units of the split's files, as pairs of settings and how many files in a row have them."""
-    settings = (settings_for(path, config.data).model_dump(exclude_defaults=True) for path in split.store.paths)
+    """The keys, units and heads of the split's files, as pairs of settings and how many files in a row have them."""
+    settings = (
+        settings_for(path, config.data).model_dump(exclude_defaults=True)
+        | ({"head": head} if (head := head_for(path, config.data)) else {})
+        for path in split.store.paths
+    )
     return [[same, len(list(files))] for same, files in groupby(settings)]
 
 
@@ -74,7 +79,8 @@ def require_same_config(saved: Mapping[str, Any], config: Config, defaults: Mapp
         )
         new: Any = reduce(lambda section, key: section[key], path, now)
         both_files = name == "data.validation" and isinstance(old, list) and isinstance(new, list)
-        if old != new and not both_files:
+        # Replayed frames are in the checkpoint, so their files may move or go.
+        if old != new and not both_files and not (name == "replay.files" and old and new):
             changes.append(f"{name} is {new} now but was {old}")
     if changes:
         raise _refusal(config, "; ".join(changes))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from hvdtrain.config.schema import Config
 from hvdtrain.config.values import seconds
-from hvdtrain.data.dataset import load_dataset
 from hvdtrain.distributed.engine import is_lost_rank
 from hvdtrain.distributed.failures import describe
 from hvdtrain.evaluation.memory import SMALLER_MODEL, is_out_of_memory
@@ -65,11 +64,11 @@ class Run:
         self.config = config = start.config
         self._first = Position(**checkpoint["position"]) if checkpoint else Position()
         try:
-            dataset = load_dataset(config, ranks, stops.interrupt_if_urgent, start.elements)
+            dataset = start.dataset(ranks, stops.interrupt_if_urgent)
         except Interruption as stop:  # a finished run stays finished
             return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
         with paused_collector():  # the first optimizer imports torch's compiler
-            state = start.state(dataset, ranks)
+            state, dataset = start.state(dataset, ranks)
         loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
         position = state.position
         if position.finished and (reason := loop.reason_to_finish()):

@@ -1,16 +1,24 @@
 """The config and the state that a run starts with: new, from a saved model, or from its checkpoint."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from ase.data import chemical_symbols
 
 from hvdtrain.config.loading import default_values, with_defaults
 from hvdtrain.config.schema import Config
-from hvdtrain.data.dataset import Dataset
+from hvdtrain.data import replay
+from hvdtrain.data.cache import DataCache
+from hvdtrain.data.dataset import Dataset, load_dataset
+from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training import fine_tuning, resuming
 from hvdtrain.training.exactness import require_exact
@@ -22,48 +30,75 @@ log = logging.getLogger(__name__)
 
 class StartingPoint:
     def __init__(self, config: Config, checkpoint: dict[str, Any] | None) -> None:
-        self._checkpoint, self._base = checkpoint, None
-        architecture = find_architecture(config.model.name)
+        self._checkpoint = checkpoint
+        self._base: SavedModel | None = None
+        architecture, base = find_architecture(config.model.name), config.model.init_from
         # A run keeps the defaults that it began with, whatever a later release makes them.
         self._defaults = default_values() | dict(checkpoint["defaults"] if checkpoint else architecture.defaults)
-        config = with_defaults(config, self._defaults)
-        base = config.model.init_from
         self._fine_tuned = checkpoint["fine_tuned"] if checkpoint else base is not None
-        self.elements: list[str] = []  # that the model knows before it sees the data
-        if checkpoint:
-            self.elements = checkpoint["recipe"]["elements"]
-            if base is not None:
-                log.info("model.init_from is not used: the run's own checkpoint wins.")
-            if self._fine_tuned or base is not None:
-                config = fine_tuning.inherit_architecture(config, Recipe(**checkpoint["recipe"]))
-        elif base is not None:
-            # Reading imports nothing, and inherit_architecture asks for the consent.
-            self._base = SavedModel.read(base, trust_code=True)
-            self.elements = self._base.recipe.elements
-            config = fine_tuning.inherit_architecture(config, self._base.recipe)
-        else:
+        self._started_from = checkpoint["started_from"] if checkpoint else None
+        self._replay = checkpoint["replay"] if checkpoint else None
+        if base is not None and not checkpoint:
+            self._begin_fine_tuning(config, base)
+        config = with_defaults(config, self._defaults)
+        recipe = Recipe(**checkpoint["recipe"]) if checkpoint else self._base.recipe if self._base else None
+        self._elements = recipe.elements if recipe else []  # that the model knows before it sees the data
+        if checkpoint and base is not None:
+            log.info("model.init_from is not used: the run's own checkpoint wins.")
+        if recipe is None:
+            _refuse_keys_of_fine_tuning(config)
             architecture.options(config.model.options)  # a mistake there shows before the data is read
+        elif self._fine_tuned or base is not None:
+            config = fine_tuning.inherit_architecture(config, recipe)
         if checkpoint:
             resuming.require_same_config(checkpoint, config, self._defaults)
         self.config = config
+
+    def _begin_fine_tuning(self, config: Config, location: str) -> None:
+        # Reading imports nothing, and inherit_architecture asks for the consent.
+        self._base = base = read_model(location, trust_code=True)
+        self._started_from = {"file": user_path(location).name, "origin": base.origin}
+        if defaults := fine_tuning.defaults(config, base):
+            log.info("Defaults for fine-tuning: %s.", ", ".join(f"{key}: {value}" for key, value in defaults.items()))
+        self._defaults |= defaults
+
+    def dataset(self, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
+        """The frames that a new run will replay have no labels yet."""
+        config = self.config
+        dataset = load_dataset(config, ranks, heartbeat, self._elements)
+        if self._base is None:
+            return dataset
+        fine_tuning.head_sources(self._base.recipe, config, list(dataset.statistics.heads))  # for its refusals
+        if not config.replay.files:
+            return dataset
+        pool = DataCache(config.data, config.model.cutoff, ranks, heartbeat).open(config.replay.files)
+        chosen = replay.choose(pool, self._elements, dataset.statistics.elements, config.replay.frames, config.seed)
+        return replace(dataset, replay=chosen)
 
     def identity(self, dataset: Dataset) -> dict[str, Any]:
         """What checkpoints keep beside the state, to know their run by."""
         return resuming.run_identity(self.config, dataset) | {
             "defaults": self._defaults,
             "fine_tuned": self._fine_tuned,
+            "started_from": self._started_from,
+            "replay": self._replay,
         }
 
-    def state(self, dataset: Dataset, ranks: Ranks) -> TrainingState:
+    def state(self, dataset: Dataset, ranks: Ranks) -> tuple[TrainingState, Dataset]:
+        """Also the dataset, with the labelled frames to replay."""
         recipe, model = self._model(dataset, ranks)
         require_exact(model.network, self.config)
         fine_tuning.freeze(model, self.config.model.freeze)
+        if dataset.replay:
+            self._replay = fine_tuning.labelled_replay(dataset.replay, recipe, model, self.config, ranks)
         state = TrainingState(self.config, recipe, model.to(ranks.device), ranks)
         ranks.distribute(state.model, state.optimizer, state.ema)
         if self._checkpoint:
             state.restore(self._checkpoint)
-        fine_tuning.keep_absent_elements(state, dataset.statistics.elements)
-        return state
+        replayed = replay.from_arrays(self._replay) if self._replay else dataset.train[:0]
+        also_present = [chemical_symbols[number] for number in replayed.first_frames_by_element()]
+        fine_tuning.keep_absent_elements(state, [*dataset.statistics.elements, *also_present])
+        return state, replace(dataset, replay=replayed or None)
 
     def _model(self, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
         config, statistics = self.config, dataset.statistics
@@ -74,9 +109,16 @@ class StartingPoint:
             return recipe, recipe.build(config.seed, blank=True)
         if self._base is not None:
             return fine_tuning.adapted_model(self._base, config, dataset, ranks)
-        recipe = Recipe.from_config(config, statistics.elements, statistics.average_neighbours)
+        recipe = Recipe.from_config(config, statistics.elements, statistics.average_neighbours, list(statistics.heads))
         require_room(recipe, ranks.device)
         model = recipe.build(config.seed)
-        model.reference_energies.copy_(torch.tensor(statistics.reference_energies, dtype=torch.float64))
-        model.scale.fill_(statistics.scale)
+        for place, (head, own) in enumerate(statistics.heads.items()):
+            model.reference_energies[place] = torch.tensor(statistics.reference_energies(head), dtype=torch.float64)
+            model.scale[place] = own.scale
         return recipe, model
+
+
+def _refuse_keys_of_fine_tuning(config: Config) -> None:
+    for key, value in {"replay.files": config.replay.files, "model.init_head": config.model.init_head}.items():
+        if value:
+            raise InputError(f"{key} is for fine-tuning. Set model.init_from too, or remove it.")

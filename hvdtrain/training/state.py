@@ -49,7 +49,7 @@ class TrainingState:
         return self._losses[self.position.second_stage_step is not None]
 
     def start_epoch(self) -> None:
-        self.metrics = Metrics(self.recipe.elements, self.loss)
+        self.metrics = Metrics(self.recipe, self.loss)
         self.stopwatch = timing.Stopwatch()
 
     def copy_of_weights(self) -> dict[str, Tensor]:

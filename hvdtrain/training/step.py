@@ -42,12 +42,19 @@ class Stepper:
         self._replays = Replays(state.model)
         self._running_statistics = [b for layer in batch_norm_layers(state.model).values() for b in layer.buffers()]
 
-    def prepare(self, frames: FrameSet) -> list[Batch]:
-        """This process's micro-batches of the global batch `frames`. There may be none."""
-        factors = self._state.loss.factors(frames)
-        share = frames[self._ranks.share(plan.costs(frames))]
-        parts = plan.micro_batches(share, self._config.training.max_edges)
-        return [self._build(part, factors, size_for=self._replays.size_for) for part in parts]
+    def prepare(self, frames: FrameSet, replayed: FrameSet | None = None) -> list[Batch]:
+        """This process's micro-batches of the global batch. There may be none.
+
+        `replayed` frames have divisors of their own, so their size does not dilute the loss of the others.
+        """
+        groups = [(frames, 1.0), *([(replayed, self._config.replay.weight)] if replayed else [])]
+        own, batches = self._ranks.share(np.concatenate([plan.costs(group) for group, _ in groups])), []
+        for group, weight in groups:
+            factors = {name: weight * factor for name, factor in self._state.loss.factors(group).items()}
+            parts = plan.micro_batches(group[own[own < len(group)]], self._config.training.max_edges)
+            batches += [self._build(part, factors, size_for=self._replays.size_for) for part in parts]
+            own = own[own >= len(group)] - len(group)
+        return batches
 
     def learning_rate(self, step: int) -> float:
         highest, second_stage_step = self._config.optimizer.lr, self._state.position.second_stage_step

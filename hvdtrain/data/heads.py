@@ -1,0 +1,33 @@
+"""Heads: which one is meant when none is named, and refusing those that a model does not have."""
+
+from collections.abc import Sequence
+
+from hvdtrain.data.store import FrameSet
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.targets import DEFAULT_HEAD
+
+REPLAY_HEAD = "replay"  # keeps what a model knew before it was fine-tuned
+
+
+def usual_head(heads: Sequence[str]) -> str | None:
+    """The only one, else `default`, else the only one that was not replayed."""
+    own = [head for head in heads if head != REPLAY_HEAD] or heads
+    return DEFAULT_HEAD if DEFAULT_HEAD in own else own[0] if len(own) == 1 else None
+
+
+def chosen_head(heads: Sequence[str], wanted: str | None, model: str, option: str) -> str:
+    """`option` is how the user names a head, and `model` is the model in messages."""
+    if (head := usual_head(heads) if wanted is None else wanted) is None:
+        raise InputError(f"{model} has the heads {', '.join(heads)}. Choose one with {option}.")
+    if head not in heads:
+        raise InputError(f"{model} has no head {head!r}. Choose from {', '.join(heads)} with {option}.")
+    return head
+
+
+def require_known_heads(frames: FrameSet, heads: Sequence[str], owner: str, cure: str) -> None:
+    for head, own in frames.by_head().items():
+        if head not in heads:
+            which = f"names no head, so its head is {head}" if head == DEFAULT_HEAD else f"has the head {head!r:.80}"
+            raise InputError(
+                f"{frames.store.locate(own.rows[0])} {which}, but {owner} has only {', '.join(heads)}. {cure}"
+            )

@@ -5,9 +5,7 @@ import json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a model.safetensors, its run folder, or a file that `import` reads"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a saved model, its run folder, or a file that `import` reads")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

@@ -1,6 +1,6 @@
 """Trains the shipped configs on real data, and prints their test errors. Run `make peers` first.
 
-HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--parts molecule mace material fine-tune]
+HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--parts molecule mace material]
 """
 
 import argparse
@@ -77,14 +77,14 @@ def mace(folder: Path, cores: int) -> Iterator[str]:
         yield f"{name}: {molecule_errors(data_file(name), energies, forces)}"
 
 
-def tial_frames(for_test: bool, config_type: str = "") -> list[str]:
+def tial_frames(for_test: bool) -> list[str]:
     """Every fifth frame is a test frame. The text is copied, so that no label passes through another writer."""
     lines, frames = data_file("tial").read_text().splitlines(keepends=True), []
     while lines:
         length = int(lines[0]) + 2
         frames.append("".join(lines[:length]))
         del lines[:length]
-    return [text for i, text in enumerate(frames) if (i % 5 == 4) == for_test and f"type={config_type}" in text]
+    return [text for i, text in enumerate(frames) if (i % 5 == 4) == for_test]
 
 
 def write(path: Path, frames: list[str]) -> Path:
@@ -107,26 +107,7 @@ def material(folder: Path, cores: int) -> Iterator[str]:
         yield from tial_errors(folder / config, write(folder / "test.xyz", tial_frames(True)))
 
 
-def fine_tune(folder: Path, cores: int) -> Iterator[str]:
-    """To frames like the first model's, and to others. From scratch has that model's settings and as many steps."""
-    frames, small, hot = (tial_frames(False, kind) for kind in ("", "FLD_TiAl", "TiAl_T5000"))
-    cases = {
-        "alike": ([text for i, text in enumerate(frames) if i % 4], frames[::4], tial_frames(True)),
-        "unlike": (small, hot, tial_frames(True, "TiAl_T5000")),
-    }
-    for case, (old, new, test) in cases.items():
-        here = folder / case
-        train("material.yaml", here / "first", cores, path_key("data.train", write(here / "old.xyz", old)))
-        first = path_key("model.init_from", here / "first/run/model.safetensors")
-        equal = [path_key("data.train", write(here / "new.xyz", new)), "data.validation=0"]
-        equal += ["training.epochs=30", "training.batch_size=2"]
-        train("fine-tune.yaml", here / "fine-tuned", cores, first, *equal)
-        train("material.yaml", here / "from scratch", cores, *equal)
-        for name in ("first", "fine-tuned", "from scratch"):
-            yield from (f"{case}, {line}" for line in tial_errors(here / name, write(here / "test.xyz", test)))
-
-
-PARTS = {"molecule": molecule, "mace": mace, "material": material, "fine-tune": fine_tune}
+PARTS = {"molecule": molecule, "mace": mace, "material": material}
 
 
 def main() -> None:

@@ -16,15 +16,16 @@ from typing import Any
 
 import torch
 import yaml
-from hvdtrain.models.importers import read_model
 
 import hvdtrain
 from benchmarks.common import REPOSITORY, data_file
 from hvdtrain.evaluation import saved_model
+from hvdtrain.models.importers import read_model
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
 
 _IN_SEVENN = "pretrained_potentials/SevenNet_0__11Jul2024/checkpoint_sevennet_0.pth"
+_REPLAY_EPOCHS = 40
 _TRIAL_EPOCHS = (1, 2, 12)  # the first compiles the kernels and prepares the data
 
 
@@ -86,11 +87,16 @@ def scratch(folder: Path, base: Path, seconds: float) -> Iterator[str]:
 
 
 def replay(folder: Path, base: Path, seconds: float) -> Iterator[str]:
-    """Both runs take the default number of epochs, and so the same steps on the TiAl frames."""
-    others, config = folder / "mptrj-test.xyz", three_lines(folder, base)
+    """All take the same steps on the TiAl frames. Replay changes the default optimizer, so one run has that alone."""
+    others, config = folder / "mptrj-test.xyz", three_lines(folder, base) | {"training": {"epochs": _REPLAY_EPOCHS}}
+    cases = {
+        "without replay": {},
+        "with replay": {"replay": {"files": folder / "mptrj-pool.xyz"}},
+        "SOAP without replay": {"optimizer": {"name": "soap"}},
+    }
     before = errors(read_model(base), others)
     yield f"MPtrj, untuned: {force_errors(before)}"
-    for name, more in {"without replay": {}, "with replay": {"replay": {"files": folder / "mptrj-pool.xyz"}}}.items():
+    for name, more in cases.items():
         model, spent = train(config | more, folder / "replay" / name)
         yield f"TiAl, {name}, {spent:.0f} s: {force_errors(errors(model, folder / 'tial-test.xyz'))}"
         for head in model.recipe.heads:

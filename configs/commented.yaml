@@ -10,6 +10,7 @@ data:
   test: []                    # evaluated once, at the end
   keys: {}                    # only for unusual names, as in {energy: corrected_energy}
   units: {}                   # only if not eV and Å, as in {energy: kcal/mol, stress: GPa}
+  per_file: {}                # keys, units or a head for some files, as in {"r2scan/*.xyz": {head: r2scan}}
   keep_unconverged: false     # true keeps steps whose SCF cycle did not converge
   skip_unreadable: false      # true goes on without files that cannot be read
   reference_energies: null    # {H: -13.6, ...} or a file; else isolated atoms in train, or a fit
@@ -27,8 +28,15 @@ model:
   self_connections: 4         # matrices that each element mixes; null is one for each feature, as in nequip
   kernels: auto               # fused or torch
   zbl: false                  # a fixed repulsion at short range
-  init_from: null             # a saved model to fine-tune
+  init_from: null             # a model to fine-tune, which changes the default of optimizer.lr
+  init_head: null             # its head to start from, if it has several
   freeze: []
+
+replay:
+  files: []                   # frames that keep a fine-tuned model from forgetting; they need no labels
+  frames: 500                 # how many are taken
+  batch_size: 4               # how many join each step
+  weight: 1.0
 
 loss:
   energy: 1.0                 # per atom
@@ -39,6 +47,7 @@ loss:
 optimizer:
   name: adam                  # adamw, muon or soap
   lr: 0.03
+  relative: false             # true scales each tensor's rate by its size
   weight_decay: 0.0
 
 schedule:

@@ -239,7 +239,7 @@ def test_reference_energies_from_the_config_a_file_or_a_fit(write, frames):
     path = write([lone("Cu", 7.0, config_type="isolated_atom"), *frames])
 
     def references(source):
-        return load(path, reference_energies=source).statistics.reference_energies
+        return load(path, reference_energies=source).statistics.reference_energies("default")
 
     assert references({"Cu": -1, "Au": -2, "H": 5}) == [-1, -2]
     assert references(write([lone("Au", -4.0), lone("Cu", -3.0)], "atoms.xyz")) == [-3, -4]
@@ -327,8 +327,8 @@ def test_stated_units_are_followed_unless_the_config_says_otherwise(check, write
     assert "forces unit as eV/nm, but are read in eV/A" in caplog.text and "energy in meV, stress in GPa" in caplog.text
 
 
-@pytest.mark.parametrize(("key", "values"), [("charge", (0, -1)), ("spin", (1, 3)), ("head", ("pbe", "r2scan"))])
-def test_frames_of_different_charge_spin_or_head_get_a_warning(check, write, frames, caplog, key, values):
+@pytest.mark.parametrize(("key", "values"), [("charge", (0, -1)), ("spin", (1, 3))])
+def test_frames_of_different_charge_or_spin_get_a_warning(check, write, frames, caplog, key, values):
     for atoms in frames:
         atoms.info[key] = values[0]
     check(write([lone("Cu", -1, config_type="IsolatedAtom", **{key: values[1]}), *frames]))

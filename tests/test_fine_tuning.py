@@ -9,6 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.training import fine_tuning
 from tests import harness, samples
 
 
@@ -47,7 +48,7 @@ def test_one_composition_moves_the_reference_energies_least_and_absent_elements_
     data = {"train": samples.write(tmp_path / "a.xyz", frames), "validation": sample_data / "seven.xyz"}  # with Li
     outcome = tune(unbroken, frames, tmp_path, data=data, optimizer={"weight_decay": 0.1}, training={"epochs": 3})
     old, new = (SavedModel.read(path).weights for path in (unbroken, outcome.model))
-    harness.assert_close(new["reference_energies"] - old["reference_energies"], np.array([0, 0.24, 0.08]))
+    harness.assert_close(new["reference_energies"] - old["reference_energies"], np.array([[0, 0.24, 0.08]]))
     assert (new["network.embedding"] == old["network.embedding"]).all(dim=1).tolist() == [True, False, False]
 
     for atoms in frames:  # a new element has no value to keep, so it takes all of a shift
@@ -56,8 +57,8 @@ def test_one_composition_moves_the_reference_energies_least_and_absent_elements_
     new = SavedModel.read(
         tune(unbroken, frames, tmp_path, output=tmp_path / "Ag", training={"epochs": 1}).model
     ).weights
-    harness.assert_close(new["reference_energies"][[0, 1, 3]], old["reference_energies"])
-    assert new["reference_energies"][2] == pytest.approx(-5000, abs=20)
+    harness.assert_close(new["reference_energies"][:, [0, 1, 3]], old["reference_energies"])
+    assert new["reference_energies"][0, 2] == pytest.approx(-5000, abs=20)
 
 
 def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
@@ -97,6 +98,27 @@ def test_refusals(unbroken, sample_data, tmp_path, model, message):
     with pytest.raises(InputError, match=message):
         tune(unbroken, ase.io.read(sample_data / "seven.xyz", ":"), tmp_path, model=model)
     assert not (tmp_path / "tuned").exists()
+
+
+def test_fine_tuning_has_its_own_defaults_which_a_resumed_run_keeps(unbroken, tmp_path, caplog, monkeypatch):
+    frames, brief = samples.mixed_frames(7, seed=1), {"epochs": 1}
+    tune(unbroken, frames, tmp_path, training=brief)
+    assert "Defaults for fine-tuning: optimizer.name: adam, optimizer.lr: 0.005" in caplog.text
+    monkeypatch.setitem(fine_tuning._RATES, "adam", 1.0)
+    run = tune(unbroken, frames, tmp_path, training={"epochs": 2}).model.parent
+    assert [record["lr"] for record in harness.records(run)] == pytest.approx([0.005 / 20, 0.005 / 10])
+    tune(unbroken, frames, tmp_path, output=tmp_path / "own", training=brief, optimizer={"lr": 0.2})
+    assert harness.records(tmp_path / "own")[0]["lr"] == pytest.approx(0.2 / 20)
+
+
+def test_a_relative_step_is_the_plain_one_times_each_tensors_size(unbroken, tmp_path):
+    frames, old, steps = samples.mixed_frames(7, seed=1), SavedModel.read(unbroken).weights, []
+    for relative in (False, True):
+        sections = {"optimizer": {"relative": relative}, "training": {"epochs": 1, "ema_decay": None}}
+        new = SavedModel.read(tune(unbroken, frames, tmp_path, output=tmp_path / str(relative), **sections).model)
+        steps.append({name: new.weights[name] - old[name] for name in old if name.startswith("network.layers")})
+    assert all(step.any() for name, step in steps[0].items() if "radial" in name)
+    harness.assert_close(steps[1], {name: step * old[name].square().mean().sqrt() for name, step in steps[0].items()})
 
 
 def test_zbl_follows_its_formula_and_ends_at_the_covalent_radii(sample_data, tmp_path):

@@ -235,6 +235,9 @@ class OptimizerConfig(Section):
     steps."""
     lr: float = Field(default=0.03, gt=0)
     """The highest learning rate."""
+    relative: Switch = False
+    """Multiplies each tensor's learning rate by the root mean square of its weights. That suits a model from another
+    package, whose tensors differ in size."""
     weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise."""
 

@@ -30,18 +30,19 @@ from hvdtrain.training.state import TrainingState
 log = logging.getLogger(__name__)
 
 # docs/fine-tuning.md has the measurements.
-_OPTIMIZER = "soap"
-_RATES = {"adam": 0.003, "adamw": 0.003, "muon": 0.003, "soap": 0.003}
+_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.005}
 _SCHEDULE = {"schedule.name": "cosine", "schedule.warmup_steps": 20}
+# Another package's tensors differ tenfold in size, and its reference energies need not be those of isolated atoms.
+_IMPORTED = {"optimizer.relative": True, "loss.kind": "mae", "data.reference_energies": "fit"}
 
 
 def defaults(config: Config, base: SavedModel) -> dict[str, Any]:
     """By dotted key, for the keys that the config leaves out."""
-    # A rate is chosen for an optimizer, so one that is given alone keeps the optimizer that it always had.
-    name = config.optimizer.name if config.optimizer.model_fields_set else _OPTIMIZER
-    values = {"optimizer.name": name, "optimizer.lr": _RATES[name]} | _SCHEDULE
-    if began_elsewhere(base.origin):  # its reference energies need not be those of isolated atoms
-        values["data.reference_energies"] = "fit"
+    # Adam learns the new frames fastest, but with replay it forgets more than without.
+    name = "soap" if config.replay.files else "adam"
+    name = config.optimizer.name if "name" in config.optimizer.model_fields_set else name
+    values: dict[str, Any] = {"optimizer.name": name, "optimizer.lr": _RATES[name], **_SCHEDULE}
+    values |= _IMPORTED if began_elsewhere(base.origin) else {}
     keys = {key: key.split(".") for key in values}
     return {key: values[key] for key, (part, own) in keys.items() if own not in getattr(config, part).model_fields_set}
 
@@ -124,7 +125,7 @@ def labelled_replay(frames: FrameSet, recipe: Recipe, model: Potential, config: 
 
 
 def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:
-    """No gradient reaches the weights of an element that the data lack, but weight decay and SOAP would move them."""
+    """The data say nothing of an element that they lack, but weight decay, SOAP and replay would move its weights."""
     rows = [n for n, symbol in enumerate(state.recipe.elements) if symbol not in present]
     if not rows:
         return

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from ase.data import chemical_symbols
 
 from hvdtrain.config.loading import default_values, with_defaults
 from hvdtrain.config.schema import Config
@@ -95,10 +94,8 @@ class StartingPoint:
         ranks.distribute(state.model, state.optimizer, state.ema)
         if self._checkpoint:
             state.restore(self._checkpoint)
-        replayed = replay.from_arrays(self._replay) if self._replay else dataset.train[:0]
-        also_present = [chemical_symbols[number] for number in replayed.first_frames_by_element()]
-        fine_tuning.keep_absent_elements(state, [*dataset.statistics.elements, *also_present])
-        return state, replace(dataset, replay=replayed or None)
+        fine_tuning.keep_absent_elements(state, dataset.statistics.elements)
+        return state, replace(dataset, replay=replay.from_arrays(self._replay) if self._replay else None)
 
     def _model(self, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
         config, statistics = self.config, dataset.statistics

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -121,7 +122,8 @@ class Stepper:
             assert state.weights.flat.grad is not None
             state.weights.flat.grad.mul_(limit / norm)
         state.optimizer.param_groups[0]["lr"] = self.learning_rate(state.position.step)
-        state.optimizer.step()
+        with state.weights.relative_change() if self._config.optimizer.relative else nullcontext():
+            state.optimizer.step()
         state.ema.update()
         state.position.skipped_in_a_row = 0
 

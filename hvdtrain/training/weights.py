@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from hvdtrain.runtime.errors import InputError
 
+_SMALLEST_SIZE = 0.01  # or a tensor of zeros could never learn
+
 
 class FlatWeights:
     def __init__(self, model: nn.Module) -> None:
@@ -30,6 +32,17 @@ class FlatWeights:
 
     def join(self, named: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([named[name].reshape(-1) for name in self._parameters])
+
+    @contextmanager
+    def relative_change(self) -> Iterator[None]:
+        """What is added to a tensor inside this is multiplied by that tensor's root mean square."""
+        flat = self.flat.detach()
+        before = flat.clone()
+        yield
+        flat.sub_(before)
+        for change, old in zip(self.split(flat).values(), self.split(before).values(), strict=True):
+            change.mul_((torch.linalg.vector_norm(old) / old.numel() ** 0.5).clamp(min=_SMALLEST_SIZE))
+        flat.add_(before)
 
     def gradient(self, errors: Tensor, slopes: Tensor) -> Tensor:
         """Of a loss that has these `slopes` with respect to `errors`."""

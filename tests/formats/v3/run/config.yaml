@@ -21,6 +21,7 @@ data:
   validation: 0.3
   test: []
   per_file: {}
+  use_head_key: true
   keep_unconverged: false
   skip_unreadable: false
   reference_energies: null
@@ -41,7 +42,14 @@ model:
   kernels: torch
   zbl: false
   init_from: null
+  init_head: null
   freeze: []
+replay:
+  files: []
+  frames: 500
+  batch_size: 4
+  weight: 1.0
+  head: null
 loss:
   energy: 1.0
   forces: 1.0
@@ -51,6 +59,7 @@ loss:
 optimizer:
   name: soap
   lr: 0.03
+  relative: false
   weight_decay: 0.0
 schedule:
   name: cosine

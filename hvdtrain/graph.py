@@ -9,12 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain.runtime.exchange import Exchange
+
 
 class Pairs(NamedTuple):
     """One frame's pairs of atoms within the cutoff, each listed once."""
 
     atoms: np.ndarray  # (pairs, 2); an atom can pair with its own periodic image
     vectors: np.ndarray  # (pairs, 3), from the first atom to the second
+
+
+class Ghosts(NamedTuple):
+    """The other ranks' atoms that this rank's part of a split frame can see. Pairs number them after its own."""
+
+    exchange: Exchange
+    species: Tensor
+    labels: Tensor  # of its own atoms and then of the ghosts, the same for an atom on every rank
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,7 @@ class Graph:
     present_species: Tensor  # the distinct values of `species`, ascending; padding repeats the first
     present_index: Tensor  # (atoms,), where each atom's species is in `present_species`
     heads: Tensor | None = None  # (frames,), indices into the model's heads; None is the first for all
+    ghosts: Ghosts | None = None
 
     @classmethod
     def join(
@@ -73,6 +84,16 @@ class Graph:
     @cached_property
     def atom_heads(self) -> Tensor:
         return torch.zeros_like(self.batch) if self.heads is None else self.heads.index_select(0, self.batch)
+
+    @cached_property
+    def pair_species(self) -> Tensor:
+        """(2, pairs)"""
+        ghosts = [] if self.ghosts is None else [self.ghosts.species.to(self.species.device)]
+        return torch.cat([self.species, *ghosts])[self.pair_index]
+
+    @property
+    def atoms_with_ghosts(self) -> int:
+        return len(self.species) + (0 if self.ghosts is None else len(self.ghosts.species))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
         """The same graph with `change` applied to each tensor, such as a move to another device."""

@@ -30,6 +30,18 @@ def edges_and_closest_pair(
     return 2 * len(distances), distances.min(initial=np.inf)
 
 
+def fractional(
+    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates along three axes, wrapped if periodic, and how many Å across a difference of 1 is along each."""
+    if not pbc.any():
+        return positions, np.ones(3)
+    _search_cell(cell, pbc, cutoff)  # for its refusals
+    cell = np.where(pbc[:, None], cell, complete_cell(cell * pbc[:, None]))
+    fractions = positions @ np.linalg.inv(cell)
+    return np.where(pbc, fractions % 1, fractions), np.array(_heights(cell))
+
+
 def cell_volume(cell: np.ndarray) -> float:
     (a, b, c), (d, e, f), (g, h, i) = cell.tolist()  # several times quicker than NumPy at this size
     return abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g))

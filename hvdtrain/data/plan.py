@@ -5,11 +5,10 @@ from itertools import islice
 
 import numpy as np
 
+from hvdtrain.data.regions import EDGES_PER_ATOM
 from hvdtrain.data.store import FrameSet
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
 
-# The per-atom layers cost as much as this many edges, by a fit to the default model's step times.
-_EDGES_PER_ATOM = 6
 _STEPS_SIMULATED = 200
 
 
@@ -25,7 +24,7 @@ def global_batches(frames: FrameSet, batch_size: int, seed: int, epoch: int, ski
 
 
 def costs(frames: FrameSet) -> np.ndarray:
-    return frames.column("edges") + _EDGES_PER_ATOM * frames.column("atoms")
+    return frames.column("edges") + EDGES_PER_ATOM * frames.column("atoms")
 
 
 def micro_batches(frames: FrameSet, max_edges: int | None) -> Iterator[FrameSet]:

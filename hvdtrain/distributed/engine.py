@@ -96,6 +96,12 @@ class Engine:
         """The sum over the ranks of a CPU tensor."""
         return self.wait(self.hvd.allreduce_async(tensor, name=name, op=self.hvd.Sum), self.timeout)
 
+    def all_to_all(self, values: Tensor, counts: list[int]) -> tuple[Tensor, list[int]]:
+        """Of a flat CPU tensor."""
+        handle = self.hvd.alltoall_async(values, counts, name=f"hvdtrain.all_to_all.{values.dtype}")
+        received, received_counts = self.wait(handle, self.timeout)
+        return received, received_counts.tolist()
+
     def gather_bytes(self, content: bytes, failed: bool = False, timeout: float | None = None) -> list[bytes]:
         """Every rank's bytes. If some rank sends a failure instead, all ranks raise the first one.
 

@@ -1,5 +1,6 @@
 """The Ranks protocol on Horovod."""
 
+import math
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -65,6 +66,12 @@ class HorovodRanks(Ranks):
         """Through host memory, which works with every build of Horovod."""
         name = f"hvdtrain.sum.{tensor.dtype}.{tensor.numel()}"
         return self._engine.sum(tensor.cpu(), name).to(tensor.device)
+
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+        """Through host memory too."""
+        width = math.prod(rows.shape[1:])
+        values, sizes = self._engine.all_to_all(rows.cpu().flatten(), [count * width for count in counts])
+        return values.view(len(values) // width, *rows.shape[1:]).to(rows.device), [size // width for size in sizes]
 
     def broadcast(self, state: T) -> T:
         content = self._engine.gather_bytes(tensor_files.encode(state, MESSAGE) if self.is_writer else b"")[0]

@@ -6,6 +6,7 @@ two again, for those rates. Unlike autograd's double backward, this works out ea
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from hvdtrain.kernels.formulas import Phase
 from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.ghosts import WithGhosts
 from hvdtrain.kernels.layout import SCALAR, LayerLayout
 from hvdtrain.kernels.operations import (
     ConnectionKernel,
@@ -59,7 +61,8 @@ class _Layer:
     def __init__(self, network: "_Network", layout: LayerLayout, inputs: Mapping[str, Variable], own: Weights) -> None:
         self._kernels, self._atoms, self._training = network.kernels, network.atoms, network.training
         self._species, self._index, program = network.species, network.index, network.kernels.program.layers[layout]
-        self._steps = program.steps
+        self._steps, self._with_ghosts = program.steps, network.with_ghosts
+        self._ghosts = network.exchange and WithGhosts(network.exchange, program.variables)
         variables = {
             name: Variable(own["table"], self._atoms * components, width, self._training)
             for name, (components, width) in program.variables.items()
@@ -97,7 +100,8 @@ class _Layer:
                 case TorchKernel():
                     kernel.function(self._index[0], *arrays)
                 case ConvolutionKernel():
-                    gradient = self._kernels.convolve(kernel, self._atoms, self._index, arrays)
+                    run = partial(self._kernels.convolve, kernel, self._with_ghosts, self._index)
+                    gradient = self._ghosts.convolve(kernel, arrays, run) if self._ghosts else run(arrays)
                     self.weights["table"][Phase.ADJOINT_TANGENT] = gradient
 
     def _forget(self, names: Sequence[str]) -> None:
@@ -111,7 +115,9 @@ class _Network:
     ) -> None:
         self.kernels, self.training, self.species = kernels, training, neighbours.species.long().contiguous()
         vectors, self.atoms, layout = neighbours.vectors.contiguous(), len(neighbours.species), kernels.layout
-        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index.long(), self.atoms), len(vectors)
+        self.exchange = neighbours.exchange
+        self.with_ghosts = self.atoms + (self.exchange.borrowed if self.exchange else 0)
+        self.index, self._pairs = kernels.index_pairs(neighbours.pair_index.long(), self.with_ghosts), len(vectors)
         self._vector = Variable(vectors, self._pairs, 3, training=False)
         self._vector[Phase.VALUE] = vectors
         self.geometry = Variable(vectors, self._pairs, (layout.l_max + 1) ** 2, training=False)

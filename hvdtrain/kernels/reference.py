@@ -11,12 +11,14 @@ from torch.nn.functional import silu
 from hvdtrain.kernels.couplings import couple
 from hvdtrain.kernels.harmonics import spherical_harmonics
 from hvdtrain.kernels.layout import NORM_EPSILON, SCALAR, TANH_GAIN, Degrees, Irrep, LayerLayout, Layout
+from hvdtrain.runtime.exchange import Exchange
 
 
 class Neighbours(NamedTuple):
     vectors: Tensor  # (pairs, 3), from the first atom to the second, in units of the cutoff
     pair_index: Tensor  # (2, pairs)
     species: Tensor  # (atoms,), each atom's matrix in a self-connection
+    exchange: Exchange | None = None  # with the owners of the ghosts, which pairs number after the atoms
 
 
 Features = dict[Irrep, Tensor]
@@ -65,8 +67,12 @@ def propagate(
     features, read = {SCALAR: embedded[:, None]}, []  # (atoms, components, channels)
     for layer, own in zip(layout.layers, weights, strict=True):
         sent = _mix(features, own, "mix_in", own.get("bias_in"))
+        if exchange := neighbours.exchange:
+            sent = _with_ghosts(sent, exchange)
         messages = convolve(layer, coefficients, neighbours.pair_index, harmonics, own["table"], sent)
-        mixed = _mix(messages, own, "mix_out", own.get("bias_out"))
+        mixed = _mix(
+            {irrep: block[: len(embedded)] for irrep, block in messages.items()}, own, "mix_out", own.get("bias_out")
+        )
         kept = {irrep: features[irrep] for irrep in layer.connected}
         shared = layer.self_connection == "shared"
         kept = _mix(kept, own, "skip") if shared else _connect(kept, own, "self_connection", neighbours.species)
@@ -111,6 +117,14 @@ def convolve(
     return {target: torch.cat(blocks, dim=2) for target, blocks in sums.items()}
 
 
+def _with_ghosts(features: Features, exchange: Exchange) -> Features:
+    rows = torch.cat([block.flatten(1) for block in features.values()], dim=1)
+    blocks = torch.cat([rows, exchange.fetch(rows)]).split([math.prod(b.shape[1:]) for b in features.values()], dim=1)
+    return {
+        irrep: longer.unflatten(1, own.shape[1:]) for (irrep, own), longer in zip(features.items(), blocks, strict=True)
+    }
+
+
 def _mix(features: Features, weights: Weights, name: str, bias: Tensor | None = None) -> Features:
     mixed = {irrep: block @ (weights[f"{name}.{irrep}"] * block.shape[2] ** -0.5) for irrep, block in features.items()}
     return mixed if bias is None else mixed | {SCALAR: mixed[SCALAR] + bias[:, None]}
@@ -152,7 +166,9 @@ def _contract(
     factors = list((_connect(mixed, weights, "select", neighbours.species) if own.selects else mixed).values())
     if own.density:
         shares = weights["density"].repeat(2, 1)
-        density = shares.new_zeros(atoms, 1).index_add(0, neighbours.pair_index.flatten(), shares)
+        density = shares.new_zeros(atoms + 1, 1).index_add(0, neighbours.pair_index.flatten().clamp(max=atoms), shares)[
+            :-1
+        ]
         factors = [block / (1 + density[:, None]) for block in factors]
     sums = {irrep: factors[0].new_zeros(atoms, irrep.components, layer.widths[0]) for irrep in own.outputs}
     by_coupling = weights["product"][:, None].split(layer.widths[0], dim=2)

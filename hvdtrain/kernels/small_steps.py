@@ -24,7 +24,7 @@ def total(read: str, written: str, name: str, phase: Phase) -> list[Kernel]:
 
 
 def density(variable: str, name: str, phase: Phase) -> list[Kernel]:
-    """Gives every channel of an atom the sum of its pairs' shares."""
+    """Gives every channel of an atom the sum of its pairs' shares. All ghosts count as one more atom."""
     known = [("geometry", Phase.VALUE), ("density", Phase.VALUE), (variable, phase)]
     speeds, gradient = ("geometry", Phase.TANGENT), ("density", Phase.ADJOINT_TANGENT)
     function, more = {
@@ -39,11 +39,12 @@ def density(variable: str, name: str, phase: Phase) -> list[Kernel]:
 def _density(index: Tensor, geometry: Tensor, table: Tensor, result: Tensor, speeds: Tensor | None = None) -> None:
     values, slopes = table.view(2, len(geometry)) * (geometry[:, 0] < 1)
     shares = values if speeds is None else slopes * speeds[:, 0]
-    result.copy_(shares.new_zeros(len(result)).index_add_(0, index.flatten(), shares.repeat(2))[:, None])
+    sums = shares.new_zeros(len(result) + 1).index_add_(0, index.flatten().clamp(max=len(result)), shares.repeat(2))
+    result.copy_(sums[:-1, None])
 
 
 def _of_pairs(index: Tensor, geometry: Tensor, adjoint: Tensor) -> Tensor:
-    return adjoint.sum(1)[index].sum(0) * (geometry[:, 0] < 1)
+    return torch.nn.functional.pad(adjoint.sum(1), (0, 1))[index.clamp(max=len(adjoint))].sum(0) * (geometry[:, 0] < 1)
 
 
 def _density_adjoint(index: Tensor, geometry: Tensor, table: Tensor, adjoint: Tensor, of_geometry: Tensor) -> None:

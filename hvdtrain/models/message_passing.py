@@ -110,7 +110,8 @@ class MessagePassing(nn.Module, OwnGradients):
         return description
 
     def _neighbours(self, graph: Graph) -> Neighbours:
-        return Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index)
+        exchange = graph.ghosts and graph.ghosts.exchange
+        return Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index, exchange)
 
     def _needs_basis(self, weights: GraphWeights) -> bool:
         return not self.layout.knots or any("density" in own for own in weights.layers)

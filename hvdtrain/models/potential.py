@@ -67,15 +67,19 @@ class Potential(nn.Module):
             own |= {f"repulsion.{name}": 0 for name in self.repulsion.state_dict()}
         return own | {f"network.{name}": axis for name, axis in inner.items()}
 
-    def forward(self, graph: Graph, volumes: Tensor | None = None) -> Prediction:
-        """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached."""
+    def forward(self, graph: Graph, volumes: Tensor | None = None, virials: bool = False) -> Prediction:
+        """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached.
+
+        `virials` adds each atom's share of stress times volume. A graph with ghosts gives this rank's share of
+        everything, and its forces and virials have rows for the ghosts too.
+        """
         # Forces are a gradient, which inference mode would silently make zero. Its tensors cannot enter one.
         with torch.inference_mode(False), default_dtype(graph.pair_vectors.dtype), full_float32():
             graph = graph.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
             with torch.set_grad_enabled(self.training):
-                return self._predict(graph, volumes)
+                return self._predict(graph, volumes, virials)
 
-    def _predict(self, graph: Graph, volumes: Tensor | None) -> Prediction:
+    def _predict(self, graph: Graph, volumes: Tensor | None, virials: bool) -> Prediction:
         vectors, (outputs, gradients) = graph.pair_vectors.detach(), self._differentiate(self.network, graph)
         learned, (first, second) = outputs["energy"], graph.pair_index
         if len(self.scale) == 1:
@@ -83,7 +87,8 @@ class Potential(nn.Module):
             references = self.reference_energies[0].index_select(0, graph.species)
         else:
             scale = self.scale.to(vectors.dtype).index_select(0, graph.atom_heads)
-            pair_scale, references = scale[first, None], self.reference_energies[graph.atom_heads, graph.species]
+            pair_scale = scale[torch.minimum(first, second), None]  # that atom is never a ghost
+            references = self.reference_energies[graph.atom_heads, graph.species]
         learned, gradients = learned * scale, gradients * pair_scale
         if self.repulsion is not None:
             with torch.no_grad():  # it has no weights
@@ -94,7 +99,7 @@ class Potential(nn.Module):
 
         atom_energies = references + learned
         energy = atom_energies.new_zeros(graph.frames).index_add_(0, graph.batch, atom_energies)
-        forces = _sums(gradients, first, len(learned)).index_add_(0, second, gradients, alpha=-1)
+        forces = _sums(gradients, first, graph.atoms_with_ghosts).index_add_(0, second, gradients, alpha=-1)
         prediction = {"energies": atom_energies, "energy": energy, "forces": forces}
         if volumes is not None:
             if graph.frames == 1:
@@ -103,6 +108,9 @@ class Potential(nn.Module):
                 outer = (gradients[:, :, None] * vectors[:, None, :]).flatten(1).double()
                 strain = _sums(outer, graph.batch.index_select(0, first), graph.frames)
             prediction["stress"] = strain @ self._to_voigt / volumes[:, None]
+        if virials:  # each atom of a pair gets half
+            halves = (gradients[:, :, None] * vectors[:, None, :]).flatten(1).double() @ (self._to_voigt / 2)
+            prediction["virials"] = _sums(halves, first, graph.atoms_with_ghosts).index_add_(0, second, halves)
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
             values = self._checked(outputs, target.name, (len(learned), *target.shape))
             if not target.per_atom:

@@ -74,7 +74,7 @@ class Basis(nn.Module):
         x = lengths
         if self._agnesi:
             a, q, p = self._agnesi
-            radii = self.radii.to(x.dtype)[graph.species[graph.pair_index]].mean(0)[:, None]
+            radii = self.radii.to(x.dtype)[graph.pair_species].mean(0)[:, None]
             ratio = lengths * (self._cutoff / radii)
             x = 1 / (self._cutoff + self._cutoff * a * ratio**q / (1 + ratio ** (q - p)))
         return torch.sin(x * self._frequencies) * (self._envelope(lengths) * BASIS_SCALE / x)

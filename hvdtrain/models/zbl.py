@@ -44,7 +44,7 @@ class Zbl(nn.Module):
 
     def forward(self, graph: Graph) -> Tensor:
         """Energies in eV. Each atom of a pair gets half."""
-        form, species, distance = self.form, graph.species[graph.pair_index], graph.pair_vectors.norm(dim=1)
+        form, species, distance = self.form, graph.pair_species, graph.pair_vectors.norm(dim=1)
         charges, radii = (table.to(distance.dtype)[species] for table in (self.charges, self.radii))
         reduced = distance * charges.pow(form.exponent).sum(0) / form.screening_length
         screening = sum(weight * torch.exp(-rate * reduced) for weight, rate in form.screening)
@@ -53,4 +53,5 @@ class Zbl(nn.Module):
         )
         fade = polynomial_envelope(distance / ends, form.envelope_order) * (distance < self.cutoff)
         half = form.coulomb / 2 * charges.prod(0) / distance * screening * fade
-        return half.new_zeros(len(graph.species)).index_add(0, graph.pair_index.flatten(), half.repeat(2))
+        sums = half.new_zeros(graph.atoms_with_ghosts).index_add(0, graph.pair_index.flatten(), half.repeat(2))
+        return sums[: len(graph.species)]

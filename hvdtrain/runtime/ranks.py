@@ -27,6 +27,9 @@ class Ranks(Protocol):
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Of all processes' tensors, on this one's device."""
 
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+        """Send the first `counts[0]` rows to process 0, and so on. Gives what arrives, in the same way."""
+
     def broadcast(self, state: T) -> T:
         """The writer's nested tensors and plain values. What it has on a GPU arrives on this process's own."""
 
@@ -63,6 +66,9 @@ class SingleProcess(Ranks):
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
+
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+        return rows.clone(), list(counts)
 
     def broadcast(self, state: T) -> T:
         return state

@@ -1,0 +1,64 @@
+"""From each rank's share of a prediction for one split structure, to the prediction itself."""
+
+import logging
+import math
+
+import torch
+
+from hvdtrain.graph import Graph
+from hvdtrain.models.message_passing import MessagePassing
+from hvdtrain.models.potential import Potential, Prediction
+from hvdtrain.models.recipe import select_kernels
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.targets import TARGETS
+
+log = logging.getLogger(__name__)
+
+
+def can_split(potential: Potential) -> bool:
+    return isinstance(potential.network, MessagePassing)
+
+
+def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: str) -> None:
+    """Once the kernels are chosen. `asked_by` and `cure` complete the refusal of a model that cannot be split."""
+    network = potential.network
+    if not isinstance(network, MessagePassing):
+        raise InputError(
+            f"{asked_by} splits a structure over the ranks, which exchange features between the layers. The model "
+            f"({type(network).__name__}) is a factory's, and has no place for that exchange. {cure}"
+        )
+    if len(set(ranks.gather(network.is_fused))) > 1:  # the two make other exchanges, and would wait for each other
+        log.warning("All ranks use plain torch, which is slower, since some do and they share structures.")
+        select_kernels(potential, "torch")
+
+
+def whole(share: Prediction, graph: Graph, atoms: int) -> Prediction:
+    """The same on all ranks. The graph's labels must number the atoms from 0.
+
+    A gradient flows only into this rank's share, so the ranks' gradients add up as they do for separate frames.
+    """
+    assert graph.ghosts is not None
+    labels, parts = graph.ghosts.labels.to(graph.batch.device), dict(share)
+    for name in filter(is_per_atom, share):
+        values = share[name]
+        parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, labels[: len(values)], values)
+    flat = torch.cat([part.double().flatten() for part in parts.values()])
+    total = flat - flat.detach() + graph.ghosts.exchange.ranks.sum(flat.detach())
+    pieces = zip(parts.items(), total.split([math.prod(part.shape) for part in parts.values()]), strict=True)
+    return {name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces}
+
+
+def of_own_atoms(share: Prediction, graph: Graph) -> Prediction:
+    """With rows only for this rank's atoms, so that no rank holds all. What belongs to the frame is summed."""
+    assert graph.ghosts is not None
+    exchange, results = graph.ghosts.exchange, dict(share)
+    names = [name for name in ("forces", "virials") if name in share]
+    rows, widths = torch.cat([share[name].double() for name in names], dim=1), [share[name].shape[1] for name in names]
+    rows = rows[: exchange.owned] + exchange.send_home(rows[exchange.owned :])
+    results |= zip(names, rows.split(widths, dim=1), strict=True)
+    return results | {name: exchange.ranks.sum(values) for name, values in share.items() if not is_per_atom(name)}
+
+
+def is_per_atom(name: str) -> bool:
+    return name in ("energies", "virials") or any(target.per_atom and target.name == name for target in TARGETS)

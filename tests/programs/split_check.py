@@ -1,0 +1,64 @@
+"""Fails unless each awkward structure, split over the ranks, gives what one process gives for it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hvdtrain.config.loading import load_config
+from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
+from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.distributed.horovod_ranks import join_ranks
+from hvdtrain.graph import Graph
+from hvdtrain.models import splitting
+from hvdtrain.models.recipe import Recipe, select_kernels
+from tests import samples
+from tests.split_samples import awkward_structures
+from tests.test_mace import MACE, MPA_0
+
+CUTOFF = 3.5
+MODELS = [samples.TINY_MODEL | {"layers": 3}, MACE | {"radial_knots": None, "zbl": True, "options": MPA_0}]
+
+
+def results(potential, prediction):
+    loss = sum((values - 0.3).square().sum() for name, values in prediction.items() if name != "energies")
+    gradients = torch.autograd.grad(loss, list(potential.parameters()), materialize_grads=True)
+    return {name: values.detach() for name, values in prediction.items()}, torch.cat([g.flatten() for g in gradients])
+
+
+def compare(potential, atoms, ranks):
+    geometry, species = (atoms.positions, atoms.cell.array, atoms.pbc), (atoms.numbers == 79) * 1
+    volumes = torch.tensor([50.0], dtype=torch.float64)
+    graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, [1])
+    expected = results(potential.train(), potential(graph, volumes, virials=True))
+
+    compact = agreed_regions(*geometry, CUTOFF, ranks)
+    for own in (compact, np.arange(len(atoms))[ranks.rank :: ranks.size]):
+        part = OwnAtoms(atoms.positions[own], species[own], own)
+        graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, head=1)
+        if own is compact:
+            prediction = splitting.whole(potential.train()(graph, volumes, virials=True), graph, len(atoms))
+            prediction, gradient = results(potential, prediction)
+            torch.testing.assert_close((prediction, ranks.sum(gradient)), expected, rtol=1e-10, atol=1e-10)
+        else:  # as in LAMMPS, which may divide the atoms in any way
+            local = splitting.of_own_atoms(potential.eval()(graph, volumes, virials=True), graph)
+            rows = {name: values[own] if splitting.is_per_atom(name) else values for name, values in expected[0].items()}
+            torch.testing.assert_close(local, rows, rtol=1e-10, atol=1e-10)
+
+
+def check(ranks):
+    count = 0
+    for model in MODELS:
+        config = load_config({"output": "-", "data": {"train": "-"}, "dtype": "float64", "model": model})
+        potential = replace(Recipe.from_config(config, ["Cu", "Au"], 3.0), heads=["a", "b"]).build()
+        potential.scale[1] = 0.7
+        for kernels in ("torch", "fused"):
+            select_kernels(potential, kernels)
+            for atoms in awkward_structures().values():
+                compare(potential, atoms, ranks)
+                count += 1
+    return count
+
+
+if __name__ == "__main__":
+    print("compared", check(join_ranks("cpu", timeout=120)))

@@ -18,7 +18,8 @@ def environment(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HVDTRAIN_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+        private = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+        patch.setenv("HVDTRAIN_CACHE", os.environ.get("HVDTRAIN_TEST_CACHE", str(private)))  # to keep compiled kernels
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

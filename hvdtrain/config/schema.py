@@ -290,6 +290,9 @@ class TrainingConfig(Section):
     max_edges: Count | None = None
     """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
     change the result."""
+    split_above: Count | None = None
+    """Frames with more edges are each [split over all ranks](large-structures.md). It saves memory and does not
+    change the result."""
     epochs: Count = 100
     """Passes over the training frames."""
     patience: Count | None = None
@@ -317,7 +320,8 @@ class ClusterConfig(Section):
     timeout: Duration = "10m"
     """How long ranks wait for one that is late at start-up, frozen or cut off, before the job ends."""
     interface: str | None = None
-    """Network interface for traffic between nodes, such as `ib0`, under `srun`, `mpirun` or `torchrun`."""
+    """Network interface for traffic between nodes, such as `ib0`, under `srun`, `mpirun` or `torchrun`. Null takes
+    the variable `HVDTRAIN_INTERFACE`, which also serves the calculator and LAMMPS."""
     time_margin: Duration = "2m"
     """The run saves and stops this long before the SLURM job's time limit."""
 

@@ -14,11 +14,14 @@ from torch import Tensor
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.data.padding import Size, extended, padded_graph
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
-from hvdtrain.graph import Graph
+from hvdtrain.graph import Graph, Pairs
+from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import TARGETS, Target
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_NO_PAIRS = Pairs(np.zeros((0, 2), dtype=np.int64), np.zeros((0, 3)))
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Batch:
     target_index: np.ndarray  # in TARGETS
     frame_index: np.ndarray  # in `frames`
     species_index: np.ndarray  # of the entry's atom, or -1
+    shared_by: Ranks | None = None  # the ranks that split its one frame; its graph then has no pairs
+
+    @property
+    def counts_here(self) -> bool:
+        """Every rank gets the whole prediction for a split frame, and one of them records it."""
+        return self.shared_by is None or self.shared_by.is_writer
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         volumes = None if self.volumes is None else change(self.volumes)
@@ -91,14 +100,21 @@ class BatchBuilder:
         cutoff: float,
         dtype: torch.dtype,
         targets: Sequence[Target],
-        device: torch.device,
         heads: Sequence[str],
+        ranks: Ranks,
+        split_above: int | None,
     ) -> None:
         """`targets` are those that the model predicts."""
         self._species, self._targets, self._heads = species_table(elements), targets, heads
-        self._cutoff, self._dtype, self._device = cutoff, dtype, device
+        self._cutoff, self._dtype, self._ranks, self._device = cutoff, dtype, ranks, ranks.device
+        self._split_above = split_above if split_above and ranks.size > 1 else np.inf
         # A GPU outruns one thread; on the CPU, more would only take cores from the model.
-        self.threads = min(4, torch.get_num_threads()) if device.type == "cuda" else 1
+        self.threads = min(4, torch.get_num_threads()) if ranks.device.type == "cuda" else 1
+
+    def set_aside_split(self, frames: FrameSet) -> tuple[list[FrameSet], FrameSet]:
+        """Each frame that all ranks must take together, and the rest."""
+        large = frames.column("edges") > self._split_above
+        return [frames[[place]] for place in np.flatnonzero(large)], frames[~large]
 
     def __call__(
         self,
@@ -114,8 +130,9 @@ class BatchBuilder:
         ends = np.cumsum(index["atoms"]).tolist()
         spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         positions = np.ascontiguousarray(atoms["position"])
+        is_split = index["edges"].max() > self._split_above  # its pairs need the other ranks, which a thread cannot ask
         pairs = [
-            find_pairs(positions[span], cell, pbc, self._cutoff)
+            _NO_PAIRS if is_split else find_pairs(positions[span], cell, pbc, self._cutoff)
             for span, cell, pbc in zip(spans, index["cell"], index["pbc"], strict=True)
         ]
 
@@ -149,8 +166,9 @@ class BatchBuilder:
                     for t in targets
                 ]
             ),
+            shared_by=self._ranks if is_split else None,
         )
-        if size_for and (padded_size := size_for(batch.graph)):
+        if size_for and not is_split and (padded_size := size_for(batch.graph)):
             batch = batch.padded(padded_size, self._cutoff)
         if self._device.type != "cuda":
             return batch

@@ -14,7 +14,7 @@ from hvdtrain.graph import Ghosts, Graph, Pairs
 from hvdtrain.runtime.exchange import Exchange
 from hvdtrain.runtime.ranks import Ranks
 
-SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
+_SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
 
 
 class OwnAtoms(NamedTuple):
@@ -43,14 +43,15 @@ class Halo:
         species, labels = columns[:, 3:].T.astype(np.int64)
         problem = None
         try:
+            require_finite(columns, cell)
             pairs = self._neighbours.pairs(np.ascontiguousarray(columns[:, :3]), cell, pbc, torch.get_num_threads())
             near = np.flatnonzero(np.minimum(*pairs.atoms.T) < owned)
             pairs = Pairs(pairs.atoms.take(near, axis=0), pairs.vectors.take(near, axis=0))
             require_apart(pairs, labels)
         except FrameError as error:
             problem = str(error)
-        for problem in filter(None, self._ranks.gather(problem, time_limit=True)):  # noqa: B020
-            raise FrameError(problem)
+        if problems := list(filter(None, self._ranks.gather(problem, time_limit=True))):
+            raise FrameError(problems[0])
         ghosts = Ghosts(exchange, torch.from_numpy(species[owned:]), torch.from_numpy(labels))
         return replace(Graph.join([species[:owned]], [pairs], dtype, [head]), ghosts=ghosts)
 
@@ -86,8 +87,13 @@ def _box(fractions: np.ndarray, pbc: np.ndarray) -> list[list[float]] | None:
     return sides
 
 
+def require_finite(positions: np.ndarray, cell: np.ndarray) -> None:
+    if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
+        raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
+
+
 def require_apart(pairs: Pairs, labels: np.ndarray) -> None:
-    if np.einsum("ij,ij->i", pairs.vectors, pairs.vectors).min(initial=np.inf) < SAME_PLACE**2:
+    if np.einsum("ij,ij->i", pairs.vectors, pairs.vectors).min(initial=np.inf) < _SAME_PLACE**2:
         raise FrameError(f"{closest_pair(pairs, labels)}, are in the same place. Remove one, or check the cell.")
 
 

@@ -14,20 +14,24 @@ from ase.calculators import calculator as ase_calculator
 
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
+from hvdtrain.data.halo import closest_pair, require_apart, require_finite
 from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.data.padding import padded_graph
 from hvdtrain.data.requirements import unknown_element
 from hvdtrain.data.verlet import VerletList
+from hvdtrain.deploy.shared_atoms import SharedAtoms
 from hvdtrain.distributed.devices import driver_problem
-from hvdtrain.graph import Graph, Pairs
+from hvdtrain.distributed.horovod_ranks import join_ranks
+from hvdtrain.distributed.launchers import is_one_of_several
+from hvdtrain.graph import Graph
+from hvdtrain.models import splitting
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.replays import Replays
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.ranks import Ranks, SingleProcess
 from hvdtrain.targets import TARGETS
-
-_SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
 
 
 class _Inputs(NamedTuple):
@@ -44,10 +48,10 @@ class Calculator(ase_calculator.Calculator):
     `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
     in the config. `trust_code` allows importing the factory that a model of your own names. `dtype` is
     float32 or float64, and by default what the model was trained in. `head` may be left out
-    if the model has one, or one named `default`.
+    if the model has one, or one named `default`. With `distributed`, the ranks of a launcher share each structure.
     """
 
-    implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", *(t.name for t in TARGETS)]  # type: ignore[misc]
+    implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", "stresses", *(t.name for t in TARGETS)]  # type: ignore[misc]
 
     @torch.inference_mode(False)  # weights that are made in that mode can take no part in a gradient
     def __init__(
@@ -58,6 +62,7 @@ class Calculator(ase_calculator.Calculator):
         trust_code: bool = False,
         dtype: str | torch.dtype | None = None,
         head: str | None = None,
+        distributed: bool = False,
     ) -> None:
         super().__init__()
         saved = SavedModel.read(model, trust_code)
@@ -65,9 +70,16 @@ class Calculator(ase_calculator.Calculator):
         self._head = chosen_head(self.heads, head, os.fspath(model), "--head, or head= of Calculator")
         if dtype is not None:
             saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
+        self.ranks: Ranks = SingleProcess()
+        if distributed and is_one_of_several():
+            own_gpu = str(device) in ("auto", "cuda")
+            self.ranks = join_ranks(str(device) if own_gpu else "cpu")
+            device = self.ranks.device if own_gpu else device
         self._device, self._dtype = _usable_device(device), saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)
+        if distributed:
+            splitting.prepare_to_split(self._potential, self.ranks, *self._advice_on_splitting())
         self.elements = saved.recipe.elements
         self._species = species_table(saved.recipe.elements)
         self._start()
@@ -76,8 +88,14 @@ class Calculator(ase_calculator.Calculator):
         """A copy makes these for itself."""
         self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
         self._neighbours, self._replays = VerletList(self._potential.cutoff), Replays(self._potential)
+        self._shared = SharedAtoms(self._potential.cutoff, self.ranks) if self.ranks.size > 1 else None
+
+    def _advice_on_splitting(self) -> tuple[str, str]:
+        return "distributed=True", "Leave it out, and run one process."
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.ranks.size > 1:
+            raise TypeError("A distributed calculator belongs to its ranks, and cannot be copied. Make another.")
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours", "_replays")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,38 +127,59 @@ class Calculator(ase_calculator.Calculator):
             self.results = {}  # or after an error, the last structure's would pass for this one's
             super().calculate(atoms, properties, system_changes)
             assert self.atoms is not None
+            atoms = self._shared.of_first_rank(self.atoms) if self._shared else self.atoms
             try:
-                self.results = self._results(self.atoms)
+                self.results = self._results(atoms, properties)
             except FrameError as error:
-                raise InputError(f"Cannot calculate {self.atoms.get_chemical_formula()}: {error}") from None
+                name = atoms.get_chemical_formula() if self._shared or self.ranks.size == 1 else "the atoms"
+                raise InputError(f"Cannot calculate {name}: {error}") from None
 
-    def _results(self, atoms: Atoms) -> dict[str, Any]:
-        species, pairs = self._species_of(atoms), self._pairs_of(atoms)
-        per_atom = {"energies", *(target.name for target in TARGETS if target.per_atom)}
+    def _results(self, atoms: Atoms, properties: Sequence[str]) -> dict[str, Any]:
+        """Per-atom stress costs extra. `virials`, which is that times the volume, also exists without a cell."""
+        virials = "stresses" in properties or "virials" in properties
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
+        with torch.autocast(self._device.type, enabled=False):
+            prediction = self._predict(atoms, volume, virials)
         results: dict[str, Any] = {
-            name: values[: len(atoms) if name in per_atom else 1].cpu().double().numpy()
-            for name, values in self._predict(species, pairs, volume).items()
+            name: values[: len(atoms) if splitting.is_per_atom(name) else 1].cpu().double().numpy()
+            for name, values in prediction.items()
         }
         if not all(np.isfinite(values).all() for values in results.values()):
-            closest = f" The closest are {_closest_pair(pairs)}." if len(pairs.atoms) else ""
+            pairs = (
+                self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc) if self.ranks.size == 1 else None
+            )
+            closest = (
+                f" The closest are {closest_pair(pairs, np.arange(len(atoms)))}." if pairs and len(pairs.atoms) else ""
+            )
             raise FrameError(f"the model gives NaN or infinity for these atoms.{closest} Check the structure.")
         for target in TARGETS:
             if not target.per_atom and target.name in results:
                 results[target.name] = results[target.name][0] if target.shape else results[target.name].item()
+        if "stresses" in properties:
+            results |= {"stresses": results["virials"] / volume} if volume else {}
+            del results["virials"]  # ASE does not know that name
         return results | {"free_energy": results["energy"]}
 
     @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
-    def _predict(self, species: np.ndarray, pairs: Pairs, volume: float) -> dict[str, torch.Tensor]:
+    def _predict(self, atoms: Atoms, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         """The rows of any padding follow the real ones."""
-        heads = [self.heads.index(self._head)] if len(self.heads) > 1 else None
-        graph = Graph.join([species], [pairs], self._dtype, heads)
+        species, head = self._species_of(atoms), self.heads.index(self._head)
+        require_finite(atoms.positions, atoms.cell.array)
+        if self._shared:
+            graph = self._shared.graph(atoms, species, self._dtype, head)
+            return splitting.whole(self._share(graph, volume, virials), graph, len(atoms))
+        pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
+        require_apart(pairs, np.arange(len(atoms)))
+        graph = Graph.join([species], [pairs], self._dtype, [head] if len(self.heads) > 1 else None)
         if size := self._replays.size_for(graph):
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
-        key = (size, volumes is None) if size else None
-        with torch.autocast(self._device.type, enabled=False):
-            return self._replays.call(lambda inputs: self._potential(*inputs), _Inputs(graph, volumes), key)
+        key = (size, volumes is None, virials) if size else None
+        return self._replays.call(lambda inputs: self._potential(*inputs, virials), _Inputs(graph, volumes), key)
+
+    def _share(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
+        inputs = _Inputs(graph, torch.tensor([volume], dtype=torch.float64) if volume else None)
+        return self._potential(*inputs.map(lambda tensor: tensor.to(self._device)), virials)
 
     def _species_of(self, atoms: Atoms) -> np.ndarray:
         species = self._species[atoms.numbers]
@@ -148,20 +187,6 @@ class Calculator(ase_calculator.Calculator):
             atom = int(np.argmin(species))
             raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self.elements)}")
         return species
-
-    def _pairs_of(self, atoms: Atoms) -> Pairs:
-        if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
-            raise FrameError("a position or cell vector is NaN or infinite. Try a shorter time step.")
-        pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
-        if np.einsum("ij,ij->i", pairs.vectors, pairs.vectors).min(initial=np.inf) < _SAME_PLACE**2:
-            raise FrameError(f"{_closest_pair(pairs)}, are in the same place. Remove one, or check the cell.")
-        return pairs
-
-
-def _closest_pair(pairs: Pairs) -> str:
-    distances = np.linalg.norm(pairs.vectors, axis=1)
-    first, second = sorted(pairs.atoms[distances.argmin()])
-    return f"atoms {first} and {second}, {distances.min():.2g} Å apart"
 
 
 def _dtype_name(dtype: str | torch.dtype) -> str:

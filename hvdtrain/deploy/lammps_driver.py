@@ -29,6 +29,11 @@ def run_input(
     calculator: Calculator, path: Path, elements: Sequence[str] | None, library: str | None, options: Sequence[str]
 ) -> None:
     lammps = Lammps(library, options)
+    if (own := lammps.setting("world_size")) != calculator.ranks.size:
+        raise InputError(
+            f"The launcher started {calculator.ranks.size} ranks, but LAMMPS sees {own}, so each would run the whole "
+            "input. Use a LAMMPS that was built with MPI, and that MPI's `mpirun`, or `srun` with the right --mpi."
+        )
     driver = _Driver(lammps, calculator, elements)
     for command in Script(lammps, path):
         driver.execute(command)

@@ -7,11 +7,13 @@ import traceback
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from ase import Atoms, units
 from ase.data import atomic_masses, atomic_numbers
 
 from hvdtrain.deploy.calculator import Calculator
 from hvdtrain.deploy.lammps_library import Lammps
+from hvdtrain.distributed.failures import end_rank, failing_together
 from hvdtrain.runtime.errors import ExplainedError, InputError, show
 
 log = logging.getLogger(__name__)
@@ -28,34 +30,38 @@ class Forces:
         self._lammps, self._calculator, self._chosen = lammps, calculator, elements
         self._numbers: np.ndarray | None = None  # by type; masses may be set after the fix
 
-    def __call__(self, step: int, positions: np.ndarray, forces: np.ndarray) -> None:
+    def __call__(self, step: int, tags: np.ndarray, positions: np.ndarray, forces: np.ndarray) -> None:
         try:
-            self._fill(positions, forces)
+            with failing_together():
+                try:
+                    self._fill(tags, positions, forces)
+                except InputError as error:
+                    raise InputError(f"LAMMPS step {step}: {error}") from None
         except BaseException as error:
             # An exception cannot pass through LAMMPS, which would go on with the last step's forces.
             ctypes.CDLL(None).fflush(None)
+            if self._calculator.ranks.size > 1:
+                end_rank(error)
             if isinstance(error, ExplainedError | KeyboardInterrupt):
-                show(f"LAMMPS step {step}: {str(error) or 'interrupted.'}")
+                show(str(error) or f"LAMMPS step {step}: interrupted.")
             else:
                 traceback.print_exception(error)
             os._exit(getattr(error, "exit_status", 1))
 
-    def _fill(self, positions: np.ndarray, forces: np.ndarray) -> None:
+    def _fill(self, tags: np.ndarray, positions: np.ndarray, forces: np.ndarray) -> None:
         lammps = self._lammps
         if lammps.units() not in _ENERGY_UNITS:
             raise InputError(f"The input has `units {lammps.units()}`, which is not converted. Use metal or real.")
         if self._numbers is None:
             self._numbers = np.array([atomic_numbers[symbol] for symbol in self._elements()])
         cell, pbc = lammps.box()
-        atoms = Atoms(self._numbers[lammps.types(len(positions)) - 1], positions, cell=cell, pbc=pbc)
-        self._calculator.calculate(atoms)
+        atoms = Atoms(self._numbers[lammps.types(len(positions)) - 1], positions, tags=tags, cell=cell, pbc=pbc)
+        self._calculator.calculate(atoms, ["virials"])
         results, unit = self._calculator.results, _ENERGY_UNITS[lammps.units()]
         forces[:] = results["forces"] / unit
-        if "stress" in results:
-            virial = -atoms.get_volume() * results["stress"][_LAMMPS_ORDER]
-        else:
-            virial = (positions.T @ results["forces"])[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
-        lammps.set_results(FIX, results["energies"] / unit, virial / unit)
+        virials = np.ascontiguousarray(-results["virials"][:, _LAMMPS_ORDER] / unit)
+        total = self._calculator.ranks.sum(torch.from_numpy(virials.sum(0))).numpy()
+        lammps.set_results(FIX, results["energy"] / unit, total, results["energies"] / unit, virials)
 
     def _elements(self) -> Sequence[str]:
         known, types = self._calculator.elements, self._lammps.setting("ntypes")

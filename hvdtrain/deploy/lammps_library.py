@@ -39,7 +39,10 @@ class Lammps:
             raise InputError(f"LAMMPS stopped. {message.value.decode(errors='replace').strip()}")
 
     def close(self) -> None:
+        is_parallel = self.setting("world_size") > 1
         self._call("close")
+        if is_parallel:  # or mpirun would report a failure
+            self._library.lammps_mpi_finalize()
 
     def setting(self, name: str) -> int:
         return self._call("extract_setting", name)
@@ -73,7 +76,8 @@ class Lammps:
         return masses[1 : self.setting("ntypes") + 1] if masses else None
 
     def types(self, atoms: int) -> np.ndarray:
-        return np.ctypeslib.as_array(self._call("extract_atom", "type", returns=POINTER(c_int)), (atoms,))
+        types = self._call("extract_atom", "type", returns=POINTER(c_int))
+        return np.ctypeslib.as_array(types, (atoms,)) if atoms else np.zeros(0, dtype=int)
 
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """The cell's vectors as rows, and its periodicity."""
@@ -84,12 +88,16 @@ class Lammps:
         cell[1, 0], cell[2, 1], cell[2, 0] = (tilt.value for tilt in tilts)  # xy, yz, xz
         return cell, np.array(periodic[:], dtype=bool)
 
-    def on_forces(self, fix: str, callback: Callable[[int, np.ndarray, np.ndarray], None]) -> None:
-        """`callback(step, positions, forces)` fills `forces` at every step. The fix's vector then holds `step`."""
+    def on_forces(self, fix: str, callback: Callable[[int, np.ndarray, np.ndarray, np.ndarray], None]) -> None:
+        """`callback(step, tags, positions, forces)` fills `forces` at each step. The fix's vector then holds `step`."""
+        tag = POINTER(c_int64 if self.setting("tagint") == 8 else c_int)
 
-        def adapter(_caller: int, step: int, atoms: int, _tags: int, positions: Any, forces: Any) -> None:
+        def adapter(_caller: int, step: int, atoms: int, tags: int, positions: Any, forces: Any) -> None:
             if atoms:
-                callback(step, *(np.ctypeslib.as_array(rows[0], (atoms, 3)) for rows in (positions, forces)))
+                arrays = (np.ctypeslib.as_array(rows[0], (atoms, 3)) for rows in (positions, forces))
+                callback(step, np.ctypeslib.as_array(ctypes.cast(tags, tag), (atoms,)), *arrays)
+            elif self.setting("world_size") > 1:  # the other ranks wait for this one
+                callback(step, np.zeros(0, dtype=int), np.zeros((0, 3)), np.zeros((0, 3)))
             self._call("fix_external_set_vector", fix, 1, c_double(step))
 
         self._callback = _Callback(adapter)  # LAMMPS keeps only the address
@@ -98,7 +106,11 @@ class Lammps:
         # The caller's pointer is not used, but LAMMPS of 22 Jul 2025 skips a callback whose pointer is null.
         self._call("set_fix_external_callback", fix, self._callback, self._handle)
 
-    def set_results(self, fix: str, atom_energies: np.ndarray, virial: np.ndarray) -> None:
-        self._call("fix_external_set_energy_global", fix, c_double(atom_energies.sum()))
-        self._call("fix_external_set_energy_peratom", fix, np.ctypeslib.as_ctypes(atom_energies))
-        self._call("fix_external_set_virial_global", fix, np.ctypeslib.as_ctypes(virial))
+    def set_results(
+        self, fix: str, energy: float, virial: np.ndarray, energies: np.ndarray, virials: np.ndarray
+    ) -> None:
+        """The first two are totals over all ranks, and the others have a row for each of this rank's atoms."""
+        rows = virials.ctypes.data + virials.strides[0] * np.arange(len(virials), dtype=np.uintp)
+        self._call("fix_external_set_energy_global", fix, c_double(energy))
+        for name, array in {"virial_global": virial, "energy_peratom": energies, "virial_peratom": rows}.items():
+            self._call(f"fix_external_set_{name}", fix, array.ctypes.data_as(c_void_p))

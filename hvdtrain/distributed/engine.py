@@ -152,7 +152,7 @@ def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | Non
     if not hvd.is_initialized():
         from hvdtrain.distributed.rendezvous import meeting
 
-        with meeting(hvd, launch, timeout, interface):
+        with meeting(hvd, launch, timeout, interface or os.environ.get("HVDTRAIN_INTERFACE")):
             hvd.init()
     if hvd.size() != launch.size:
         raise InputError(

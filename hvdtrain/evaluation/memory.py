@@ -29,9 +29,12 @@ def _explanation(batch: FrameSet, device: torch.device) -> str:
     edges = batch.column("edges")
     largest = batch[[edges.argmax()]]
     frame = f"{batch.store.locate(largest.rows[0])} ({largest.column('atoms')[0]:,} atoms, {edges.max():,} edges)"
-    too_large = f"Leave it out, use a machine with more memory, or {SMALLER_MODEL} in a new run."
+    too_large = (
+        f"Split it over more ranks with training.split_above: {edges.max() - 1} or less, leave it out, or "
+        f"{SMALLER_MODEL} in a new run."
+    )
     if len(batch) == 1:
-        return f"Out of memory on {device}: {frame} does not fit, and a frame is never split. {too_large}"
+        return f"Out of memory on {device}: {frame} does not fit. {too_large}"
     cure = f"Set training.max_edges to {edges.sum() // 2} or less, which does not change the result, and run it again."
     if edges.max() > edges.sum() / 2:
         cure += f" If that does not help, {frame} is too large by itself. {too_large}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.loading import load_config
+from hvdtrain.config.loading import load_config, with_defaults
 from hvdtrain.config.schema import Config, ReadingConfig
 from hvdtrain.data import findings, plan
 from hvdtrain.data.batches import species_table
@@ -21,8 +21,8 @@ from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.evaluation.predicting import own_batches, predict
 from hvdtrain.evaluation.predictions_file import as_extended_xyz, holds_predictions
 from hvdtrain.kernels.selection import summarise_ranks
-from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.models.splitting import can_split, select_kernels_together
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import atomic_writer
 from hvdtrain.runtime.progress import Progress
@@ -32,12 +32,13 @@ from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 log = logging.getLogger(__name__)
 
 _EDGES_PER_ROUND = 4_000_000  # bounds the text that is gathered at once
+_SPLIT_ABOVE = 100_000  # edges; the exchanges then cost little beside the model
 _MAY_BE_SET = (
     *(
         f"data.{key}"
         for key in (*ReadingConfig.model_fields, "per_file", "keep_unconverged", "skip_unreadable", "cache")
     ),
-    *("data.use_head_key", "dtype", "device", "model.kernels", "training.max_edges", "cluster"),
+    *("data.use_head_key", "dtype", "device", "model.kernels", "training.max_edges", "training.split_above", "cluster"),
 )
 
 
@@ -67,14 +68,16 @@ def evaluate(
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
     potential = replace(model, recipe=recipe).build().to(device)
-    summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
-    build, metrics = recipe.batch_builder(device), Metrics(recipe, store=frames.store)
+    if can_split(potential):
+        config = with_defaults(config, {"training.split_above": _SPLIT_ABOVE})
+    summarise_ranks(select_kernels_together(potential, config, ranks))
+    build, metrics = recipe.batch_builder(ranks, config.training.split_above), Metrics(recipe, store=frames.store)
 
     with ExitStack() as stack:
         progress = stack.enter_context(Progress("Evaluating", len(frames), ranks.size))
         file = stack.enter_context(atomic_writer(output)) if output is not None and ranks.is_writer else None
         for part in plan.micro_batches(frames, _EDGES_PER_ROUND):
-            own = own_batches(part, ranks, config.training.max_edges)
+            own = own_batches(part, build, ranks, config.training.max_edges)
             texts: list[tuple[int, str]] = []
             for batch, prediction in predict(potential, own, build, everything=output is not None):
                 metrics.add(prediction_errors(prediction, batch).cpu().numpy(), batch)

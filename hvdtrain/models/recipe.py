@@ -19,6 +19,7 @@ from hvdtrain.models.nequip import NequIPArchitecture
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 
 log = logging.getLogger(__name__)
@@ -107,9 +108,9 @@ class Recipe:
                 f"trained them. {' '.join(str(error).split())[:600]}"
             ) from None
 
-    def batch_builder(self, device: torch.device) -> BatchBuilder:
+    def batch_builder(self, ranks: Ranks, split_above: int | None) -> BatchBuilder:
         targets = [target for target in TARGETS if target.from_energy or target.name in self.outputs]
-        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, device, self.heads)
+        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, self.heads, ranks, split_above)
 
 
 def select_kernels(potential: Potential, mode: str) -> str:

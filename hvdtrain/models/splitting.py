@@ -1,10 +1,14 @@
-"""From each rank's share of a prediction for one split structure, to the prediction itself."""
+"""Predicting a structure that is split over the ranks, from each rank's share."""
 
 import logging
 import math
 
+import numpy as np
 import torch
 
+from hvdtrain.config.schema import Config
+from hvdtrain.data.batches import Batch
+from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
 from hvdtrain.graph import Graph
 from hvdtrain.models.message_passing import MessagePassing
 from hvdtrain.models.potential import Potential, Prediction
@@ -33,13 +37,34 @@ def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: st
         select_kernels(potential, "torch")
 
 
+def select_kernels_together(potential: Potential, config: Config, ranks: Ranks) -> list[str]:
+    """What each rank chose."""
+    descriptions = ranks.gather(select_kernels(potential, config.model.kernels))
+    if config.training.split_above is not None:
+        prepare_to_split(potential, ranks, "training.split_above", "Remove that key.")
+    return descriptions
+
+
+def predict_batch(potential: Potential, batch: Batch) -> Prediction:
+    """Collective if the batch is split."""
+    if batch.shared_by is None:
+        return potential(batch.graph, batch.volumes)
+    (frame,), _, atoms = batch.frames.store.read(batch.frames.rows)
+    positions, cell, pbc, given = np.ascontiguousarray(atoms["position"]), frame["cell"], frame["pbc"], batch.graph
+    own = agreed_regions(positions, cell, pbc, potential.cutoff, batch.shared_by)
+    part, head = OwnAtoms(positions[own], given.species.cpu().numpy()[own], own), int(given.atom_heads[0])
+    graph = Halo(potential.cutoff, batch.shared_by).graph(part, cell, pbc, given.pair_vectors.dtype, head)
+    graph = graph.map(lambda tensor: tensor.to(given.species.device))
+    return whole(potential(graph, batch.volumes), graph, len(positions))
+
+
 def whole(share: Prediction, graph: Graph, atoms: int) -> Prediction:
     """The same on all ranks. The graph's labels must number the atoms from 0.
 
     A gradient flows only into this rank's share, so the ranks' gradients add up as they do for separate frames.
     """
     assert graph.ghosts is not None
-    labels, parts = graph.ghosts.labels.to(graph.batch.device), dict(share)
+    labels, parts = graph.ghosts.labels.to(share["energy"].device), dict(share)
     for name in filter(is_per_atom, share):
         values = share[name]
         parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, labels[: len(values)], values)

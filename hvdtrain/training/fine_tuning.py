@@ -18,8 +18,9 @@ from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.predicting import predict_together
 from hvdtrain.models.extending import extended
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.recipe import Recipe, select_kernels
+from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
@@ -97,8 +98,8 @@ def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ran
     elements = sorted([*old.elements, *new], key=atomic_numbers.__getitem__) if new else old.elements
     recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources))
     model = extended(base, recipe, [old.heads.index(source) for source in sources.values()], config.seed, name)
-    select_kernels(model.to(ranks.device), config.model.kernels)
-    build = recipe.batch_builder(ranks.device)
+    select_kernels_together(model.to(ranks.device), config, ranks)
+    build = recipe.batch_builder(ranks, config.training.split_above)
 
     def energies_of(frames: FrameSet) -> np.ndarray:
         return predict_together(model, frames, ["energy"], build, ranks, config.training.max_edges)["energy"]
@@ -112,7 +113,7 @@ def labelled_replay(frames: FrameSet, recipe: Recipe, model: Potential, config: 
     names = [t.name for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name]]
     names = [t.name for t in TARGETS if t.name in names and (t.from_energy or t.name in recipe.outputs)]
     log.info("Labelling the frames to replay.")
-    build = recipe.batch_builder(ranks.device)
+    build = recipe.batch_builder(ranks, config.training.split_above)
     labels = predict_together(model, frames, names, build, ranks, config.training.max_edges)
     for target in (target for target in TARGETS if target.name in labels):
         if len(bad := frames.rows.repeat(frames.sizes(target))[~np.isfinite(labels[target.name]).ravel()]):

@@ -52,7 +52,7 @@ class Loop:
     ) -> None:
         self._config, self._dataset, self._state, self._identity = config, dataset, state, identity
         self._ranks, self._stops, self._writer, self._observers = ranks, stops, writer, observers
-        self._build = state.recipe.batch_builder(ranks.device)
+        self._build = state.recipe.batch_builder(ranks, config.training.split_above)
         self.steps_per_epoch = plan.steps_per_epoch(dataset.train, config.training.batch_size)
         self._stepper = Stepper(config, state, self._build, ranks, self.steps_per_epoch * config.training.epochs)
         self._origin = origin_of_run(dataset, identity["started_from"])
@@ -214,19 +214,20 @@ class Loop:
         self, frames: FrameSet, split: str, epoch: int, metrics: Metrics, sample: ParitySample | None = None
     ) -> dict[str, Any]:
         state, started = self._state, time.perf_counter()
-        reason = None
+        large, frames = self._build.set_aside_split(frames)
         limit = edges_per_batch(self._ranks.device, self._config.training.max_edges)
-        parts = plan.micro_batches(frames[self._ranks.share(plan.costs(frames))], limit)
-        for batch, prediction in predict(state.model, parts, self._build):
-            errors = prediction_errors(prediction, batch).cpu().numpy()
-            metrics.add(errors, batch)
-            if sample is not None:
-                sample.add(errors, batch)
-            if reason := self._stops.urgent_reason():  # a long validation must not use up the grace period
-                break
-        reasons = self._ranks.gather(reason, time_limit=True)
-        if reason := first_reason([name in reasons for name in REASONS]):
-            raise Interruption(reason)
+        own = plan.micro_batches(frames[self._ranks.share(plan.costs(frames))], limit)
+        for parts in (*([frame] for frame in large), own):
+            for batch, prediction in predict(state.model, parts, self._build):
+                errors = prediction_errors(prediction, batch).cpu().numpy()
+                metrics.add(errors, batch)
+                if sample is not None:
+                    sample.add(errors, batch)
+                if self._stops.urgent_reason():  # a long validation must not use up the grace period
+                    break
+            reasons = self._ranks.gather(self._stops.urgent_reason(), time_limit=True)
+            if reason := first_reason([name in reasons for name in REASONS]):
+                raise Interruption(reason)
         head = {"epoch": epoch, "step": state.position.step, "split": split}
         return head | {"seconds": time.perf_counter() - started} | metrics.record(self._ranks)
 

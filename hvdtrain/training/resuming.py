@@ -30,6 +30,7 @@ _MAY_CHANGE = (
     "training.epochs",
     "training.patience",
     "training.max_edges",
+    "training.split_above",
     "training.max_time",
     "training.checkpoint_every",
     "training.keep_checkpoints",

@@ -11,7 +11,7 @@ from hvdtrain.config.values import seconds
 from hvdtrain.distributed.engine import is_lost_rank
 from hvdtrain.distributed.failures import describe
 from hvdtrain.evaluation.memory import SMALLER_MODEL, is_out_of_memory
-from hvdtrain.models.recipe import select_kernels
+from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.imports import paused_collector
@@ -76,14 +76,14 @@ class Run:
             task = "Evaluating the new files of data.test." if files else "Nothing to do."
             log.info("The run in %s is already finished: %s. %s", writer.folder.path, reason, task)
             if files:
-                select_kernels(state.model, config.model.kernels)
+                select_kernels_together(state.model, config, ranks)
                 with contextlib.suppress(Interruption):
                     loop.add_tests(files)
             writer.write_model(loop.best_model(), replace=False)
             return self._end("finished", position, reason)
 
         position.finished = False
-        kernels = ranks.gather(select_kernels(state.model, config.model.kernels))
+        kernels = select_kernels_together(state.model, config, ranks)
         writer.begin(resumed=bool(checkpoint))
         self._position = position
         try:

@@ -18,6 +18,7 @@ from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.distributed.precision import full_float32
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.models.replays import Replays
+from hvdtrain.models.splitting import predict_batch
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.state import TrainingState
@@ -47,10 +48,14 @@ class Stepper:
 
         `replayed` frames have divisors of their own, so their size does not dilute the loss of the others.
         """
-        groups = [(frames, 1.0), *([(replayed, self._config.replay.weight)] if replayed else [])]
-        own, batches = self._ranks.share(np.concatenate([plan.costs(group) for group, _ in groups])), []
-        for group, weight in groups:
+        groups, batches = [], []
+        for group, weight in [(frames, 1.0), *([(replayed, self._config.replay.weight)] if replayed else [])]:
             factors = {name: weight * factor for name, factor in self._state.loss.factors(group).items()}
+            split, rest = self._build.set_aside_split(group)
+            batches += [self._build(frame, factors) for frame in split]  # first, while the ranks are still in step
+            groups.append((rest, factors))
+        own = self._ranks.share(np.concatenate([plan.costs(group) for group, _ in groups]))
+        for group, factors in groups:
             parts = plan.micro_batches(group[own[own < len(group)]], self._config.training.max_edges)
             batches += [self._build(part, factors, size_for=self._replays.size_for) for part in parts]
             own = own[own >= len(group)] - len(group)
@@ -92,7 +97,8 @@ class Stepper:
         else:
             self._update(norm)
             for batch, error in zip(batches, host_errors, strict=True):
-                state.metrics.add(error, batch)
+                if batch.counts_here:
+                    state.metrics.add(error, batch)
         state.position.step += 1
         state.position.batch += 1
         state.stopwatch.lap("update")
@@ -103,7 +109,7 @@ class Stepper:
         state = self._state
 
         def differentiate(batch: Batch) -> dict[str, Tensor]:
-            errors = prediction_errors(state.model(batch.graph, batch.volumes), batch)
+            errors = prediction_errors(predict_batch(state.model, batch), batch)
             values = errors.detach()
             return {"gradient": state.weights.gradient(errors, state.loss.slopes(values, batch)), "errors": values}
 
@@ -128,7 +134,7 @@ class Stepper:
     def _skip(self, batches: Sequence[Batch], errors: Sequence[np.ndarray], own_norm: Tensor) -> None:
         position = self._state.position
         own = [] if own_norm.isfinite() else [n for pair in zip(batches, errors, strict=True) for n in _suspects(*pair)]
-        names = [name for part in self._ranks.gather(own[:_MOST_FRAMES_NAMED]) for name in part]
+        names = list(dict.fromkeys(name for part in self._ranks.gather(own[:_MOST_FRAMES_NAMED]) for name in part))
         where = "; ".join(names[:_MOST_FRAMES_NAMED]) or "the sum over the batch"
         log.warning("Step %d is skipped: the gradient is NaN or infinite in %s.", position.step + 1, where)
         position.skipped_in_a_row += 1

@@ -8,7 +8,6 @@ import torch
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
 from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.distributed.horovod_ranks import join_ranks
 from hvdtrain.graph import Graph
 from hvdtrain.models import splitting
 from hvdtrain.models.recipe import Recipe, select_kernels
@@ -42,7 +41,9 @@ def compare(potential, atoms, ranks):
             torch.testing.assert_close((prediction, ranks.sum(gradient)), expected, rtol=1e-10, atol=1e-10)
         else:  # as in LAMMPS, which may divide the atoms in any way
             local = splitting.of_own_atoms(potential.eval()(graph, volumes, virials=True), graph)
-            rows = {name: values[own] if splitting.is_per_atom(name) else values for name, values in expected[0].items()}
+            rows = {
+                name: values[own] if splitting.is_per_atom(name) else values for name, values in expected[0].items()
+            }
             torch.testing.assert_close(local, rows, rtol=1e-10, atol=1e-10)
 
 
@@ -58,7 +59,3 @@ def check(ranks):
                 compare(potential, atoms, ranks)
                 count += 1
     return count
-
-
-if __name__ == "__main__":
-    print("compared", check(join_ranks("cpu", timeout=120)))

@@ -1,0 +1,19 @@
+#!/bin/bash
+# Molecular dynamics of one large structure, split over all tasks.
+# With hvdtrain's environment active:  sbatch md.sbatch MODEL INPUT [OPTION ...]    for LAMMPS
+#                                      sbatch md.sbatch script.py [ARGUMENT ...]    for ASE, with distributed=True
+# Add your site's --account and --partition. For GPUs, add --gpus-per-task=1.
+#SBATCH --job-name=hvdtrain-md
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+set -euo pipefail
+
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
+if [[ $1 == *.py ]]; then
+    "${launch[@]}" python "$@"
+else
+    # LAMMPS's MPI must understand srun. `srun --mpi=list` shows the choices, and SLURM_MPI_TYPE picks one.
+    "${launch[@]}" --mpi="${SLURM_MPI_TYPE:-pmix}" hvdtrain lammps "$@"
+fi

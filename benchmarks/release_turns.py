@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -75,7 +76,8 @@ class _Running:
 def take_turns(contenders: Mapping[str, Sequence[Job]], steps: int, turns: int) -> dict[str, dict[str, list[float]]]:
     """By contender, the seconds of a step and the peak memory so far, in each turn.
 
-    A contender's jobs run at the same time, and their mean counts. A first turn warms up and is left out.
+    A contender's jobs run at the same time, and their mean time and largest memory count. A first
+    turn warms up and is left out.
     """
     results: dict[str, dict[str, list[float]]] = {name: {"seconds": [], "memory": []} for name in contenders}
     with contextlib.ExitStack() as stack:
@@ -86,5 +88,5 @@ def take_turns(contenders: Mapping[str, Sequence[Job]], steps: int, turns: int) 
                     job.order(steps if turn else min(steps, 5))
                 answers = [answer for job in jobs for answer in job.answers()]
                 for key, values in results[name].items() if turn else ():
-                    values.append(sum(answer[key] for answer in answers) / len(answers))
+                    values.append((max if key == "memory" else statistics.mean)(answer[key] for answer in answers))
     return results

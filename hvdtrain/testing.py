@@ -8,6 +8,7 @@ class TestMine(ArchitectureTests):
 
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ from hvdtrain.config.loading import load_config, with_defaults
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.graph import Graph
+from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture, select_kernels
 from hvdtrain.models.saving import SavedModel
@@ -29,7 +31,7 @@ __all__ = ["ArchitectureTests"]
 
 
 class ArchitectureTests:
-    """An untrained model in float64, against symmetry and finite differences."""
+    """A model in float64, against symmetry and finite differences. It is untrained, unless it has `init_from`."""
 
     model: ClassVar[dict[str, Any]]
     """The `model` section of a config."""
@@ -114,14 +116,19 @@ class ArchitectureTests:
     def _built(cls) -> tuple[Recipe, Potential]:
         config = load_config({"output": "-", "data": {"train": "-"}, "dtype": "float64", "model": cls.model})
         config = with_defaults(config, find_architecture(config.model.name).defaults)
-        recipe = Recipe.from_config(config, list(cls.elements), neighbours=10.0)
-        potential = recipe.build(seed=1).eval()  # not the seed of a loaded model, so that a weight left unsaved shows
+        if config.model.init_from is not None:
+            saved = read_model(config.model.init_from, trust_code=True)
+            recipe = replace(saved.recipe, dtype="float64")
+            potential = replace(saved, recipe=recipe).build().requires_grad_(False)
+        else:
+            recipe = Recipe.from_config(config, list(cls.elements), neighbours=10.0)
+            potential = recipe.build(seed=1).eval()  # not a loaded model's seed, so that a weight left unsaved shows
         select_kernels(potential, config.model.kernels)
         return recipe, potential
 
     def _predict(self, *frames: Atoms, potential: Potential | None = None) -> dict[str, np.ndarray]:
         potential = potential or self._built()[1]
-        species = [species_table(self.elements)[frame.numbers] for frame in frames]
+        species = [species_table(potential.elements)[frame.numbers] for frame in frames]
         pairs = [find_pairs(frame.positions, frame.cell.array, frame.pbc, potential.cutoff) for frame in frames]
         volumes = torch.tensor([frame.cell.volume or 1.0 for frame in frames], dtype=torch.float64)
         prediction = potential(Graph.join(species, pairs, torch.float64), volumes)

@@ -129,7 +129,12 @@ class MessagePassing(nn.Module, OwnGradients):
         return radial.evaluate(basis * self.radial_scales[0], weights.radial, self.radial_scales)
 
     def _layers(
-        self, weights: GraphWeights, tables: Iterator[Tensor], lengths: Tensor | None, basis: Tensor | None, with_slopes: bool
+        self,
+        weights: GraphWeights,
+        tables: Iterator[Tensor],
+        lengths: Tensor | None,
+        basis: Tensor | None,
+        with_slopes: bool,
     ) -> Iterator[dict[str, Tensor]]:
         for layer, own, table in zip(self.layout.layers, weights.layers, tables, strict=True):
             if lengths is not None and self.solid_harmonics:

@@ -46,7 +46,9 @@ def read_mace(module: Record) -> tuple[SavedModel, None]:
     with torch.device("meta"):  # for its shapes, which the weights must bear out before they take any memory
         network = Mace(elements, cutoff, dtype=torch.float64, heads=len(heads), blank=True, **settings)
 
-    theirs = {"node_embedding.linear.weight": weights.take("node_embedding.linear.weight", *network.shapes["embedding"])}
+    theirs = {
+        "node_embedding.linear.weight": weights.take("node_embedding.linear.weight", *network.shapes["embedding"])
+    }
     for number in range(settings["layers"]):
         theirs |= _interaction(module, weights, network, number) | _product(module, weights, network, number)
         theirs |= _readout(module, weights, network, number)
@@ -72,7 +74,9 @@ def read_mace(module: Record) -> tuple[SavedModel, None]:
 def _interaction(module: Record, weights: Weights, network: Mace, number: int) -> dict[str, Tensor]:
     layer, prefix = network.layout.layers[number], f"interactions.{number}."
     roles = {"linear_up": ("mix_in",), "linear": ("mix_out",), "skip_tp": ("select", "self_connection")}
-    own = {f"{name}.weight": weights.take(f"{prefix}{name}.weight", _size(network, number, roles[name])) for name in roles}
+    own = {
+        f"{name}.weight": weights.take(f"{prefix}{name}.weight", _size(network, number, roles[name])) for name in roles
+    }
 
     # In a model that was saved in float32, the basis has a rounded factor.
     rounding = weights["radial_embedding.bessel_fn.prefactor"].item() / math.sqrt(2 / network.cutoff)
@@ -80,7 +84,9 @@ def _interaction(module: Record, weights: Weights, network: Mace, number: int) -
     for name, shape in zip(names, pairwise([*network.radial_sizes, layer.radial_width]), strict=True):
         own[name] = weights.take(prefix + name, *shape) * (rounding if name == names[0] else 1)
     columns = own[names[-1]].split(layer.widths[0], 1)
-    own[names[-1]] = torch.cat([columns[place] for place in _path_places(submodule(module, f"{prefix}conv_tp"), layer)], 1)
+    own[names[-1]] = torch.cat(
+        [columns[place] for place in _path_places(submodule(module, f"{prefix}conv_tp"), layer)], 1
+    )
     if network.options.density:
         name = "density_fn.layer0.weight"
         own[name] = weights.take(prefix + name, network.radial_sizes[0], 1) * rounding

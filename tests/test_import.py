@@ -67,7 +67,8 @@ def assert_predicts(calculator, atoms, expected):
 @pytest.mark.parametrize("name", ["7net-0", "7net-l3i5", "7net-mf-0:PBE", "7net-mf-0:R2SCAN", "nequix-mp-1"])
 def test_published_models_give_their_makers_numbers(real_data, tmp_path, name):
     file, entry = published(real_data, name)
-    assert main(["import", str(file), str(output := tmp_path / "model.safetensors")]) == 0
+    output = tmp_path / "model.safetensors"
+    assert main(["import", str(file), str(output)]) == 0
     assert SavedModel.read(output).origin["sha256"] == entry["sha256"]
     # The kernels of degree 3 take a minute to compile, so only one such model runs on them here.
     kernels = "torch" if name == "7net-l3i5" else "fused"

@@ -14,8 +14,8 @@ from hvdtrain.models import splitting
 class DomainCalculator(Calculator):
     """Per-atom results are those of the given atoms, and the others are the whole system's. Tags name the atoms."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options, distributed=True)
+    def __init__(self, model: str, **options: Any) -> None:
+        super().__init__(model, **options, distributed=True)
         self._shared, self._halo = None, Halo(self._potential.cutoff, self.ranks, skin=True)
 
     def _advice_on_splitting(self) -> tuple[str, str]:

@@ -39,7 +39,7 @@ def predict_together(
     max_edges: int | None,
 ) -> dict[str, np.ndarray]:
     """On every rank, these predictions for all `frames`, whose rows must be ascending."""
-    own = []
+    own: list[tuple] = []
     for batch, prediction in predict(potential, own_batches(frames, build, ranks, max_edges), build, everything=True):
         sizes = batch.frames.column("atoms").tolist()
         by_frame = [prediction[name].split(sizes if is_per_atom(name) else 1) for name in names]

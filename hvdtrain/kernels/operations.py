@@ -140,7 +140,8 @@ class LinearKernel(Kernel):
     @cached_property
     def arrays(self) -> list[tuple[str, Phase | Stack]]:
         """The inputs, table and outputs of each product."""
-        own, stacked = (self.phase, Phase.VALUE, self.phase), (Stack.FORWARD, Phase.ADJOINT_TANGENT, Stack.BACKWARD)
+        own: list[Phase | Stack] = [self.phase, Phase.VALUE, self.phase]
+        stacked: list[Phase | Stack] = [Stack.FORWARD, Phase.ADJOINT_TANGENT, Stack.BACKWARD]
         return [
             array
             for product in self.products

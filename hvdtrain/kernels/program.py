@@ -85,7 +85,7 @@ class LayerProgram:
         if layer.norm:
             read, written = steps.named("squares"), steps.named("mean_square")
             steps.add_rows("squares", squares)
-            steps.add("total", read, written, partial(small_steps.total, *read, *written), is_linear=True)
+            steps.add("total", read, written, partial(small_steps.total, read[0], written[0]), is_linear=True)
         steps.add_rows("gate", gates)
 
     def _add_contraction(self, own: Contraction) -> None:

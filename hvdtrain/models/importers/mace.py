@@ -42,7 +42,8 @@ def read_mace(module: Record) -> tuple[SavedModel, None]:
         float(weights.get(f"interactions.{number}.avg_num_neighbors", own.state.get("avg_num_neighbors")))
         for number, own in children(submodule(module, "interactions")).items()
     ]
-    settings = read_settings(module, weights, len(heads)) | {"average_neighbours": neighbours[0]}
+    settings = read_settings(module, weights, len(heads))
+    settings["average_neighbours"] = neighbours[0]
     with torch.device("meta"):  # for its shapes, which the weights must bear out before they take any memory
         network = Mace(elements, cutoff, dtype=torch.float64, heads=len(heads), blank=True, **settings)
 

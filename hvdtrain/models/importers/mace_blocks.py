@@ -32,7 +32,7 @@ _BLOCKS = {
     *("FullyConnectedNet", "_Layer", "Activation", "normalize2mom", "SiLU"),
     *("ModuleList", "ParameterList", "reduce_graph_module"),
 }
-_FIXED = {
+_FIXED: dict[str, dict[str, Any]] = {
     "RadialEmbeddingBlock": {"apply_cutoff": True},
     "SphericalHarmonics": {"normalize": True, "normalization": "component"},
     "_Layer": {"var_in": 1, "var_out": 1},

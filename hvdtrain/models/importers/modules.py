@@ -45,7 +45,7 @@ def submodules(module: Record) -> Iterator[tuple[str, Record]]:
 def module_tensors(module: Record, product: str) -> dict[str, Tensor]:
     """Parameters and buffers by their dotted names. e3nn's tensor products, which are the modules named `product`,
     keep their coefficients inside generated code."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for prefix, own in submodules(module):
         found = attributes(own).get("_parameters", {}) | attributes(own).get("_buffers", {})
         if prefix.endswith(f".{product}."):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 from hvdtrain.models.importers.gated import convert
 from hvdtrain.models.importers.modules import (
@@ -30,7 +31,7 @@ _BLOCKS = {
     *("Gate", "_Sortcut", "Extract", "Activation", "normalize2mom"),
     *("Embedding", "Sequential", "SiLU", "ModuleList", "ModuleDict"),
 }
-_FIXED = {
+_FIXED: dict[str, dict[str, Any]] = {
     "ConvNetLayer": {"resnet": False},
     "NodeTypeEmbed": {"do_categorical_graph_field_embed": False},
     "SphericalHarmonics": {"normalize": True, "normalization": "component"},

@@ -63,7 +63,7 @@ class _Arrays(Weights):
     """They are told apart only by their order."""
 
     def __init__(self, content: bytes) -> None:
-        stream, tensors, end = io.BytesIO(content), {}, len(content) - content.endswith(b"\n")
+        stream, tensors, end = io.BytesIO(content), dict[str, Tensor](), len(content) - content.endswith(b"\n")
         while stream.tell() < end:
             try:
                 np.lib.format.read_magic(stream)

@@ -21,6 +21,7 @@ AuthInfo=socket={folder}/munge.socket
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
+TmpFS={folder}/tmp-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
@@ -81,6 +82,7 @@ def running_cluster(folder):
         wait_until((folder / "munge.socket").exists, timeout=20)
         start("slurmctld", "-D")
         for node in ("one", "two"):
+            (folder / f"tmp-{node}").mkdir()  # PMIx takes each node's to be its own
             start("slurmd", "-D", "-N", node)
         wait_until(lambda: cluster("sinfo", "-h", "-o", "%D %t", check=False) == "2 idle", timeout=60)
         try:

@@ -143,7 +143,7 @@ def fused_messages(layer, neighbours, table, features):
 @pytest.mark.parametrize("kind", ["reference", "fused"])
 def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, kind):
     case, layer = Case(SPLINE), SPLINE.layers[1]
-    (vectors, index, species), table = case.neighbours, case.tables[1].detach()
+    (vectors, index, species, _), table = case.neighbours, case.tables[1].detach()
     atoms, lengths = len(species), vectors.norm(dim=1)
     weights = torch.from_numpy(scipy_spline(table)(lengths)) * (lengths < 1)[:, None]
     features = [case.random(atoms, source.components, layer.width(source)).detach() for source in layer.sources]
@@ -209,7 +209,7 @@ def test_every_weights_gradient_matches_finite_differences(kernels):
 
 def test_a_pair_beyond_the_cutoff_is_the_same_as_none():
     case, kernels = Case(SPLINE), kernels_of(SPLINE)
-    vectors, index, _ = case.neighbours
+    vectors, index, *_ = case.neighbours
     near = vectors.norm(dim=1) < 1
     (scalars, gradients), expected = (
         case.run(kernels),

@@ -121,7 +121,7 @@ def test_forward_and_backward_never_read_a_value_back(sample_data):
     dataset = load_dataset(config, SingleProcess())
     recipe = Recipe.from_config(config, dataset.statistics.elements, 10.0)
     state = TrainingState(config, recipe, recipe.build().to("meta"), SingleProcess())
-    build = recipe.batch_builder(torch.device("meta"))
+    build = recipe.batch_builder(SingleProcess("meta"), None)
     stepper = Stepper(config, state, build, SingleProcess(), total_steps=1)
     gradient, (errors,) = stepper._gradient(stepper.prepare(dataset.train))
     assert gradient.is_meta and errors.is_meta and gradient.shape == state.weights.flat.shape

@@ -41,10 +41,11 @@ def clebsch_gordan(degrees: Degrees) -> np.ndarray:
     Its scale gives products of unit-variance components unit variance. A saved NequIP does not need this, and
     runs without the seconds that importing e3nn takes.
     """
-    with torch.serialization.safe_globals([slice]):  # e3nn 0.4.4 loads its own constants on import
+    # e3nn 0.4.4 loads its own constants on import, and a model may be being built on the meta device.
+    with torch.serialization.safe_globals([slice]), torch.device("cpu"):
         from e3nn import o3
 
-    values = o3.wigner_3j(*degrees, dtype=torch.float64).numpy().ravel() * math.sqrt(2 * degrees[2] + 1)
+        values = o3.wigner_3j(*degrees, dtype=torch.float64).numpy().ravel() * math.sqrt(2 * degrees[2] + 1)
     # The squares are simple fractions. Rounding to them, and fixing the sign, gives every e3nn the same bits.
     sizes = np.array([math.sqrt(Fraction(value**2).limit_denominator(1_000_000)) for value in values])
     signs = np.sign(values * values[sizes > 0][0])

@@ -95,7 +95,9 @@ def main(folder):
     expected = {}
     for name in MODELS:
         OmegaConf.clear_resolver("training_data_stats")
-        train.main(OmegaConf.create(config(folder, name)))
+        OmegaConf.save(config(folder, name), folder / "config.yaml")
+        sys.argv[1:] = ["--config-path", str(folder), "--config-name", "config.yaml"]
+        train.main()
         expected[f"{name}.ckpt"] = predicted(ModelFromCheckpoint(str(folder / f"{name}.ckpt")))
     package.main(["build", str(folder / "oam.ckpt"), str(folder / "oam.nequip.zip")])
     expected["oam.nequip.zip"] = predicted(ModelFromPackage(str(folder / "oam.nequip.zip")))

@@ -32,7 +32,7 @@ class Archive:
             raise UnreadableError("it is a zip archive that is cut short or damaged") from None
         # All members lie in one folder, which has the name that the file was first given.
         self._members = {member.filename.partition("/")[2]: member for member in self._zip.infolist()}
-        self._storages: dict[str, Any] = {}
+        self._storages: dict[str | int, Any] = {}
         size = sum(member.file_size for member in self._members.values())
         if size > _MOST_INFLATION * len(content) + 2**20:
             raise UnreadableError(f"its {len(content):,} bytes claim to unpack to {size:,}, which no weights do")
@@ -57,7 +57,7 @@ class Archive:
 
     def _stored(self, reference: tuple[Any, ...]) -> Any:
         match reference:
-            case "storage", Record(kind=kind), str(key), *_:
+            case "storage", Record(kind=kind), str() | int() as key, *_:
                 if key not in self._storages:
                     name = f"data/{key}" if f"data/{key}" in self else f".data/{key}.storage"
                     self._storages[key] = _storage(kind, self.read(name))

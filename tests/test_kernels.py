@@ -126,7 +126,7 @@ def test_the_spline_and_its_two_derivatives_match_scipy():
 
 
 def fused_messages(layer, neighbours, table, features):
-    kernels, (vectors, index, species) = kernels_of(SPLINE), neighbours
+    kernels, (vectors, index, species, _) = kernels_of(SPLINE), neighbours
     messages = {t: table.new_empty(len(species) * t.components, n) for t, n in layer.message_widths.items()}
     arrays = {"vector": vectors, "geometry": table.new_empty(len(vectors), 9), "table": table}
     arrays |= {f"sent_{source}": block for source, block in zip(layer.sources, features, strict=True)}

@@ -29,7 +29,7 @@ def memory(scratch: Path, turns: int) -> Iterator[str]:
     config = model_m(scratch / "large.xyz", 1, 100, "cpu")
     config["training"]["split_above"] = 100_000
     one, four = (take_turns({"": [Job(REPOSITORY, config, ranks)]}, 1, 1)[""]["memory"][-1] / 1e6 for ranks in (1, 4))
-    yield f"Peak memory above idle for 8,000 atoms: {one:.0f} MB on 1 rank, {four:.0f} MB on 4: {four / one:.0%}"
+    yield f"Peak memory above idle for 8,000 atoms: {one:.0f} MB on 1 rank, {four:.0f} MB on 4: {four / one:.1%}"
 
 
 def force_job(scratch: Path, cells: tuple[int, int, int], ranks: int = 1) -> Job:

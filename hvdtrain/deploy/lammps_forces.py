@@ -55,7 +55,8 @@ class Forces:
         if self._numbers is None:
             self._numbers = np.array([atomic_numbers[symbol] for symbol in self._elements()])
         cell, pbc = lammps.box()
-        atoms = Atoms(self._numbers[lammps.types(len(positions)) - 1], positions, tags=tags, cell=cell, pbc=pbc)
+        numbers = self._numbers[lammps.types(len(positions)) - 1]
+        atoms = Atoms(numbers=numbers, positions=positions, tags=tags, cell=cell, pbc=pbc)
         self._calculator.calculate(atoms, ["virials"])
         results, unit = self._calculator.results, _ENERGY_UNITS[lammps.units()]
         forces[:] = results["forces"] / unit

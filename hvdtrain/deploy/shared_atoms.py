@@ -49,7 +49,7 @@ class SharedAtoms:
                     "trajectory is right. Give random numbers, such as a thermostat's, the same seed on every rank.",
                     rank,
                 )
-        return Atoms(numbers, positions, cell=cell, pbc=pbc)
+        return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc)
 
     def graph(self, atoms: Atoms, species: np.ndarray, dtype: torch.dtype, head: int) -> Graph:
         """This rank's part. Regions are kept until the atoms have moved far enough to blur them."""

@@ -30,10 +30,11 @@ from hvdtrain.kernels.reference import Neighbours, Weights
 
 
 class Variable(dict[Phase | Stack, Tensor]):
-    """An array in each phase, allocated on first use. In training, two phases share a stack."""
+    """An array in each phase, allocated on first use. In training, two phases share a stack, and otherwise
+    `spare` rows follow it in memory."""
 
-    def __init__(self, like: Tensor, rows: int, width: int, training: bool) -> None:
-        self._like, self._rows, self._width, self._training = like, rows, width, training
+    def __init__(self, like: Tensor, rows: int, width: int, training: bool, spare: int = 0) -> None:
+        self._like, self._rows, self._width, self._training, self._spare = like, rows, width, training, spare
 
     def __missing__(self, phase: Phase) -> Tensor:
         if self._training:
@@ -41,7 +42,8 @@ class Variable(dict[Phase | Stack, Tensor]):
             whole = self[stack] = self._like.new_empty(2 * self._rows, self._width)
             self.update(zip(stack.phases, whole.split_with_sizes((self._rows, self._rows)), strict=True))
         else:
-            self[phase] = self._like.new_empty(self._rows, self._width)
+            whole = self._like.new_empty(self._rows + self._spare, self._width)
+            self[phase] = whole[: self._rows] if self._spare else whole
         return self[phase]
 
 
@@ -62,9 +64,10 @@ class _Layer:
         self._kernels, self._atoms, self._training = network.kernels, network.atoms, network.training
         self._species, self._index, program = network.species, network.index, network.kernels.program.layers[layout]
         self._steps, self._with_ghosts = program.steps, network.with_ghosts
-        self._ghosts = network.exchange and WithGhosts(network.exchange, program.variables)
+        self._ghosts = network.exchange and WithGhosts(network.exchange, program.variables, network.training)
+        spare = self._ghosts.spare_rows if self._ghosts else {}
         variables = {
-            name: Variable(own["table"], self._atoms * components, width, self._training)
+            name: Variable(own["table"], self._atoms * components, width, self._training, spare.get(name, 0))
             for name, (components, width) in program.variables.items()
             if name not in inputs
         }
@@ -83,11 +86,11 @@ class _Layer:
     def backward(self, phase: Phase, to_inputs: bool = True) -> None:
         for step in reversed(self._steps):
             if to_inputs or not step.reads_only_inputs:
-                self._run(step.kernels[phase])
+                self._run(step.kernels[phase], to_inputs or self._training)
             if phase is Phase.ADJOINT_TANGENT or not self._training:
                 self._forget(step.first_written)
 
-    def _run(self, kernels: Sequence[Kernel]) -> None:
+    def _run(self, kernels: Sequence[Kernel], to_senders: bool = True) -> None:
         for kernel in kernels:
             arrays = _arrays(kernel, self._named)
             match kernel:
@@ -101,7 +104,7 @@ class _Layer:
                     kernel.function(self._index[0], *arrays)
                 case ConvolutionKernel():
                     run = partial(self._kernels.convolve, kernel, self._with_ghosts, self._index)
-                    gradient = self._ghosts.convolve(kernel, arrays, run) if self._ghosts else run(arrays)
+                    gradient = self._ghosts.convolve(kernel, arrays, run, to_senders) if self._ghosts else run(arrays)
                     self.weights["table"][Phase.ADJOINT_TANGENT] = gradient
 
     def _forget(self, names: Sequence[str]) -> None:

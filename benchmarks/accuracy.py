@@ -1,6 +1,6 @@
-"""Trains the shipped configs on real data, and prints their test errors. Run `make peers` first.
+"""Trains on acetylacetone for a given time, and prints the test errors. The part `mace` needs `make peers`.
 
-HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--parts molecule mace material]
+HVDTRAIN_DATA=FOLDER python -m benchmarks.accuracy OUTPUT [--cores 2] [--minutes 5] [--parts molecule mace]
 """
 
 import argparse
@@ -13,25 +13,12 @@ from pathlib import Path
 import ase.io
 import numpy as np
 
-from benchmarks.common import MACE_PYTHON, REPOSITORY, data_file, launcher, run_job
+from benchmarks.common import MACE_PYTHON, data_file, errors, launcher, run_job
 from benchmarks.epochs import mace_epoch_seconds
-from hvdtrain import Calculator
+from benchmarks.materials import without_core
+from hvdtrain.models.saving import SavedModel
 
-BUDGET_SECONDS = 1800
 _ACAC_TESTS = ("acac at 300 K", "acac at 600 K")
-
-
-def train(config: str, folder: Path, cores: int, *overrides: str) -> float:
-    """Runs a file of configs/ with a rank on each core, and gives the seconds from launch to exit."""
-    folder.mkdir(parents=True)
-    started = time.monotonic()
-    command = [sys.executable, "-m", "hvdtrain", REPOSITORY / "configs" / config, "output=run", *overrides]
-    run_job([*launcher(cores), *command], folder)
-    return time.monotonic() - started
-
-
-def path_key(key: str, path: Path) -> str:
-    return f"{key}={json.dumps(str(path))}"
 
 
 def molecule_errors(labelled: Path, energies: list[float], forces: list[np.ndarray]) -> str:
@@ -41,19 +28,25 @@ def molecule_errors(labelled: Path, energies: list[float], forces: list[np.ndarr
     return f"{1e3 * np.mean(energy**2) ** 0.5:.2f} meV per molecule, {1e3 * np.mean(force**2) ** 0.5:.1f} meV/Å"
 
 
-def molecule(folder: Path, cores: int) -> Iterator[str]:
-    seconds = train("molecule.yaml", folder, cores, path_key("data.train", data_file("acac")), "data.test=[]")
-    yield f"hvdtrain, {seconds / 60:.1f} minutes"
-    calculator = Calculator(folder / "run/model.safetensors")
+def molecule(folder: Path, cores: int, minutes: float) -> Iterator[str]:
+    """From the output, the data and a budget alone, with a rank on each core. The time runs from launch to exit."""
+    folder.mkdir(parents=True)
+    config = {"output": "run", "data": {"train": str(data_file("acac"))}, "training": {"budget": f"{minutes:g}m"}}
+    (folder / "config.yaml").write_text(json.dumps(config))
+    started = time.monotonic()
+    run_job([*launcher(cores), sys.executable, "-m", "hvdtrain", "config.yaml"], folder)
+    epochs = json.loads((folder / "run/status.json").read_text())["epoch"]
+    yield f"hvdtrain, {epochs} epochs in {(time.monotonic() - started) / 60:.1f} minutes"
+    model = SavedModel.read(folder / "run")
     for name in _ACAC_TESTS:
-        results = [
-            (calculator.get_potential_energy(atoms), calculator.get_forces(atoms))
-            for atoms in ase.io.iread(data_file(name))
-        ]
-        yield f"{name}: {molecule_errors(data_file(name), *map(list, zip(*results, strict=True)))}"
+        atoms = len(ase.io.read(data_file(name), 0))
+        scores, bare = (errors(own, data_file(name)) for own in (model, without_core(model)))
+        energy, forces = 1e3 * atoms * scores["energy_rmse"], 1e3 * scores["forces_rmse"]
+        without = f"{1e3 * bare['forces_rmse']:.2f} without the core"
+        yield f"{name}: {energy:.2f} meV per molecule, {forces:.2f} meV/Å ({without})"
 
 
-def mace(folder: Path, cores: int) -> Iterator[str]:
+def mace(folder: Path, cores: int, minutes: float) -> Iterator[str]:
     """The recipe of MACE's README, with a model and a batch that suit a CPU, and as many epochs as fit."""
     folder.mkdir(parents=True)
     options = (
@@ -62,7 +55,7 @@ def mace(folder: Path, cores: int) -> Iterator[str]:
     )
     command = [MACE_PYTHON, "-m", "mace.cli.run_train", f"--train_file={data_file('acac')}", *options.split()]
     output, _ = run_job([*command, "--name=trial", "--max_num_epochs=4"], folder, threads=cores)
-    epochs = int(BUDGET_SECONDS / min(mace_epoch_seconds(output)))  # the first epochs include warming up
+    epochs = int(60 * minutes / min(mace_epoch_seconds(output)))  # the first epochs include warming up
     started = time.monotonic()
     stages = [f"--max_num_epochs={epochs}", "--stage_two", f"--start_stage_two={int(0.8 * epochs)}"]
     run_job([*command, "--name=peer", *stages], folder, threads=cores)
@@ -77,50 +70,19 @@ def mace(folder: Path, cores: int) -> Iterator[str]:
         yield f"{name}: {molecule_errors(data_file(name), energies, forces)}"
 
 
-def tial_frames(for_test: bool) -> list[str]:
-    """Every fifth frame is a test frame. The text is copied, so that no label passes through another writer."""
-    lines, frames = data_file("tial").read_text().splitlines(keepends=True), []
-    while lines:
-        length = int(lines[0]) + 2
-        frames.append("".join(lines[:length]))
-        del lines[:length]
-    return [text for i, text in enumerate(frames) if (i % 5 == 4) == for_test]
-
-
-def write(path: Path, frames: list[str]) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(frames))
-    return path
-
-
-def tial_errors(run: Path, test: Path) -> Iterator[str]:
-    output, _ = run_job([sys.executable, "-m", "hvdtrain", "evaluate", "run", test, "--json"], run)
-    for name, errors in json.loads(output[output.index("{") :])["config_types"].items():
-        energy, forces, stress = (1e3 * errors[f"{quantity}_rmse"] for quantity in ("energy", "forces", "stress"))
-        yield f"{run.name}, {errors['frames']} {name}: {energy:.1f} meV/atom, {forces:.1f} meV/Å, {stress:.1f} meV/Å³"
-
-
-def material(folder: Path, cores: int) -> Iterator[str]:
-    frames = path_key("data.train", write(folder / "train.xyz", tial_frames(False)))
-    for config in ("minimal", "material"):
-        yield f"{config}, {train(f'{config}.yaml', folder / config, cores, frames) / 60:.1f} minutes"
-        yield from tial_errors(folder / config, write(folder / "test.xyz", tial_frames(True)))
-
-
-PARTS = {"molecule": molecule, "mace": mace, "material": material}
-
-
 def main() -> None:
+    parts = {"molecule": molecule, "mace": mace}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--cores", type=int, default=2)
-    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))
+    parser.add_argument("--minutes", type=float, default=5)
     arguments = parser.parse_args()
     folders = {part: arguments.output.absolute() / part for part in arguments.parts}
     if used := [str(folder) for folder in folders.values() if folder.exists()]:
         sys.exit(f"Remove {', '.join(used)} first: a resumed run would give a wrong time.")
     for part, folder in folders.items():
-        for line in PARTS[part](folder, arguments.cores):
+        for line in parts[part](folder, arguments.cores, arguments.minutes):
             print(line, flush=True)
 
 

@@ -1,16 +1,18 @@
 """The reference models, the real data, and watching a job's memory."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 CUTOFF = 5.0
-_BOTH = {"layers": 4, "features": 32, "radial_hidden": [64, 64]}
+_BOTH = {"layers": 4, "features": 32, "radial_hidden": [64, 64], "radial_basis": 8}
 MODELS = {"S": _BOTH | {"l_max": 1, "parity": True}, "M": _BOTH | {"l_max": 2, "parity": False}}
 AS_NEQUIP = {"radial_knots": None, "self_connections": None}  # the form that is proven equal to nequip's
 REPOSITORY = Path(__file__).parents[1]
@@ -30,6 +32,29 @@ def data_file(name: str) -> Path:
     if not path.is_file():
         sys.exit(f"{path} does not exist. Set HVDTRAIN_DATA to the folder that holds {_FILES[name]}.")
     return path
+
+
+def frame_texts(name: str) -> list[str]:
+    """Splits copy the text, so that no label passes through another writer."""
+    lines, frames, start = data_file(name).read_text().splitlines(keepends=True), [], 0
+    while start < len(lines):
+        frames.append("".join(lines[start : (start := start + int(lines[start]) + 2)]))
+    return frames
+
+
+def errors(model: Any, file: Path | str, head: str | None = None) -> dict[str, Any]:
+    """Of a SavedModel, as `hvdtrain evaluate --json` gives them."""
+    from hvdtrain.evaluation import saved_model  # the release, which also imports this file, has no such module
+    from hvdtrain.runtime.ranks import SingleProcess
+
+    return saved_model.evaluate(model, saved_model.settings_for(model, [str(file)], []), SingleProcess(), None, head)
+
+
+def sevennet_file() -> Path:
+    package = importlib.util.find_spec("sevenn")
+    if package is None or package.origin is None:
+        sys.exit("The package sevenn, which holds SevenNet-0, is not installed. Run `make peers`.")
+    return Path(package.origin).parent / "pretrained_potentials/SevenNet_0__11Jul2024/checkpoint_sevennet_0.pth"
 
 
 def horovodrun(ranks: int) -> list[object]:

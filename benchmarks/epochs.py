@@ -49,8 +49,8 @@ def model_m(data: str | Path, batch_size: int, epochs: int, device: str, **form:
         "device": device,
         "data": {"train": str(data if isinstance(data, Path) else data_file(data)), "validation": 0},
         "model": MODELS["M"] | {"cutoff": CUTOFF, "kernels": "fused"} | form,
-        "loss": {"stress": float(data == "mptrj")},
-        "optimizer": {"lr": 0.01},
+        "loss": {"kind": "mse", "energy": 1.0, "stress": float(data == "mptrj")},
+        "optimizer": {"name": "adam", "lr": 0.01, "weight_decay": 0.0},
         "training": {"batch_size": batch_size, "epochs": epochs},
     }
 

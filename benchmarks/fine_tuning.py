@@ -1,12 +1,9 @@
 """Fine-tunes SevenNet-0 on 30 TiAl frames, on one core, and measures what it learns and what it forgets.
 
 HVDTRAIN_DATA=FOLDER python -m benchmarks.fine_tuning OUTPUT [--model FILE] [--parts fine-tuned scratch replay]
-
-Times are this process's CPU time, so other work on the machine does not shorten a run.
 """
 
 import argparse
-import importlib.util
 import logging
 import sys
 import time
@@ -15,18 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 import hvdtrain
-from benchmarks.common import REPOSITORY, data_file
-from hvdtrain.evaluation import saved_model
+from benchmarks.common import errors, frame_texts, sevennet_file
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.runtime.ranks import SingleProcess
+from hvdtrain.training.run_folder import RunFolder
 
-_IN_SEVENN = "pretrained_potentials/SevenNet_0__11Jul2024/checkpoint_sevennet_0.pth"
 _REPLAY_EPOCHS = 40
-_TRIAL_EPOCHS = (1, 2, 12)  # the first compiles the kernels and prepares the data
 
 
 def write_splits(folder: Path) -> None:
@@ -36,18 +29,11 @@ def write_splits(folder: Path) -> None:
         "mptrj": lambda n: {0: "test", 1: "test", 2: "test", 3: "validation"}.get(n % 10, "pool"),
     }
     for name, split_of in splits.items():
-        lines, number = data_file(name).read_text().splitlines(keepends=True), 0
         texts: dict[str, str] = {}
-        while lines:  # the text is copied, so that no label passes through another writer
-            length, split = int(lines[0]) + 2, split_of(number)
-            texts[split] = texts.get(split, "") + "".join(lines[:length])
-            lines, number = lines[length:], number + 1
+        for number, text in enumerate(frame_texts(name)):
+            texts[split_of(number)] = texts.get(split_of(number), "") + text
         for split, text in texts.items():
             (folder / f"{name}-{split}.xyz").write_text(text)
-
-
-def errors(model: SavedModel, file: Path, head: str | None = None) -> dict[str, Any]:
-    return saved_model.evaluate(model, saved_model.settings_for(model, [str(file)], []), SingleProcess(), None, head)
 
 
 def force_errors(scores: dict[str, Any]) -> str:
@@ -56,15 +42,14 @@ def force_errors(scores: dict[str, Any]) -> str:
 
 
 def train(config: dict[str, Any], output: Path, *overrides: str) -> tuple[SavedModel, float]:
-    started = time.process_time()
+    started = time.monotonic()
     model = hvdtrain.train(config | {"output": output, "device": "cpu"}, overrides).model
-    return SavedModel.read(model), time.process_time() - started
+    return SavedModel.read(model), time.monotonic() - started
 
 
 def train_for(seconds: float, config: dict[str, Any], folder: Path, name: str) -> Iterator[str]:
-    *_, short, long = (train(config, folder / f"{name}/{n}", f"training.epochs={n}")[1] for n in _TRIAL_EPOCHS)
-    epochs = int(_TRIAL_EPOCHS[1] + (seconds - short) * (_TRIAL_EPOCHS[2] - _TRIAL_EPOCHS[1]) / (long - short))
-    model, spent = train(config, folder / f"{name}/run", f"training.epochs={epochs}")
+    model, spent = train(config, folder / name, f"training.budget={seconds}s")
+    epochs = RunFolder(folder / name).read_status()["epoch"]
     scores = errors(model, folder / "tial-test.xyz")
     energy = 1e3 * scores["energy_rmse"]
     yield f"{name}, {epochs} epochs in {spent:.0f} s: {force_errors(scores)}; energy RMSE {energy:.1f} meV/atom"
@@ -81,9 +66,7 @@ def fine_tuned(folder: Path, base: Path, seconds: float) -> Iterator[str]:
 
 
 def scratch(folder: Path, base: Path, seconds: float) -> Iterator[str]:
-    """With the settings that were chosen for this material."""
-    config = yaml.safe_load((REPOSITORY / "configs/material.yaml").read_text())
-    yield from train_for(seconds, config | {"data": {"train": folder / "tial-train.xyz"}}, folder, "scratch")
+    yield from train_for(seconds, {"data": {"train": folder / "tial-train.xyz"}}, folder, "scratch")
 
 
 def replay(folder: Path, base: Path, seconds: float) -> Iterator[str]:
@@ -108,12 +91,6 @@ def replay(folder: Path, base: Path, seconds: float) -> Iterator[str]:
 PARTS = {"fine-tuned": fine_tuned, "scratch": scratch, "replay": replay}
 
 
-def sevennet_0() -> Path:
-    if (package := importlib.util.find_spec("sevenn")) is None or package.origin is None:
-        sys.exit("Install sevenn, or give SevenNet-0's checkpoint with --model.")
-    return Path(package.origin).parent / _IN_SEVENN
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
@@ -121,7 +98,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seconds", type=float, default=300, help="of the parts fine-tuned and scratch")
     arguments = parser.parse_args()
-    folder, base = arguments.output.absolute(), arguments.model or sevennet_0()
+    folder, base = arguments.output.absolute(), arguments.model or sevennet_file()
     if used := [str(folder / part) for part in arguments.parts if (folder / part).exists()]:
         sys.exit(f"Remove {', '.join(used)} first: a resumed run would give a wrong time.")
     folder.mkdir(parents=True, exist_ok=True)

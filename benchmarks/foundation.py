@@ -4,7 +4,6 @@ HVDTRAIN_DATA=FOLDER python -m benchmarks.foundation [--parts sevennet-step seve
 """
 
 import argparse
-import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import ase.io
 import numpy as np
 
-from benchmarks.common import CUTOFF, MACE_PYTHON, REPOSITORY, data_file
+from benchmarks.common import CUTOFF, MACE_PYTHON, REPOSITORY, data_file, sevennet_file
 from benchmarks.release import spread
 from benchmarks.release_turns import Job, take_turns
 from hvdtrain.data.neighbours import find_pairs
@@ -24,13 +23,6 @@ TITLES = {
     "mace-step": "Step of MACE 128x0e+128x1o on 5 frames of 3BPA",
 }
 STEPS = 2  # in a turn
-
-
-def sevennet_file() -> Path:
-    package = importlib.util.find_spec("sevenn")
-    if package is None or package.origin is None:
-        raise SystemExit("The package sevenn is not installed. Run `make peers`.")
-    return Path(package.origin).parent / "pretrained_potentials/SevenNet_0__11Jul2024/checkpoint_sevennet_0.pth"
 
 
 def contenders(part: str, scratch: Path) -> dict[str, list[Job]]:

@@ -2,7 +2,7 @@
 
 HVDTRAIN_DATA=FOLDER python -m benchmarks.learning OUTPUT [--parts release-time acac mptrj]
 
-`benchmarks.accuracy` gives the time of today's configs/molecule.yaml, to set beside the release's.
+`benchmarks.accuracy` gives today's errors after a given time, to set beside the release's.
 """
 
 import argparse

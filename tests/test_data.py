@@ -15,8 +15,8 @@ from ase.stress import voigt_6_to_full_3x3_stress
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data.dataset import split_off
 from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.data.validation_split import split_off
 from tests import harness, samples
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close
@@ -280,7 +280,7 @@ def test_an_element_that_training_lacks_is_named_with_file_and_frame(write, fram
 def test_a_split_by_fraction_keeps_rare_elements_in_training(sample_data):
     frames, seen = load(sample_data / "train.xyz").train, set()
     for seed in range(30):
-        train, validation = split_off(frames, 0.8, seed)
+        train, validation = split_off(frames, 0.8, seed, 0)
         assert list(train.first_frames_by_element()) == [3, 29, 79] and train.column("labelled").any(axis=0).all()
         assert (len(validation), sorted([*train.rows, *validation.rows])) == (18, list(range(23)))
         seen.add(tuple(train.rows))

@@ -19,10 +19,10 @@ def test_the_report_is_self_contained_and_keeps_users_text_as_text(sample_data, 
         atoms.info["config_type"] = f"<script>{place}</script>"
     data = {"validation": samples.write(tmp_path / "<b>.xyz", frames)}
     run = hvdtrain.train(samples.config(sample_data, tmp_path / "run", data=data, training={"epochs": 2})).model.parent
-    assert main(["report", str(run)]) == 0
+    assert main(["report", str(run), "--md-steps", "5"]) == 0
     page = (run / "report.html").read_text()
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;7" in page and "and 780 more" in page
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3 and len(page) < 600_000
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 6 and len(page) < 600_000
     best = min(harness.records(run, "validation"), key=lambda record: record["loss"])
     assert f"{1000 * best['forces_rmse']:.2f}" in page and f"{1000 * best['elements']['Li']['forces_mae']:.2f}" in page
 
@@ -39,7 +39,7 @@ def test_the_report_of_a_live_run(unbroken, tmp_path, lines):
     (run / "validation.json").unlink()
     kept = (run / "metrics.jsonl").read_text().splitlines(keepends=True)[:lines]
     (run / "metrics.jsonl").write_text("".join(kept) + '{"epoch": 2, "st')
-    assert main(["report", str(run)]) == 0
+    assert main(["report", str(run), "--md-steps", "0"]) == 0
     assert ("Learning curves" if lines else "No epoch has ended yet") in (run / "report.html").read_text()
     assert main(["report", str(tmp_path)]) == 2
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from hvdtrain import __version__
 from hvdtrain.cli import (
     check,
+    compare,
     doctor,
     evaluate,
     import_model,
@@ -22,6 +23,7 @@ from hvdtrain.cli import (
     lammps,
     report,
     requeue,
+    select,
     train,
 )
 from hvdtrain.distributed.launchers import is_one_of_several
@@ -34,6 +36,8 @@ _COMMANDS = {
     "evaluate": evaluate,
     "info": info,
     "report": report,
+    "compare": compare,
+    "select": select,
     "lammps": lammps,
     "import": import_model,
     "install-horovod": install_horovod,

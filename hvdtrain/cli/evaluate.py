@@ -16,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", help="paths, globs or folders")
     parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
     parser.add_argument("--predictions", metavar="OUT.xyz", type=Path, help="write the predictions, in input order")
+    add_settings_argument(parser)
+
+
+def add_settings_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         action="append",

@@ -94,6 +94,14 @@ def with_defaults(section: S, defaults: Mapping[str, Any], prefix: str = "") -> 
     return section.model_construct(section.model_fields_set, **values)
 
 
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """`values` are by dotted key, and replace the user's too."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+    return config
+
+
 def _text_of(source: str | os.PathLike[str]) -> str:
     try:
         with user_path(source).open("rb") as file:

@@ -81,6 +81,7 @@ class ReadingConfig(Section):
 
 class PerFileConfig(ReadingConfig):
     head: values.Head | None = None
+    weight: float | None = Field(default=None, ge=0)
 
 
 class DataConfig(ReadingConfig):
@@ -88,12 +89,18 @@ class DataConfig(ReadingConfig):
     """Training data: a path, glob or folder, or a list of them."""
     validation: float | list[str] = 0.1
     """A fraction of `train`, or files; 0 for none."""
+    split_seed: Annotated[int, BeforeValidator(values.whole_number), Field(ge=0, lt=2**32)] | None = 0
+    """With a frame's geometry, decides whether that fraction [takes it](data.md#the-validation-split). Null shuffles
+    all frames by `seed` instead."""
     test: Paths = []
     """Files that are each evaluated once, at the end, with the saved model."""
     per_file: dict[str, PerFileConfig] = {}
     """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
     `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts. `head` gives their frames that
-    [head](data.md#heads), and there the first match with a `head` counts."""
+    [head](data.md#heads), and `weight` multiplies their weight in the loss; for each, the first match that has it
+    counts."""
+    config_type_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], BeforeValidator(values.text_keys)] = {}
+    """Multiplies the weight in the loss of the frames with that `config_type`, as in `{surface: 5}`."""
     use_head_key: Switch = True
     """Whether a frame's own `head` key names its head. If false, that key is ignored."""
     keep_unconverged: Switch = False
@@ -158,9 +165,12 @@ class ModelConfig(Section):
     is refused for a model that has none."""
     zbl: Switch = False
     """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
+    repulsive_core: Switch = True
+    """Hands atoms that are more crowded than in any training frame over to [a repulsion](training.md#no-holes). When
+    fine-tuning, the default is the first model's. For a model of your own, it is that of `zbl`."""
     init_from: str | None = None
-    """A model to [fine-tune](fine-tuning.md): a saved one, or any file that `hvdtrain import` reads. The keys above
-    then come from it, and the optimizer and the schedule get defaults for fine-tuning."""
+    """A model to [fine-tune](fine-tuning.md): a saved one, or any file that `hvdtrain import` reads. The architecture
+    then comes from it, and the optimizer and the schedule get defaults for fine-tuning."""
     init_head: values.Head | None = None
     """The head of that model from which new heads start. Null takes its only one, or else `default`."""
     freeze: list[str] = []
@@ -298,6 +308,8 @@ class TrainingConfig(Section):
     change the result."""
     epochs: Count = 100
     """Passes over the training frames."""
+    budget: Duration | None = None
+    """Sets `epochs`, once, so that the run [takes about this long](training.md#a-time-budget)."""
     patience: Count | None = None
     """Ends the run after this many epochs without a better validation loss."""
     ema_decay: float | None = Field(default=0.99, ge=0, lt=1)
@@ -333,7 +345,7 @@ class Config(Section):
     output: str = Field(min_length=1)
     """The run folder."""
     seed: Annotated[int, BeforeValidator(values.whole_number)] = Field(default=0, ge=0, lt=2**32)
-    """Decides the first weights, the validation split and the order of frames."""
+    """Decides the first weights and the order of frames."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the network. Reference energies and metrics are always float64."""
     device: str | list[int] = "auto"

@@ -73,6 +73,11 @@ def energies_by_element(value: Any) -> dict[str, float]:
     return energies
 
 
+def text_keys(value: Any) -> Any:
+    """YAML takes a name such as 300 for a number."""
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
+
+
 def _head(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be a head's name (put one that looks like a number in quotes)")

@@ -36,7 +36,7 @@ class Batch:
     labels: Tensor  # float64, in each target's unit; zero where there is none
     loss_weights: Tensor  # zero where there is no label
     # These describe each entry of `labels`, apart from any padding.
-    weights: np.ndarray  # as the files give them
+    weights: np.ndarray  # as the files and the config give them
     labelled: np.ndarray
     target_index: np.ndarray  # in TARGETS
     frame_index: np.ndarray  # in `frames`
@@ -142,6 +142,7 @@ class BatchBuilder:
         frame_index = np.concatenate([np.arange(len(frames)).repeat(size) for size in sizes])
         target_index = np.repeat([TARGETS.index(target) for target in targets], counts)
         labelled, weights = (index[column][frame_index, target_index] for column in ("labelled", "weights"))
+        weights = weights * frames.store.weight_of(frames.rows)[frame_index]
         labels = [(atoms if target.per_atom else index)[target.name] for target in targets]
         labels = [(v.T / index["atoms"]).T if t.extensive else v for t, v in zip(targets, labels, strict=True)]
         scales = np.repeat([factors[target.name] if factors else 1.0 for target in targets], counts)

@@ -16,7 +16,7 @@ from hvdtrain.config.schema import DataConfig, ReadingConfig
 from hvdtrain.data.checksums import share_is_whole
 from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.publishing import publish
-from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, head_for, settings_for
+from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, head_for, settings_for, weight_for
 from hvdtrain.data.store import Store, digest
 from hvdtrain.data.tables import TABLES
 from hvdtrain.runtime.errors import InputError, Interruption
@@ -55,6 +55,7 @@ class DataCache:
                 lock.release()
         store = Store.open(folder, [source.path for source in sources], contents, data.keep_unconverged)
         store.assign_heads([head_for(path, data) for path in store.paths], data.use_head_key, usual_head)
+        store.assign_weights([weight_for(path, data) for path in store.paths], data.config_type_weights)
         return store
 
     def _sources(self, patterns: Sequence[str]) -> tuple[list[Source], str]:

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
-import numpy as np
-
 from hvdtrain.config.schema import Config
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import require_known_heads, usual_head
 from hvdtrain.data.reference_energies import given_by_head
-from hvdtrain.data.requirements import require_known_elements, require_labels, require_named_keys
+from hvdtrain.data.requirements import require_config_types, require_known_elements, require_labels, require_named_keys
 from hvdtrain.data.statistics import HeadStatistics, Statistics, statistics_of
 from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.validation_split import split_off
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.targets import DEFAULT_HEAD
@@ -59,12 +58,13 @@ def load_dataset(
     if isinstance(data.validation, list):
         validation = cache.open(data.validation, usual).frames()
     else:
-        train, validation = split_off(train, data.validation, config.seed)
+        train, validation = split_off(train, data.validation, data.split_seed, config.seed)
     test = cache.open(data.test, usual).frames() if data.test else train[:0]
     given = given_by_head(data.reference_energies, train.store, heads, lambda path: cache.open([path]))
 
     def examine() -> dict:
         require_named_keys([train.store, validation.store, test.store], data)
+        require_config_types([train.store, validation.store], data)
         require_labels(train, validation, config.loss, "loss")
         require_labels(train, validation, config.second_loss, "second_stage")
         statistics = statistics_of(train, given)
@@ -78,20 +78,3 @@ def load_dataset(
     found = on_writer(ranks, examine)
     found["heads"] = {head: HeadStatistics(**own) for head, own in found["heads"].items()}
     return Dataset(train, validation, test, Statistics(**found))
-
-
-def split_off(frames: FrameSet, fraction: float, seed: int) -> tuple[FrameSet, FrameSet]:
-    """Training and validation frames. Of each head, training keeps a frame of every element and label."""
-    if not fraction:
-        return frames, frames[:0]
-    wanted = max(1, round(fraction * len(frames)))
-    shuffled = frames[np.random.RandomState(seed).permutation(len(frames))]
-    # Validation takes from the end, so it seldom has to step around the first frame of an element.
-    needed: list[int] = []
-    for own in shuffled.by_head().values():
-        needed += own.first_frames_by_element().values()
-        needed += [own.rows[has.argmax()] for has in own.column("labelled").T if has.any()]
-    spare = shuffled.rows[~np.isin(shuffled.rows, needed)]
-    held_out = np.zeros(len(frames.store.index), dtype=bool)
-    held_out[spare[-wanted:]] = True
-    return frames[~held_out[frames.rows]], frames[held_out[frames.rows]]

@@ -35,6 +35,15 @@ def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bo
                 )
 
 
+def require_config_types(stores: Sequence[Store], data: DataConfig) -> None:
+    present = list(dict.fromkeys(name for store in stores for name in store.config_types))
+    for name in (name for name in data.config_type_weights if name not in present):
+        raise InputError(
+            f"data.config_type_weights has {name}, but no frame has that config_type. Those present are: "
+            f"{', '.join(filter(None, present[:60])) or 'none'}. Correct the name, or remove it."
+        )
+
+
 def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig, section: str) -> None:
     trained = [target for target in TARGETS if loss.weights[target.name]]
     for name in (target.name for target in trained if not train.has(target).any()):

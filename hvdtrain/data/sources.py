@@ -58,6 +58,11 @@ def head_for(path: Path, data: DataConfig) -> str | None:
     return next((own.head for pattern, own in data.per_file.items() if own.head and matches(path, pattern)), None)
 
 
+def weight_for(path: Path, data: DataConfig) -> float:
+    weights = (own.weight for pattern, own in data.per_file.items() if matches(path, pattern))
+    return next((weight for weight in weights if weight is not None), 1.0)
+
+
 def matches(path: Path, pattern: str) -> bool:
     wanted = user_path(pattern)
     forms = (str(wanted), str(wanted).replace("**/", ""))  # as in a glob, ** may stand for no folder

@@ -51,6 +51,7 @@ class Store:
         self.file_starts = np.cumsum([0, *about["frames"]])
         self.index, self.numbers, self.atoms = (tables[name] for name in TABLES)
         self.assign_heads([None] * len(paths))
+        self.assign_weights([1.0] * len(paths), {})
 
     @classmethod
     def open(
@@ -72,6 +73,14 @@ class Store:
         """Positions in `heads`."""
         of_file = self._file_heads[self.file_of(rows)]
         return np.where(of_file < 0, self._key_heads[self.index["head"][rows]], of_file)
+
+    def assign_weights(self, by_file: Sequence[float], by_config_type: Mapping[str, float]) -> None:
+        self._file_weights = np.array(by_file)
+        self._type_weights = np.array([by_config_type.get(name, 1.0) for name in self.config_types])
+
+    def weight_of(self, rows: np.ndarray) -> np.ndarray:
+        """What the config multiplies these frames' own weights by."""
+        return self._file_weights[self.file_of(rows)] * self._type_weights[self.index["config_type"][rows]]
 
     @cached_property
     def element_count(self) -> int:

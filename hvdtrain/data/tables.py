@@ -17,7 +17,7 @@ INDEX_ROW = np.dtype(
         ("head", "<i4"),  # the same, of the frame's own key
         ("checksum", "<u4"),  # of the rest of this row, and of the frame's atoms
         ("edges", "<i8"),
-        ("identity", "<u8"),  # a hash of the geometry
+        ("identity", "<u8"),  # a hash of the geometry. It decides the validation split, so it must never change.
         *((target.name, "<f8", target.shape) for target in TARGETS if not target.per_atom),
         ("weights", "<f8", len(TARGETS)),
         ("cell", "<f8", (3, 3)),

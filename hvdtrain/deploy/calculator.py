@@ -5,12 +5,13 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators import calculator as ase_calculator
+from ase.outputs import Properties, all_outputs
 
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.frames import FrameError
@@ -24,6 +25,7 @@ from hvdtrain.deploy.shared_atoms import SharedAtoms
 from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.distributed.horovod_ranks import join_ranks
 from hvdtrain.distributed.launchers import is_one_of_several
+from hvdtrain.evaluation import committee
 from hvdtrain.graph import Graph
 from hvdtrain.models import splitting
 from hvdtrain.models.recipe import select_kernels
@@ -45,18 +47,19 @@ class _Inputs(NamedTuple):
 class Calculator(ase_calculator.Calculator):
     """Energy, per-atom energies, forces and, in a periodic cell, stress. Needs no Horovod.
 
-    `model` is a model.safetensors or its run folder. `device` is `auto` or a torch device. `kernels` is as
-    in the config. `trust_code` allows importing the factory that a model of your own names. `dtype` is
+    `model` is a model.safetensors or its run folder. A list of them is a committee, which gives their mean, with
+    `energy_std` and `forces_std`. `device` is `auto` or a torch device. `kernels` is as in the config.
+    `trust_code` allows importing the factory that a model of your own names. `dtype` is
     float32 or float64, and by default what the model was trained in. `head` may be left out
     if the model has one, or one named `default`. With `distributed`, the ranks of a launcher share each structure.
     """
 
-    implemented_properties: ClassVar[list[str]] = ["free_energy", "energies", "stresses", *(t.name for t in TARGETS)]  # type: ignore[misc]
+    implemented_properties = ["free_energy", "energies", "stresses", *(t.name for t in TARGETS)]  # noqa: RUF012
 
     @torch.inference_mode(False)  # weights that are made in that mode can take no part in a gradient
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         device: str | torch.device = "auto",
         kernels: str = "auto",
         trust_code: bool = False,
@@ -65,6 +68,13 @@ class Calculator(ase_calculator.Calculator):
         distributed: bool = False,
     ) -> None:
         super().__init__()
+        self._others: list[Calculator] | None = None
+        if not isinstance(model, str | os.PathLike):
+            if not (members := list(model)):
+                raise InputError("The list of models is empty. Give a committee at least one.")
+            model, options = members[0], (device, kernels, trust_code, dtype, head, distributed)
+            self._others = [Calculator(member, *options) for member in members[1:]]
+            self.implemented_properties = [*self.implemented_properties, *committee.SPREADS]
         saved = SavedModel.read(model, trust_code)
         self.heads = saved.recipe.heads
         self._head = chosen_head(self.heads, head, os.fspath(model), "--head, or head= of Calculator")
@@ -80,7 +90,9 @@ class Calculator(ase_calculator.Calculator):
         select_kernels(self._potential, kernels)
         if distributed:
             splitting.prepare_to_split(self._potential, self.ranks, *self._advice_on_splitting())
-        self.elements = saved.recipe.elements
+        self.elements: list[str] = [
+            e for e in saved.recipe.elements if all(e in other.elements for other in self._others or ())
+        ]
         self._species = species_table(saved.recipe.elements)
         self._start()
 
@@ -115,7 +127,14 @@ class Calculator(ase_calculator.Calculator):
 
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
         with self._lock:
-            return super().calculate_properties(atoms, properties)
+            self.calculate(atoms, properties)
+            for name in set(properties) - self.results.keys():
+                raise ase_calculator.PropertyNotPresent(name)
+            return self.export_properties()
+
+    def export_properties(self) -> Properties:
+        """ASE refuses names that it does not know."""
+        return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def calculate(
         self,
@@ -129,7 +148,8 @@ class Calculator(ase_calculator.Calculator):
             assert self.atoms is not None
             atoms = self._shared.of_first_rank(self.atoms) if self._shared else self.atoms
             try:
-                self.results = self._results(atoms, properties)
+                members = [member._results(atoms, properties) for member in (self, *(self._others or ()))]
+                self.results = members[0] if self._others is None else committee.combine(members)
             except FrameError as error:
                 name = atoms.get_chemical_formula() if self._shared or self.ranks.size == 1 else "the atoms"
                 raise InputError(f"Cannot calculate {name}: {error}") from None

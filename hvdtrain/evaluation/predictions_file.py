@@ -46,7 +46,7 @@ def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[
             "predicted_for": store.locate(row),
             "pbc": " ".join("FT"[int(periodic)] for periodic in entry["pbc"]),
         }
-        header = " ".join(f"{key}={_quoted(str(value))}" for key, value in entries.items() if value)
+        header = " ".join(f"{key}={quoted(str(value))}" for key, value in entries.items() if value)
         rows = zip(store.numbers[atoms], np.hstack(list(columns.values())), strict=True)
         lines = (f"{chemical_symbols[number]} {_numbers(values)}\n" for number, values in rows)
         yield row, f"{entry['atoms']}\n{header}\n{''.join(lines)}"
@@ -56,7 +56,7 @@ def _numbers(values: np.ndarray) -> str:
     return " ".join(f"{value:.10f}" for value in np.ravel(values))
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     if re.fullmatch(r"[\w.:+-]+", text):
         return text
     return '"' + re.sub(r"\s", " ", re.sub(r'(["\\])', r"\\\1", text)) + '"'

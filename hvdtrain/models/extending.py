@@ -13,8 +13,8 @@ _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elem
 
 
 def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int, name: str) -> Potential:
-    """`recipe` is the base's, apart from its dtype, its heads and more elements. Each of its heads starts as a copy of
-    the base's head in `sources`. `name` is the base's in messages."""
+    """`recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy
+    of the base's head in `sources`. `name` is the base's in messages."""
     model, weights, old = recipe.build(seed, blank=True), dict(base.weights), base.recipe
     if list(sources) != list(range(len(old.heads))):
         if (axes := model.axes("heads")) is None:
@@ -28,9 +28,12 @@ def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int
             )
         fresh, trained = model.state_dict(), dict(model.named_parameters())
         places = torch.tensor([recipe.elements.index(symbol) for symbol in old.elements])
-        for key, axis in axes.items():
+        for key, axis in (item for item in axes.items() if item[0] in weights):
             known = weights[key].to(fresh[key].dtype)
             start = known.mean(axis, keepdim=True) + _NEW_ELEMENT_SPREAD * fresh[key] if key in trained else fresh[key]
             weights[key] = start.index_copy(axis, places, known)
+    if recipe.core != old.core:
+        kept = {key: tensor for key, tensor in weights.items() if not key.startswith("core.")}
+        weights = kept | {key: tensor for key, tensor in model.state_dict().items() if key.startswith("core.")}
     recipe.load_weights(model, weights)
     return model

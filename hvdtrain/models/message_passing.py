@@ -89,7 +89,7 @@ class MessagePassing(nn.Module, OwnGradients):
         scalars = reference.propagate(self.layout, self.coefficients.by_degrees(), weights.embedded, neighbours, layers)
         return _read_out(scalars, weights)
 
-    def with_pair_gradients(self, graph: Graph) -> tuple[dict[str, Tensor], Tensor] | None:
+    def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
         if self._kernels is None:
             return None
         weights, neighbours = self.weights_for(graph), self._neighbours(graph)
@@ -97,6 +97,7 @@ class MessagePassing(nn.Module, OwnGradients):
         basis = None if lengths is None else self.basis.with_slopes(lengths, graph)
         layers = list(self._layers(weights, self._tables(weights, basis, fused=True), lengths, basis, with_slopes=True))
         readout = weights.readouts["energy"] / self.cutoff
+        readout = readout if shares is None else readout * shares[:, None]
         scalars, gradients = passes.propagate(self._kernels, weights.embedded, neighbours, layers, readout)
         return _read_out(scalars, weights), gradients
 
@@ -150,7 +151,8 @@ def by_head(rows: Tensor, graph: Graph) -> Tensor:
 
 
 def _read_out(scalars: Tensor, weights: GraphWeights) -> dict[str, Tensor]:
-    return {name: scalars @ own if own.dim() == 1 else (scalars * own).sum(1) for name, own in weights.readouts.items()}
+    outputs = {n: scalars @ own if own.dim() == 1 else (scalars * own).sum(1) for n, own in weights.readouts.items()}
+    return outputs | {"features": scalars}
 
 
 def _follow_loaded_coefficients(network: MessagePassing, _: object) -> None:

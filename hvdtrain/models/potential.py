@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hvdtrain.distributed.precision import default_dtype, full_float32
 from hvdtrain.graph import Graph
 from hvdtrain.models.architecture import HasAxes
+from hvdtrain.models.core import RepulsiveCore
 from hvdtrain.models.zbl import Zbl
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
@@ -23,8 +24,11 @@ class OwnGradients(ABC):
     """A network that can find its energy's gradient faster than autograd can."""
 
     @abstractmethod
-    def with_pair_gradients(self, graph: Graph) -> tuple[dict[str, Tensor], Tensor] | None:
-        """Its outputs, and that gradient with respect to the pairs' vectors. None leaves it to autograd."""
+    def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
+        """Its outputs, and that gradient with respect to the pairs' vectors. None leaves it to autograd.
+
+        In the gradient, each atom's energy is multiplied by its entry of `shares`.
+        """
 
 
 class Potential(nn.Module):
@@ -46,9 +50,10 @@ class Potential(nn.Module):
         repulsion: Zbl | None = None,
         outputs: Sequence[str] = (),
         heads: int = 1,
+        core: RepulsiveCore | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.repulsion = network, repulsion
+        self.network, self.repulsion, self.core = network, repulsion, core
         self.elements = list(elements)
         self.cutoff = cutoff
         self._outputs = [target for target in TARGETS if target.name in outputs]
@@ -65,38 +70,35 @@ class Potential(nn.Module):
         own = {"reference_energies": 0, "scale": 0} if kind == "heads" else {"reference_energies": 1}
         if self.repulsion is not None and kind == "elements":
             own |= {f"repulsion.{name}": 0 for name in self.repulsion.state_dict()}
+        if self.core is not None and kind == "elements":
+            own |= {f"core.{name}": 0 for name, tensor in self.core.state_dict().items() if tensor.dim()}
         return own | {f"network.{name}": axis for name, axis in inner.items()}
 
-    def forward(self, graph: Graph, volumes: Tensor | None = None, virials: bool = False) -> Prediction:
+    def forward(
+        self, graph: Graph, volumes: Tensor | None = None, virials: bool = False, features: bool = False
+    ) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached.
 
         `virials` adds each atom's share of stress times volume. A graph with ghosts gives this rank's share of
-        everything, and its forces and virials have rows for the ghosts too.
+        everything, and its forces and virials have rows for the ghosts too. `features` adds what the network read
+        each atom's energy from or, if it does not tell, that energy.
         """
         # Forces are a gradient, which inference mode would silently make zero. Its tensors cannot enter one.
         with torch.inference_mode(False), default_dtype(graph.pair_vectors.dtype), full_float32():
             graph = graph.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
             with torch.set_grad_enabled(self.training):
-                return self._predict(graph, volumes, virials)
+                return self._predict(graph, volumes, virials, features)
 
-    def _predict(self, graph: Graph, volumes: Tensor | None, virials: bool) -> Prediction:
-        vectors, (outputs, gradients) = graph.pair_vectors.detach(), self._differentiate(self.network, graph)
-        learned, (first, second) = outputs["energy"], graph.pair_index
+    def _predict(self, graph: Graph, volumes: Tensor | None, virials: bool, features: bool) -> Prediction:
+        if self.core is None or self.training or self.core.is_idle(graph):
+            outputs, learned, gradients = self._learned(graph)
+        else:
+            outputs, learned, gradients = self._with_core(graph, self.core)
+        vectors, (first, second) = graph.pair_vectors.detach(), graph.pair_index
         if len(self.scale) == 1:
-            scale = pair_scale = self.scale[0]
             references = self.reference_energies[0].index_select(0, graph.species)
         else:
-            scale = self.scale.to(vectors.dtype).index_select(0, graph.atom_heads)
-            pair_scale = scale[torch.minimum(first, second), None]  # that atom is never a ghost
             references = self.reference_energies[graph.atom_heads, graph.species]
-        learned, gradients = learned * scale, gradients * pair_scale
-        if self.repulsion is not None:
-            with torch.no_grad():  # it has no weights
-                repulsion, its_gradients = self._differentiate(self.repulsion, graph)
-            if self.repulsion.form.scaled:
-                repulsion, its_gradients = {"energy": repulsion["energy"] * scale}, its_gradients * pair_scale
-            learned, gradients = learned + repulsion["energy"], gradients + its_gradients
-
         atom_energies = references + learned
         energy = atom_energies.new_zeros(graph.frames).index_add_(0, graph.batch, atom_energies)
         forces = _sums(gradients, first, graph.atoms_with_ghosts).index_add_(0, second, gradients, alpha=-1)
@@ -111,6 +113,8 @@ class Potential(nn.Module):
         if virials:  # each atom of a pair gets half
             halves = (gradients[:, :, None] * vectors[:, None, :]).flatten(1).double() @ (self._to_voigt / 2)
             prediction["virials"] = _sums(halves, first, graph.atoms_with_ghosts).index_add_(0, second, halves)
+        if features:
+            prediction["features"] = outputs.get("features", outputs["energy"][:, None]).detach()
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
             values = self._checked(outputs, target.name, (len(learned), *target.shape))
             if not target.per_atom:
@@ -118,15 +122,46 @@ class Potential(nn.Module):
             prediction[target.name] = values if self.training else values.detach()
         return prediction
 
-    def _differentiate(self, network: nn.Module, graph: Graph) -> tuple[Mapping[str, Tensor], Tensor]:
+    def _with_core(self, graph: Graph, core: RepulsiveCore) -> tuple[Mapping[str, Tensor], Tensor, Tensor]:
+        vectors = graph.pair_vectors.detach().requires_grad_()
+        with torch.enable_grad():
+            trust, wall, seen = core(replace(graph, pair_vectors=vectors))
+        outputs, learned, gradients = self._learned(replace(graph, pair_vectors=seen.detach()), trust.detach())
+        learned = learned.detach().to(trust.dtype)
+        (gradients,) = torch.autograd.grad(
+            [trust, wall, seen], vectors, [learned, torch.ones_like(wall), gradients.to(seen.dtype)]
+        )
+        return outputs, trust.detach() * learned + wall.detach(), gradients
+
+    def _learned(self, graph: Graph, shares: Tensor | None = None) -> tuple[Mapping[str, Tensor], Tensor, Tensor]:
+        """The network's outputs, the atoms' energies in eV beyond their references, and the pairs' gradients."""
+        outputs, gradients = self._differentiate(self.network, graph, shares)
+        if len(self.scale) == 1:
+            scale = pair_scale = self.scale[0]
+        else:
+            scale = self.scale.to(gradients.dtype).index_select(0, graph.atom_heads)
+            pair_scale = scale[torch.minimum(*graph.pair_index), None]  # that atom is never a ghost
+        learned, gradients = outputs["energy"] * scale, gradients * pair_scale
+        if self.repulsion is not None:
+            with torch.no_grad():  # it has no weights
+                repulsion, its_gradients = self._differentiate(self.repulsion, graph, shares)
+            if self.repulsion.form.scaled:
+                repulsion, its_gradients = {"energy": repulsion["energy"] * scale}, its_gradients * pair_scale
+            learned, gradients = learned + repulsion["energy"], gradients + its_gradients
+        return outputs, learned, gradients
+
+    def _differentiate(
+        self, network: nn.Module, graph: Graph, shares: Tensor | None
+    ) -> tuple[Mapping[str, Tensor], Tensor]:
         """The network's outputs, and the gradient of its energy with respect to the pairs' vectors."""
-        if isinstance(network, OwnGradients) and (results := network.with_pair_gradients(graph)):
+        if isinstance(network, OwnGradients) and (results := network.with_pair_gradients(graph, shares)):
             return results
         for_training, vectors = torch.is_grad_enabled(), graph.pair_vectors.detach().requires_grad_()
         with torch.enable_grad():
             outputs = network(replace(graph, pair_vectors=vectors))
             outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
-            total = self._checked(outputs, "energy", graph.species.shape).sum()
+            energies = self._checked(outputs, "energy", graph.species.shape)
+            total = (energies if shares is None else energies * shares).sum()
             if not total.requires_grad:  # a network that ignores the geometry, with nothing left to train
                 return outputs, torch.zeros_like(vectors)
             return outputs, torch.autograd.grad(total, vectors, create_graph=for_training, materialize_grads=True)[0]

@@ -13,6 +13,7 @@ from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.distributed.precision import default_dtype
 from hvdtrain.models.architecture import Architecture, HasKernels
+from hvdtrain.models.core import RepulsiveCore
 from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
@@ -51,6 +52,7 @@ class Recipe:
     heads: list[str] = field(default_factory=lambda: [DEFAULT_HEAD])
     zbl_form: dict[str, Any] = field(default_factory=dict)  # where another package's repulsion differs from ours
     stored_shapes: dict[str, list[int]] = field(default_factory=dict)  # of a MACE that began as mace-torch's module
+    core: bool = False
 
     @classmethod
     def from_config(
@@ -69,10 +71,11 @@ class Recipe:
             }
         trained = (t for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name])
         outputs = [target.name for target in trained if not target.from_energy]
-        return cls(model.name, elements, model.cutoff, config.dtype, settings, model.zbl, outputs, list(heads))
+        shape = model.name, elements, model.cutoff, config.dtype, settings
+        return cls(*shape, model.zbl, outputs, list(heads), core=model.repulsive_core)
 
     def config_keys(self) -> dict[str, Any]:
-        """The keys of `model` that give this recipe."""
+        """The keys of `model` that the weights depend on."""
         keys = self.architecture.shape_keys
         options = {k: v for k, v in self.settings.items() if not keys or k not in (*keys, "average_neighbours")}
         shape = {key: self.settings[key] for key in keys}
@@ -97,7 +100,8 @@ class Recipe:
             torch.default_generator.manual_seed(seed)
             network = self.architecture.build(self, blank)
             repulsion = Zbl(self.elements, self.cutoff, ZblForm(**self.zbl_form)) if self.zbl else None
-            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs, len(self.heads))
+            core = RepulsiveCore(self.elements, self.cutoff) if self.core else None
+            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs, len(self.heads), core)
 
     def load_weights(self, potential: Potential, weights: Mapping[str, Tensor]) -> None:
         try:

@@ -38,7 +38,7 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def model_from_2(recipe: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
     """Version 3 has a row for each head, and runs MACE without mace-torch."""
-    recipe = recipe | {"heads": ["default"], "zbl_form": {}, "stored_shapes": {}}
+    recipe = recipe | {"heads": ["default"], "zbl_form": {}, "stored_shapes": {}, "core": False}
     if recipe["name"] == "mace":
         recipe["settings"] = recipe["settings"] | {"radial_knots": None}
         weights = stored_weights(recipe, weights)

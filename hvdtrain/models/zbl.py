@@ -45,8 +45,9 @@ class Zbl(nn.Module):
     def forward(self, graph: Graph) -> Tensor:
         """Energies in eV. Each atom of a pair gets half."""
         form, species, distance = self.form, graph.pair_species, graph.pair_vectors.norm(dim=1)
-        charges, radii = (table.to(distance.dtype)[species] for table in (self.charges, self.radii))
-        reduced = distance * charges.pow(form.exponent).sum(0) / form.screening_length
+        tables = torch.stack([self.charges, self.charges.pow(form.exponent), self.radii]).to(distance.dtype)
+        charges, powers, radii = tables.index_select(1, species.flatten()).view(3, *species.shape)
+        reduced = distance * powers.sum(0) / form.screening_length
         screening = sum(weight * torch.exp(-rate * reduced) for weight, rate in form.screening)
         ends = radii.sum(0).clamp(
             0 if form.reach != "cutoff" else self.cutoff, None if form.reach == "radii" else self.cutoff

@@ -1,4 +1,4 @@
-"""Starting from a saved model: its architecture, defaults that suit it, and its weights for new elements and heads."""
+"""Starting from a saved model: its architecture, and its weights for new elements and heads."""
 
 import fnmatch
 import logging
@@ -24,28 +24,11 @@ from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
-from hvdtrain.training.origin import began_elsewhere
+from hvdtrain.training.coverage import Coverage
 from hvdtrain.training.reference_shifts import shift_reference_energies
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
-
-# docs/fine-tuning.md has the measurements.
-_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.005}
-_SCHEDULE = {"schedule.name": "cosine", "schedule.warmup_steps": 20}
-# Another package's tensors differ tenfold in size, and its reference energies need not be those of isolated atoms.
-_IMPORTED = {"optimizer.relative": True, "loss.kind": "mae", "data.reference_energies": "fit"}
-
-
-def defaults(config: Config, base: SavedModel) -> dict[str, Any]:
-    """By dotted key, for the keys that the config leaves out."""
-    # Adam learns the new frames fastest, but with replay it forgets more than without.
-    name = "soap" if config.replay.files else "adam"
-    name = config.optimizer.name if "name" in config.optimizer.model_fields_set else name
-    values: dict[str, Any] = {"optimizer.name": name, "optimizer.lr": _RATES[name], **_SCHEDULE}
-    values |= _IMPORTED if began_elsewhere(base.origin) else {}
-    keys = {key: key.split(".") for key in values}
-    return {key: values[key] for key, (part, own) in keys.items() if own not in getattr(config, part).model_fields_set}
 
 
 def inherit_architecture(config: Config, recipe: Recipe) -> Config:
@@ -86,7 +69,9 @@ def head_sources(base: Recipe, config: Config, heads: Sequence[str]) -> dict[str
     return sources | {REPLAY_HEAD: chosen_head(base.heads, replayed, name, "replay.head")}
 
 
-def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
+def adapted_model(
+    base: SavedModel, config: Config, dataset: Dataset, coverage: Coverage, ranks: Ranks
+) -> tuple[Recipe, Potential]:
     old, name, statistics = base.recipe, str(config.model.init_from), dataset.statistics
     sources = head_sources(old, config, list(statistics.heads))
     new = [symbol for symbol in statistics.elements if symbol not in old.elements]
@@ -97,8 +82,9 @@ def adapted_model(base: SavedModel, config: Config, dataset: Dataset, ranks: Ran
     if dropped := [head for head in old.heads if head not in sources.values()]:
         log.info("Its heads without frames are left out: %s.", ", ".join(dropped))
     elements = sorted([*old.elements, *new], key=atomic_numbers.__getitem__) if new else old.elements
-    recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources))
+    recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources), core=config.model.repulsive_core)
     model = extended(base, recipe, [old.heads.index(source) for source in sources.values()], config.seed, name)
+    coverage.widen_core(model)
     select_kernels_together(model.to(ranks.device), config, ranks)
     build = recipe.batch_builder(ranks, config.training.split_above)
 

@@ -72,9 +72,7 @@ class Loop:
         try:
             if self._identity["fine_tuned"] and not self._state.position.step:
                 self._measure_start()
-            while not self.reason_to_finish():
-                self._train_epoch()
-                self._end_epoch()
+            self.train_epochs()
             tests = self._test(list(self._dataset.test.by_file()))
         except Interruption:
             self._save()
@@ -83,6 +81,11 @@ class Loop:
         self._save(tests)
         for observer in self._observers if tests else ():
             observer.recorded(tests, best=False)
+
+    def train_epochs(self) -> None:
+        while not self.reason_to_finish():
+            self._train_epoch()
+            self._end_epoch()
 
     def untested_files(self) -> list[tuple[Path, FrameSet]]:
         """Those of data.test that a finished run has no record of."""

@@ -52,11 +52,14 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 has heads, replay and the model's origin. Earlier runs ignored the frames' `head` key."""
+    """Version 3 has heads, replay, a budget, the core and the model's origin. Earlier runs ignored the frames' `head`
+    key, and drew their validation frames by `seed`."""
     recipe, best, base = state["recipe"], state["best_weights"], state["config"]["model"]["init_from"]
     added = {
         "best_weights": best and model_from_2(recipe, best)["weights"],
-        "defaults": state["defaults"] | {"data.use_head_key": False},
+        "defaults": state["defaults"]
+        | {"data.use_head_key": False, "data.split_seed": None, "model.repulsive_core": False},
+        "budget": None,
         "started_from": {"file": PurePath(base or "").name, "origin": {}} if state["fine_tuned"] else None,
         "replay": None,
     }

@@ -9,7 +9,7 @@ from typing import Any
 from hvdtrain.config.loading import all_keys, as_dict, is_section
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.sources import head_for, settings_for
+from hvdtrain.data.sources import head_for, settings_for, weight_for
 from hvdtrain.data.store import FrameSet
 from hvdtrain.runtime.errors import InputError
 
@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     "model.init_from",
     "model.init_head",
     "training.epochs",
+    "training.budget",  # it has had its effect
     "training.patience",
     "training.max_edges",
     "training.split_above",
@@ -58,10 +59,11 @@ def _labels(split: FrameSet) -> dict[str, float]:
 
 
 def _reading(split: FrameSet, config: Config) -> list[list[Any]]:
-    """The keys, units and heads of the split's files, as pairs of settings and how many files in a row have them."""
+    """The keys, units, heads and weights of the split's files, each with how many files in a row have them."""
     settings = (
         settings_for(path, config.data).model_dump(exclude_defaults=True)
         | ({"head": head} if (head := head_for(path, config.data)) else {})
+        | ({"weight": weight} if (weight := weight_for(path, config.data)) != 1 else {})
         for path in split.store.paths
     )
     return [[same, len(list(files))] for same, files in groupby(settings)]

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.config.schema import Config
 from hvdtrain.config.values import seconds
@@ -17,6 +18,8 @@ from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.imports import paused_collector
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.allocator import keep_freed_memory
+from hvdtrain.training.budget import epochs_within_budget
+from hvdtrain.training.coverage import measure_coverage
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.observers import Observer, RunStart
 from hvdtrain.training.run_folder import RunFolder
@@ -37,6 +40,7 @@ class Outcome:
     step: int
     reason: str
     model: Path
+    errors: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Run:
@@ -61,14 +65,24 @@ class Run:
         ranks, writer = self._ranks, self._writer
         checkpoint = writer.newest_checkpoint()
         start = StartingPoint(self.config, checkpoint)
-        self.config = config = start.config
+        self.config, kernels = start.config, []
         self._first = Position(**checkpoint["position"]) if checkpoint else Position()
         try:
-            dataset = start.dataset(ranks, stops.interrupt_if_urgent)
+            dataset, coverage = start.dataset(ranks, stops.interrupt_if_urgent), None
+            if not (checkpoint and on_writer(ranks, writer.folder.coverage.exists)):
+                coverage = measure_coverage(dataset, start.config.model.cutoff, ranks, stops.urgent_reason)
+            with paused_collector():  # the first optimizer imports torch's compiler
+                state, dataset = start.state(dataset, coverage, ranks)
+            if start.config.training.budget and not checkpoint:
+                kernels = select_kernels_together(state.model, start.config, ranks)
+                start.set_epochs(
+                    epochs_within_budget(start.config, dataset, state, ranks, stops, start.identity(dataset))
+                )
         except Interruption as stop:  # a finished run stays finished
             return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
-        with paused_collector():  # the first optimizer imports torch's compiler
-            state, dataset = start.state(dataset, ranks)
+        if coverage and checkpoint:  # an earlier release wrote none
+            writer.write_coverage(asdict(coverage))
+        self.config = config = start.config
         loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
         position = state.position
         if position.finished and (reason := loop.reason_to_finish()):
@@ -83,11 +97,13 @@ class Run:
             return self._end("finished", position, reason)
 
         position.finished = False
-        kernels = select_kernels_together(state.model, config, ranks)
+        kernels = kernels or select_kernels_together(state.model, config, ranks)
         writer.begin(resumed=bool(checkpoint))
         self._position = position
         try:
             writer.write_config(config)
+            if coverage and not checkpoint:
+                writer.write_coverage(asdict(coverage))
             writer.write_status("running", position.epoch, position.step)
             if checkpoint:
                 writer.rewind(checkpoint)
@@ -125,5 +141,5 @@ class Run:
             log.info("Stopped after step %d (%s). The same command resumes.", step, reason)
         else:
             log.info("Finished: %s. The model is %s", reason, self._writer.model)
-        self._ranks.gather(None)  # no rank returns before the files are whole
-        return Outcome(state, epoch, step, reason, self._writer.model)
+        errors = on_writer(self._ranks, self._writer.folder.read_errors)  # no rank returns before the files are whole
+        return Outcome(state, epoch, step, reason, self._writer.model, errors)

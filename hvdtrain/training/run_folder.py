@@ -19,6 +19,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.status = path / "status.json"
         self.validation = path / "validation.json"
+        self.coverage = path / "coverage.json"
         self.stop_file = path / "STOP"
         self.job = path / ".job"
         self.checkpoints = path / "checkpoints"
@@ -30,8 +31,25 @@ class RunFolder:
         except NewerVersionError as error:
             raise InputError(f"Cannot use the run folder {self.path}: {error}. Upgrade hvdtrain.") from None
 
+    def require_status(self) -> dict[str, Any]:
+        if not (status := self.read_status()):
+            raise InputError(f"{self.path} is no run folder: it has no status.json. Give the `output` of a config.")
+        return status
+
     def read_validation(self) -> dict[str, Any]:
         return _read_json(self.validation)
+
+    def read_coverage(self) -> dict[str, Any]:
+        return _read_json(self.coverage)
+
+    def read_errors(self) -> dict[str, Any]:
+        """The lines of metrics.jsonl for the last epoch's training, and for the saved model's validation and tests."""
+        records, best = self.read_metrics(), self.read_validation().get("epoch")
+        return {
+            "train": next((r for r in reversed(records) if r["split"] == "train"), None),
+            "validation": next((r for r in records if (r["split"], r["epoch"]) == ("validation", best)), None),
+            "test": {r["file"]: r for r in records if r["split"] == "test"},
+        }
 
     def read_metrics(self) -> list[dict[str, Any]]:
         text = self.metrics.read_text(USER_TEXT) if self.metrics.exists() else ""

@@ -104,6 +104,10 @@ class RunWriter:
         write_atomically(self.folder.validation, details.encode())
 
     @_writer_only
+    def write_coverage(self, coverage: dict[str, Any]) -> None:
+        write_atomically(self.folder.coverage, json.dumps(coverage).encode())
+
+    @_writer_only
     def append_metrics(self, records: Sequence[dict[str, Any]]) -> None:
         with explained_write(self.folder.metrics), self.folder.metrics.open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)

@@ -1,5 +1,6 @@
 """The config and the state that a run starts with: new, from a saved model, or from its checkpoint."""
 
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.config.loading import default_values, with_defaults
+from hvdtrain.config.loading import default_values, with_defaults, with_values
 from hvdtrain.config.schema import Config
 from hvdtrain.data import replay
 from hvdtrain.data.cache import DataCache
@@ -19,7 +20,8 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.training import fine_tuning, resuming
+from hvdtrain.training import defaults, fine_tuning, resuming
+from hvdtrain.training.coverage import Coverage
 from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.model_size import require_room
 from hvdtrain.training.state import TrainingState
@@ -37,6 +39,7 @@ class StartingPoint:
         self._fine_tuned = checkpoint["fine_tuned"] if checkpoint else base is not None
         self._started_from = checkpoint["started_from"] if checkpoint else None
         self._replay = checkpoint["replay"] if checkpoint else None
+        self._budget = checkpoint["budget"] if checkpoint else None
         if base is not None and not checkpoint:
             self._begin_fine_tuning(config, base)
         config = with_defaults(config, self._defaults)
@@ -51,20 +54,36 @@ class StartingPoint:
             config = fine_tuning.inherit_architecture(config, recipe)
         if checkpoint:
             resuming.require_same_config(checkpoint, config, self._defaults)
+            config = _keep_to_budget(config, self._budget)
         self.config = config
+
+    def set_epochs(self, epochs: int) -> None:
+        """To those that training.budget gives."""
+        training = self.config.training
+        given = training.epochs if "epochs" in training.model_fields_set else None
+        self._budget = {"duration": training.budget, "epochs": epochs, "in_place_of": given}
+        self.config = with_values(self.config, {"training.epochs": epochs})
 
     def _begin_fine_tuning(self, config: Config, location: str) -> None:
         # Reading imports nothing, and inherit_architecture asks for the consent.
         self._base = base = read_model(location, trust_code=True)
         self._started_from = {"file": user_path(location).name, "origin": base.origin}
-        if defaults := fine_tuning.defaults(config, base):
-            log.info("Defaults for fine-tuning: %s.", ", ".join(f"{key}: {value}" for key, value in defaults.items()))
-        self._defaults |= defaults
+        self._defaults |= defaults.for_reading(base)
+
+    def _choose_defaults(self, dataset: Dataset) -> None:
+        chosen = defaults.chosen_defaults(self.config, dataset, self._base)
+        self._defaults |= chosen
+        self.config = with_defaults(self.config, chosen)
+        if chosen:
+            purpose = "fine-tuning on these frames" if self._base else "these frames"
+            log.info("Defaults for %s: %s.", purpose, ", ".join(f"{k}: {json.dumps(v)}" for k, v in chosen.items()))
 
     def dataset(self, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
-        """The frames that a new run will replay have no labels yet."""
+        """It settles a new run's defaults. The frames that such a run will replay have no labels yet."""
         config = self.config
         dataset = load_dataset(config, ranks, heartbeat, self._elements)
+        if not self._checkpoint:
+            self._choose_defaults(dataset)
         if self._base is None:
             return dataset
         fine_tuning.head_sources(self._base.recipe, config, list(dataset.statistics.heads))  # for its refusals
@@ -81,11 +100,12 @@ class StartingPoint:
             "fine_tuned": self._fine_tuned,
             "started_from": self._started_from,
             "replay": self._replay,
+            "budget": self._budget,
         }
 
-    def state(self, dataset: Dataset, ranks: Ranks) -> tuple[TrainingState, Dataset]:
-        """Also the dataset, with the labelled frames to replay."""
-        recipe, model = self._model(dataset, ranks)
+    def state(self, dataset: Dataset, coverage: Coverage | None, ranks: Ranks) -> tuple[TrainingState, Dataset]:
+        """Also the dataset, with the labelled frames to replay. Only a new run needs `coverage`."""
+        recipe, model = self._model(dataset, coverage, ranks)
         require_exact(model.network, self.config)
         fine_tuning.freeze(model, self.config.model.freeze)
         if dataset.replay:
@@ -97,22 +117,34 @@ class StartingPoint:
         fine_tuning.keep_absent_elements(state, dataset.statistics.elements)
         return state, replace(dataset, replay=replay.from_arrays(self._replay) if self._replay else None)
 
-    def _model(self, dataset: Dataset, ranks: Ranks) -> tuple[Recipe, Potential]:
+    def _model(self, dataset: Dataset, coverage: Coverage | None, ranks: Ranks) -> tuple[Recipe, Potential]:
         config, statistics = self.config, dataset.statistics
         if self._checkpoint:
             resuming.require_same_data(self._checkpoint, config, dataset)
             # The factory that is imported is always the one that the config names.
             recipe = Recipe(**self._checkpoint["recipe"] | {"name": config.model.name})
             return recipe, recipe.build(config.seed, blank=True)
+        assert coverage is not None
         if self._base is not None:
-            return fine_tuning.adapted_model(self._base, config, dataset, ranks)
+            return fine_tuning.adapted_model(self._base, config, dataset, coverage, ranks)
         recipe = Recipe.from_config(config, statistics.elements, statistics.average_neighbours, list(statistics.heads))
         require_room(recipe, ranks.device)
         model = recipe.build(config.seed)
+        coverage.widen_core(model)
         for place, (head, own) in enumerate(statistics.heads.items()):
             model.reference_energies[place] = torch.tensor(statistics.reference_energies(head), dtype=torch.float64)
             model.scale[place] = own.scale
         return recipe, model
+
+
+def _keep_to_budget(config: Config, budget: dict[str, Any] | None) -> Config:
+    """The epochs that the budget gave stand, until the user changes training.epochs."""
+    training = config.training
+    if training.budget not in (None, budget and budget["duration"]):
+        log.warning("training.budget counts only when a run begins. To change this run's length, set training.epochs.")
+    if budget and (training.epochs == budget["in_place_of"] or "epochs" not in training.model_fields_set):
+        return with_values(config, {"training.epochs": budget["epochs"]})
+    return config
 
 
 def _refuse_keys_of_fine_tuning(config: Config) -> None:

@@ -48,9 +48,9 @@ def poisoned(when):
     """While training, the network gives NaN for the atoms of 64-atom frames, once `when(calls)` holds."""
     calls, real = 0, NequIP.with_pair_gradients
 
-    def with_pair_gradients(network, graph):
+    def with_pair_gradients(network, graph, shares):
         nonlocal calls
-        outputs, gradients = real(network, graph)
+        outputs, gradients = real(network, graph, shares)
         if not network.training:
             return outputs, gradients
         calls += 1

@@ -1,0 +1,163 @@
+"""`hvdtrain select`: frames that the models are unsure of, and that are unlike each other."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data import findings
+from hvdtrain.data.cache import DataCache
+from hvdtrain.data.heads import chosen_head
+from hvdtrain.data.requirements import require_known_elements
+from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
+from hvdtrain.evaluation.committee import force_spread
+from hvdtrain.evaluation.copied_frames import copy_frames
+from hvdtrain.evaluation.memory import explained_memory
+from hvdtrain.evaluation.predicting import own_batches
+from hvdtrain.kernels.selection import summarise_ranks
+from hvdtrain.models.recipe import select_kernels
+from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.progress import Progress
+from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.runtime.text import counted
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTOR = 64  # numbers for each frame
+_ATOMS_THAT_COUNT = 10  # the least certain of a frame, so that a defect is not lost in a large cell
+_FORCE_AT_REST = 0.1  # eV/Å; or one model would never pick a relaxed structure, however new
+_MOST_LABELLED = 10_000
+
+
+class Member(NamedTuple):
+    model: SavedModel
+    head: str
+
+    @classmethod
+    def of(cls, model: SavedModel, name: str, head: str | None) -> "Member":
+        return cls(model, chosen_head(model.recipe.heads, head, name, "--head"))
+
+
+def select(
+    members: Sequence[Member], config: Config, labelled: Sequence[str], count: int, output: Path, ranks: Ranks
+) -> None:
+    if ranks.is_writer:
+        _require_new(output)
+    cache = DataCache(config.data, members[0].model.recipe.cutoff, ranks)
+    pool = cache.open(config.data.train).frames()
+    known = cache.open(labelled).frames() if labelled else pool[:0]
+    for warning in findings.about_files([pool.store]):
+        log.warning("%s", warning)
+    for member in members:
+        for frames in (pool, known):
+            require_known_elements(frames, member.model.recipe.elements)
+    pool = _without_repeats(pool, known, count)
+
+    judge = _Judge(members, config, ranks)
+    if len(members) == 1:
+        log.info("One model has no spread, so the size of its forces stands for its uncertainty.")
+    uncertainty, descriptors = judge(pool)
+    others = judge(known.sample(_MOST_LABELLED))[1] if len(known) else descriptors[:0]
+    if ranks.is_writer:
+        picks = farthest_first(uncertainty, descriptors, others, count)
+        copy_frames(pool[picks], [{"uncertainty": f"{value:.5g}"} for value in uncertainty[picks]], config.data, output)
+        log.info(
+            "Wrote %s of %s to %s. Their median uncertainty is %.3g eV/Å, and that of all is %.3g.",
+            *(
+                f"{len(picks):,}",
+                counted(len(pool), "frame"),
+                output,
+                *map(np.median, (uncertainty[picks], uncertainty)),
+            ),
+        )
+
+
+def farthest_first(uncertainty: np.ndarray, descriptors: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+    """Each pick has the largest product of its uncertainty and its distance to the nearest known or picked frame."""
+    points, nearest = torch.from_numpy(descriptors), torch.full((len(descriptors),), torch.inf)
+    if len(known):
+        nearest = torch.cat([torch.cdist(part, torch.from_numpy(known)).amin(1) for part in points.split(2000)])
+    picks: list[int] = []
+    for _ in range(min(count, len(points))):
+        scores = uncertainty * (nearest.numpy() if picks or len(known) else 1)
+        scores[picks] = -1
+        picks.append(int(scores.argmax()))
+        nearest = nearest.minimum((points - points[picks[-1]]).norm(dim=1))
+    return np.array(picks)
+
+
+class _Judge:
+    """Gives frames' uncertainties and descriptors. A frame has the same batch, and so rounding, on any rank count."""
+
+    def __init__(self, members: Sequence[Member], config: Config, ranks: Ranks) -> None:
+        self._heads, self._ranks, self._max_edges = (
+            [member.head for member in members],
+            ranks,
+            config.training.max_edges,
+        )
+        models = [replace(model, recipe=replace(model.recipe, dtype=config.dtype)) for model, _ in members]
+        self._builders = [model.recipe.batch_builder(ranks, None) for model in models]
+        self._potentials = [model.build().to(ranks.device).requires_grad_(False) for model in models]
+        for potential in self._potentials:
+            summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
+
+    def __call__(self, frames: FrameSet) -> tuple[np.ndarray, np.ndarray]:
+        results = np.zeros((len(frames), 1 + _DESCRIPTOR), np.float32)
+        parts = own_batches(frames, self._builders[0], self._ranks, self._max_edges)
+        with Progress("Judging frames", len(parts), self._ranks.size) as progress:
+            for part in parts:
+                with explained_memory([part], self._ranks.device):
+                    results[np.searchsorted(frames.rows, part.rows)] = self._of_batch(part)
+                progress.advance()
+        results = self._ranks.sum(torch.from_numpy(results).to(self._ranks.device)).cpu().numpy()
+        for row in frames.rows[~np.isfinite(results).all(1)]:
+            raise InputError(
+                f"{frames.store.locate(row)}: a model gives NaN or infinity. Check that frame, or remove it."
+            )
+        return results[:, 0], np.ascontiguousarray(results[:, 1:])
+
+    def _of_batch(self, frames: FrameSet) -> np.ndarray:
+        store, forces, features = frames.store, [], []
+        for potential, build, head in zip(self._potentials, self._builders, self._heads, strict=True):
+            store.assign_heads([head] * len(store.paths))
+            prediction = potential(build(frames).to(self._ranks.device).graph, features=True)
+            forces.append(prediction["forces"].double().cpu().numpy())
+            features.append(prediction["features"].double().cpu().numpy())
+        doubt = force_spread(np.array(forces)) if forces[1:] else np.linalg.norm(forces[0], axis=1) + _FORCE_AT_REST
+        # Each element has its own random signs, so a frame's mean keeps the elements' means apart.
+        joined, random = np.hstack(features), np.random.RandomState(0)
+        signs = random.choice([-1.0, 1.0], (ELEMENT_SLOTS, joined.shape[1]))[
+            store.numbers[store.atom_rows(frames.rows)]
+        ]
+        projected = (joined * signs) @ random.normal(size=(joined.shape[1], _DESCRIPTOR))
+        ends = np.cumsum(frames.column("atoms"))[:-1]
+        uncertainty = [np.sqrt(np.square(np.sort(own)[-_ATOMS_THAT_COUNT:]).mean()) for own in np.split(doubt, ends)]
+        return np.column_stack([uncertainty, [own.mean(0) for own in np.split(projected, ends)]])
+
+
+def _without_repeats(pool: FrameSet, known: FrameSet, count: int) -> FrameSet:
+    first = pool[np.sort(np.unique(pool.column("identity"), return_index=True)[1])]
+    new = first[~np.isin(first.column("identity"), known.column("identity"))]
+    if not len(new):
+        raise InputError(f"{pool.store.paths[0]} has no frame to pick that is not labelled already. Give other files.")
+    if len(new) < len(pool):
+        log.info("Passing over %s that repeat others or are labelled.", counted(len(pool) - len(new), "frame"))
+    if len(new) < count:
+        log.warning(
+            "--count is %d, but the files have only %s to pick. All are taken.", count, counted(len(new), "frame")
+        )
+    return new
+
+
+def _require_new(output: Path) -> None:
+    """Not even earlier picks are replaced, since they may have been labelled in place."""
+    if not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it.")
+    if output.exists() and (not output.is_file() or output.stat().st_size):
+        raise InputError(f"The picks would overwrite {output}. Choose another name, or remove it.")

@@ -1,0 +1,103 @@
+"""What a model did beyond its training frames, and what of that makes it unfit for MD."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from ase.data import atomic_numbers, covalent_radii
+
+_HOLE_DEPTH = 0.5  # eV for a dimer, and eV/atom under compression
+_STRONGEST_BOND = 15.0  # eV; carbon monoxide has 11
+_SHORTEST_BOND = 0.6  # of the sum of the covalent radii, as in Cr2
+_MILD_COMPRESSION = 0.9
+_DRIFT, _BLOW_UP = 0.01, 0.2  # of the total energy, in eV/atom
+_RUNAWAY = 2.0  # eV/atom of potential energy released, which is over 15,000 K
+_COLLAPSE = 0.5  # of the shortest training distance of the pair's elements
+_LONGEST_COLLAPSE = 1.0  # Å; elements that were only seen far apart may well bond
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    elements: list[str]
+    x: np.ndarray  # ascending: a distance in Å, or the factor on all lengths
+    energies: np.ndarray  # in eV from the separated atoms, or in eV/atom from the unscaled frame
+    covered: tuple[float, float] | None  # by the training frames
+
+    def hole(self, below: float) -> tuple[float, float] | None:
+        """Where and how far the energy falls, at most, as x goes down from `below`."""
+        x, energies = (values[self.x <= below][::-1] for values in (self.x, self.energies))
+        falls = np.nan_to_num(np.maximum.accumulate(energies) - energies, nan=np.inf, posinf=np.inf)
+        return (x[falls.argmax()], falls.max()) if len(falls) and falls.max() > _HOLE_DEPTH else None
+
+
+@dataclass
+class Trajectory:
+    name: str
+    atoms: int
+    temperature: float  # of the first velocities, in K
+    femtoseconds: float  # of a step
+    totals: list[float] = field(default_factory=list)  # energies in eV/atom, by step
+    potentials: list[float] = field(default_factory=list)
+    approaches: list[tuple[float, float, str]] = field(default_factory=list)  # ratio to training, distance, elements
+    failure: str | None = None
+
+    def record(self, potential: float, kinetic: float, ratio: float, distance: float, pair: str) -> bool:
+        """Whether to go on."""
+        self.totals.append(potential + kinetic)
+        self.potentials.append(potential)
+        self.approaches.append((ratio, distance, pair))
+        if ratio < _COLLAPSE and distance < _LONGEST_COLLAPSE:
+            self.failure = f"{pair} collapsed to {distance:.2f} Å"
+        elif self.drift > _BLOW_UP:
+            self.failure = f"the total energy jumped by {self.drift:.3g} eV/atom"
+        elif (released := self.potentials[0] - potential) > _RUNAWAY:
+            self.failure = f"the potential energy fell by {released:.3g} eV/atom"
+        return self.failure is None
+
+    @property
+    def duration(self) -> float:
+        return max(0, len(self.totals) - 1) * self.femtoseconds
+
+    @property
+    def drift(self) -> float:
+        """The largest departure from the first total energy."""
+        return float(np.abs(np.subtract(self.totals, self.totals[:1])).max(initial=0))
+
+
+@dataclass(frozen=True)
+class Probes:
+    dimers: list[Curve]
+    pair_count: int  # of which the dimers are the commonest
+    compressions: list[Curve]
+    trajectories: list[Trajectory]
+
+    def faults(self) -> list[str]:
+        """In sentences, the gravest first."""
+        return [*self._of_md(), *self._of_compression(), *self._of_dimers()]
+
+    def _of_md(self) -> Iterator[str]:
+        for run in self.trajectories:
+            start = f"MD from {run.name} at {run.temperature:g} K"
+            if run.failure:
+                yield f"Blow-up: in {start}, {run.failure} after {run.duration:g} fs."
+            elif run.drift > _DRIFT:
+                yield f"Drift: in {start}, the total energy moved by {1000 * run.drift:.0f} meV/atom."
+
+    def _of_compression(self) -> Iterator[str]:
+        for curve in self.compressions:
+            if hole := curve.hole(min(_MILD_COMPRESSION, curve.covered[0] if curve.covered else 1)):
+                yield f"Hole: when {curve.name} is scaled to {hole[0]:.2f}, its energy {_falls(hole[1], 'eV/atom')}."
+
+    def _of_dimers(self) -> Iterator[str]:
+        for curve in self.dimers:
+            radii = sum(covalent_radii[atomic_numbers[symbol]] for symbol in curve.elements)
+            hole = curve.hole(min(_SHORTEST_BOND * radii, curve.covered[0] if curve.covered else np.inf))
+            if not hole and curve.energies.min() < -_STRONGEST_BOND:
+                hole = curve.x[curve.energies.argmin()], -curve.energies.min()
+            if hole:
+                yield f"Hole: as the dimer {curve.name} closes to {hole[0]:.2f} Å, its energy {_falls(hole[1], 'eV')}."
+
+
+def _falls(depth: float, unit: str) -> str:
+    return f"falls by {depth:.3g} {unit}" if np.isfinite(depth) else "is not finite"

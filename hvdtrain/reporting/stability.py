@@ -1,0 +1,116 @@
+"""The report's answer to "Can I run MD with this model?"."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+import numpy as np
+from matplotlib.ticker import FormatStrFormatter
+
+from hvdtrain.evaluation.stability import Curve, Probes, Trajectory
+from hvdtrain.reporting import markup
+from hvdtrain.reporting.figures import Image, image, panels, style
+from hvdtrain.runtime.text import counted
+
+log = logging.getLogger(__name__)
+
+_CURE = (
+    "Train for longer, or label frames like these and train on them too; `hvdtrain select` picks such frames. "
+    "model.repulsive_core: true closes holes at short distances."
+)
+_AXIS = "The energy axis is linear within ±1 and logarithmic beyond."
+
+
+def verdict(probes: Probes | str) -> str:
+    """For the top of the page. Text stands for the reason why the model could not be tried."""
+    if isinstance(probes, str):
+        log.warning("The model was not tried in MD. %s", probes)
+        return markup.box("", "The model was not tried in MD.", probes)
+    if faults := probes.faults():
+        for fault in faults:
+            log.warning("%s", fault)
+        return markup.box("bad", "Do not trust this model in hot MD.", _CURE, faults)
+    tried = counted(len(probes.dimers), "dimer")
+    if not probes.compressions:
+        return markup.box(
+            "",
+            "The model was not tried in MD.",
+            f"The energy of {tried} rises as the atoms close in, but the run folder has no frame to start from. If an "
+            "earlier release made it, give its training command again, which adds them.",
+        )
+    tried += f" and {counted(len(probes.compressions), 'compressed frame')} repel as they should"
+    if not (runs := probes.trajectories):
+        return markup.box("", "The model was not tried in MD.", f"The trials of {tried}.")
+    return markup.box(
+        "good",
+        "These trials found nothing against MD.",
+        f"{tried}. MD from {runs[0].temperature:g} K stayed stable for at least {min(r.duration for r in runs):g} fs, "
+        f"and kept its energy within {1000 * max(run.drift for run in runs):.2g} meV/atom. Such short trials cannot "
+        "show that a long run is stable, or that it is accurate.",
+    )
+
+
+def sections(probes: Probes) -> Iterator[str]:
+    if probes.trajectories:
+        yield markup.heading("Hot MD")
+        yield markup.figure(
+            _trajectories(probes.trajectories),
+            "MD at constant energy. It starts from validation frames, if there are any, with random velocities. (a) "
+            "The total energy, which should stay level. (b) The closest approach, as a fraction of the shortest "
+            "training distance between the same two elements. Below 1, the model extrapolates.",
+        )
+        head = ["Start", "atoms", "time\nfs", "largest drift\nmeV/atom", "closest approach\nÅ", "outcome"]
+        yield markup.table(head, [_row(run) for run in probes.trajectories])
+    if probes.compressions:
+        yield markup.heading("Compression")
+        yield markup.figure(
+            _curves(probes.compressions, "Factor on all lengths", "Energy (eV/atom)", (3.7, 2.8)),
+            "Frames that are scaled uniformly. In the shaded range, no two atoms are closer, and no atom is more "
+            f"crowded, than in some training frame. To its left, the energy should only rise. {_AXIS}",
+        )
+    yield markup.heading("Dimers")
+    chosen = f" These are the commonest of {probes.pair_count:,} pairs." * (probes.pair_count > len(probes.dimers))
+    yield markup.figure(
+        _curves(probes.dimers, "Distance (Å)", "Energy (eV)", (2.8, 2.3)),
+        "Two atoms alone, relative to their energy apart. The training frames have these two elements at the shaded "
+        f"distances. Unless they include dimers, only the wall on the left is meaningful.{chosen} {_AXIS}",
+    )
+
+
+def _row(run: Trajectory) -> list[object]:
+    _, distance, pair = min(run.approaches, key=lambda approach: approach[0], default=(0, 0, ""))
+    closest = f"{pair} {distance:.2f}" if pair else None
+    return [run.name, run.atoms, f"{run.duration:g}", f"{1000 * run.drift:.2f}", closest, run.failure or "stable"]
+
+
+def _short(name: str) -> str:
+    return PurePath(name).name[-36:]
+
+
+@style()
+def _curves(curves: Sequence[Curve], across: str, up: str, size: tuple[float, float]) -> Image:
+    figure, all_axes = panels(len(curves), size)
+    for axes, curve in zip(all_axes, curves, strict=True):
+        if curve.covered:
+            axes.axvspan(*curve.covered, color="C2", alpha=0.15, linewidth=0)
+        axes.axhline(0, color="0.7", linewidth=0.8)
+        axes.plot(curve.x, curve.energies)
+        axes.set_yscale("symlog", linthresh=1)
+        axes.set(title=_short(curve.name), xlabel=across, ylabel=up, xlim=curve.x[[0, -1]])
+        axes.set_ylim(bottom=min(-1, 1.5 * np.nanmin(curve.energies, initial=0)))
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    return image(figure)
+
+
+@style()
+def _trajectories(runs: Sequence[Trajectory]) -> Image:
+    figure, (energy, approach) = panels(2, (4.6, 2.9))
+    for run in runs:
+        times = run.femtoseconds * np.arange(len(run.totals))
+        energy.plot(times, 1000 * np.subtract(run.totals, run.totals[:1]), linewidth=1, label=_short(run.name))
+        approach.plot(times, [ratio for ratio, *_ in run.approaches], linewidth=1)
+    approach.axhline(1, color="0.5", linewidth=0.8, linestyle="--")
+    energy.set(xlabel="Time (fs)", ylabel="Change of the total energy (meV/atom)")
+    approach.set(xlabel="Time (fs)", ylabel="Closest approach / shortest in training")
+    figure.legend(loc="outside lower center", ncols=3)
+    return image(figure)

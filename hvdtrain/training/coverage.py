@@ -1,0 +1,98 @@
+"""How close and how crowded the atoms of the training frames get. The repulsive core and the report rest on that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdtrain.data import plan
+from hvdtrain.data.batches import BatchBuilder
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.store import FrameSet
+from hvdtrain.models.core import Crowding
+from hvdtrain.models.potential import Potential
+from hvdtrain.runtime.errors import Interruption
+from hvdtrain.runtime.progress import Progress
+from hvdtrain.runtime.ranks import Ranks, SingleProcess
+from hvdtrain.targets import ENERGY
+
+_EDGES_PER_BATCH = 100_000
+_FEW_FRAMES = 50  # with fewer, the next frame is too likely to go beyond them
+_SAMPLE_ATOMS = (200, 2000)  # the usual and the utmost size of a frame that the report simulates
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The content of coverage.json."""
+
+    pairs: list[list[Any]]  # two elements and their shortest distance in Å, the commonest pair first
+    crowding: dict[str, float]  # each element's largest, in eV
+    rare: list[str]  # the elements of few frames
+    samples: list[dict[str, Any]]  # a few structures, which need not be training frames
+
+    def widen_core(self, model: Potential) -> None:
+        if model.core is None or not self.pairs:
+            return
+        most = max(self.crowding.values())
+        limits = [most if symbol in self.rare else self.crowding.get(symbol, 0.0) for symbol in model.elements]
+        model.core.widen(limits, min(shortest for *_, shortest in self.pairs))
+
+
+def measure_coverage(
+    dataset: Dataset, cutoff: float, ranks: Ranks, reason_to_stop: Callable[[], str | None]
+) -> Coverage:
+    """Over every training frame, since a sample would miss the few that were added for their short distances."""
+    elements = dataset.statistics.elements
+    parts = list(plan.micro_batches(dataset.train, _EDGES_PER_BATCH))
+    own = [parts[place] for place in ranks.share(np.array([plan.costs(part).sum() for part in parts]))]
+    found = ranks.gather([*_extremes(own, elements, cutoff, ranks.size, reason_to_stop), reason_to_stop()])
+    shortest, counts, crowding, frames, reasons = zip(*found, strict=True)
+    if reason := next(filter(None, reasons), None):
+        raise Interruption(reason)
+    lengths, totals, size = np.min(shortest, axis=0), np.sum(counts, axis=0), len(elements)
+    commonest = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)].tolist()
+    return Coverage(
+        pairs=[[elements[pair // size], elements[pair % size], float(lengths[pair])] for pair in commonest],
+        crowding=dict(zip(elements, np.max(crowding, axis=0).tolist(), strict=True)),
+        rare=[symbol for symbol, count in zip(elements, np.sum(frames, axis=0), strict=True) if count < _FEW_FRAMES],
+        samples=_samples(dataset.validation) or _samples(dataset.train),
+    )
+
+
+def _extremes(
+    parts: Sequence[FrameSet], elements: list[str], cutoff: float, ranks: int, reason_to_stop: Callable[[], str | None]
+) -> list[list[float]]:
+    """By pair of elements, the shortest distance and the count. By element, the largest crowding and its frames."""
+    build = BatchBuilder(elements, cutoff, torch.float64, [ENERGY], (), SingleProcess(), None)
+    measure, size = Crowding(elements, cutoff), len(elements)
+    shortest, counts, crowding, frames = np.full(size**2, cutoff), np.zeros(size**2), np.zeros(size), np.zeros(size)
+    with Progress("Measuring distances", len(parts), ranks) as progress:
+        for part in parts:
+            if reason_to_stop():
+                break
+            graph = build(part).graph
+            species, (first, second) = graph.species.numpy(), graph.pair_species.numpy()
+            pairs = np.minimum(first, second) * size + np.maximum(first, second)
+            np.minimum.at(shortest, pairs, graph.pair_vectors.norm(dim=1).numpy())
+            np.maximum.at(crowding, species, measure(graph).numpy())
+            counts += np.bincount(pairs, minlength=size**2)
+            frames += np.bincount(np.unique(graph.batch.numpy() * size + species) % size, minlength=size)
+            progress.advance()
+    return [values.tolist() for values in (shortest, counts, crowding, frames)]
+
+
+def _samples(frames: FrameSet) -> list[dict[str, Any]]:
+    """The frames with the smallest, the median and the largest forces."""
+    choices = (frames[(frames.column("edges") > 0) & (frames.column("atoms") <= most)] for most in _SAMPLE_ATOMS)
+    if (usable := next(filter(len, choices), None)) is None:
+        return []
+    order = np.argsort(usable.column("force_squares") / usable.column("atoms"), kind="stable")
+    store, samples = frames.store, []
+    for row in dict.fromkeys(usable.rows[order[[0, len(order) // 2, -1]]].tolist()):
+        (index,), numbers, atoms = store.read(np.array([row]))
+        geometry = {"numbers": numbers, "positions": atoms["position"], "cell": index["cell"], "pbc": index["pbc"]}
+        about = {"name": store.locate(row), "head": store.heads[store.head_of(np.array([row]))[0]]}
+        samples.append(about | {"atoms": {name: values.tolist() for name, values in geometry.items()}})
+    return samples

@@ -1,0 +1,69 @@
+"""training.budget chooses a number of epochs, and has no other effect. How well it keeps time is for the benchmarks."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+import hvdtrain
+from hvdtrain.training import budget
+from tests import harness, samples
+
+SOAP = {"name": "soap", "lr": 0.02}
+
+
+def epochs_of(run):
+    return yaml.safe_load((run / "config.yaml").read_text())["training"]["epochs"]
+
+
+@pytest.fixture
+def epochs_take(monkeypatch):
+    """The rehearsal still runs, but its clock gives this answer."""
+
+    def set_seconds(seconds):
+        monkeypatch.setattr(budget._Clock, "seconds_per_epoch", lambda *_: seconds)
+        monkeypatch.setattr(budget, "_LONGEST_REHEARSAL", 0.1)
+
+    return set_seconds
+
+
+def test_two_ranks_agree_on_the_epochs_and_end_as_a_run_that_was_given_them(sample_data, tmp_path):
+    sections = {"optimizer": {"lr": 0.002}, "model": samples.TINY_MODEL}
+    config = samples.config(sample_data, tmp_path / "two", training={"budget": "8s"}, **sections)
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    harness.python_job(2, "hvdtrain", tmp_path / "c.yaml").finish()
+    epochs = epochs_of(tmp_path / "two")
+    hvdtrain.train(samples.config(sample_data, tmp_path / "one", training={"epochs": epochs}, **sections))
+    harness.assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_a_resumed_run_keeps_to_the_epochs_until_they_are_changed(sample_data, tmp_path, epochs_take, caplog):
+    epochs_take(1000)
+    config = samples.config(sample_data, tmp_path / "run", optimizer=SOAP, training={"budget": "1h"})
+    assert hvdtrain.train(config, ["training.max_time=0.001s"]).state == "stopped"
+    assert "Budget: 1h gives 3 epochs" in caplog.text and epochs_of(tmp_path / "run") == 3
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+
+    epochs_take(1)
+    assert hvdtrain.train(config, ["training.budget=2h"]).epoch == 3 and "counts only when a run begins" in caplog.text
+    hvdtrain.train(samples.config(sample_data, tmp_path / "plain", optimizer=SOAP, training={"epochs": 3}))
+    harness.assert_same_run(tmp_path / "run", tmp_path / "plain", 1e-12)
+    assert (
+        hvdtrain.train(tmp_path / "run/config.yaml", [f"output={tmp_path}/copy", "training.max_time=null"]).epoch == 3
+    )
+    assert hvdtrain.train(config, ["training.epochs=4"]).epoch == 4
+
+
+def test_a_budget_without_room_for_an_epoch_says_so(sample_data, tmp_path, epochs_take, caplog):
+    epochs_take(100)
+    assert hvdtrain.train(samples.config(sample_data, tmp_path / "run", training={"budget": "1m"})).epoch == 1
+    assert "has no room for one" in caplog.text
+
+
+def test_the_clock_leaves_out_the_warm_up():
+    clock = budget._Clock(1)
+    clock._steps = [0, 50, 60, 61, 62, 63, 64, 65, 66]
+    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(110)
+    clock._epochs = [60, 63, 66]
+    assert clock.seconds_per_epoch(3, 0.1) == pytest.approx(3)

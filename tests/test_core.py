@@ -1,0 +1,121 @@
+"""The repulsive core: it closes holes, leaves the training frames alone, and keeps forces the energy's derivatives."""
+
+import json
+from dataclasses import replace
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk
+from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from ase.neighborlist import neighbor_list
+
+import hvdtrain
+from hvdtrain.data.example import copper_gold_frames
+from hvdtrain.models.saving import SavedModel
+from tests import harness, samples
+from tests.programs import own_models
+
+MODELS = {
+    "fused": {"kernels": "fused"},
+    "torch with zbl": {"kernels": "torch", "zbl": True},
+    "mace": {"name": "mace", "kernels": "torch", "options": {"max_ell": 1}},
+}
+
+
+@pytest.fixture(scope="module")
+def frames(tmp_path_factory):
+    return samples.write(tmp_path_factory.mktemp("core") / "emt.xyz", copper_gold_frames(60, 0))
+
+
+def train(frames, output, **model):
+    sections = {
+        "data": {"train": frames, "validation": 0, "test": []},
+        "model": samples.TINY_MODEL | model,
+        "training": {"epochs": 2},
+    }
+    return hvdtrain.train(samples.config("", output, **sections)).model
+
+
+def scaled(atoms, factor):
+    return Atoms(atoms.numbers, atoms.positions * factor, cell=atoms.cell * factor, pbc=atoms.pbc)
+
+
+def energies_per_atom(model, structures):
+    calculator = hvdtrain.Calculator(model, "cpu")
+    return np.array([calculator.get_potential_energy(atoms) / len(atoms) for atoms in structures])
+
+
+def with_readout_times(factor, source, target):
+    model = SavedModel.read(source)
+    replace(model, weights=model.weights | {"network.readout": factor * model.weights["network.readout"]}).write(target)
+    return target
+
+
+def test_it_closes_holes_that_zbl_alone_leaves_open_and_changes_no_training(frames, tmp_path):
+    runs = [train(frames, tmp_path / str(core), zbl=True, repulsive_core=core) for core in (False, True)]
+    harness.assert_close(*(harness.records(run.parent) for run in runs), 0)
+    harness.assert_close(*(energies_per_atom(run, ase.io.read(frames, ":")) for run in runs), 1e-13)
+
+    crystals = [scaled(bulk("Cu", a=3.6), factor) for factor in np.linspace(0.7, 0.3, 30)]
+    dimers = [samples.dimer(distance) for distance in np.linspace(1.2, 0.1, 30)]
+    rises = {run: [] for run in runs}
+    for run in runs:
+        for factor in (-1000, 1000):  # one of the two has a deep hole
+            model = with_readout_times(factor, run, tmp_path / "spoilt.safetensors")
+            rises[run] += [(np.diff(energies_per_atom(model, own)) > 0).all() for own in (crystals, dimers)]
+    assert [all(own) for own in rises.values()] == [False, True]
+
+
+def test_deep_inside_it_the_energy_is_zbls(frames, tmp_path):
+    model, distance = train(frames, tmp_path / "run"), 0.2
+    reduced = distance * (29**0.23 + 79**0.23) / 0.4685
+    terms = [(0.18175, 3.1998), (0.50986, 0.94229), (0.28022, 0.4029), (0.02817, 0.20162)]
+    expected = 14.399645 * 29 * 79 / distance * sum(share * np.exp(-rate * reduced) for share, rate in terms)
+    close, apart = 2 * energies_per_atom(model, [samples.dimer(distance), samples.dimer(9)])
+    assert close - apart == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [*MODELS, "factory"])
+def test_forces_and_stress_match_finite_differences_where_it_takes_over(frames, tmp_path, kind):
+    if kind == "factory":
+        overrides = ["model.zbl=true", f"data.train={frames}", "data.validation=0", "data.test=[]", "training.epochs=1"]
+        model = hvdtrain.train(own_models.config("", tmp_path / "run"), overrides).model
+    else:
+        model = train(frames, tmp_path / "run", **MODELS[kind])
+    atoms = scaled(bulk("Cu", a=3.6, cubic=True), 0.88).repeat((2, 1, 1))
+    atoms.rattle(0.05, seed=0)
+    atoms.positions[0] += [0.3, 0.3, 0]  # below the shortest training distance
+    saved = SavedModel.read(model, trust_code=True)
+    replace(saved, weights=saved.weights | {"core.limits": 0 * saved.weights["core.limits"]}).write(tmp_path / "open")
+    without = hvdtrain.Calculator(tmp_path / "open", "cpu", trust_code=True).get_potential_energy(atoms)
+    atoms.calc = hvdtrain.Calculator(model, "cpu", MODELS.get(kind, {}).get("kernels", "auto"), trust_code=True)
+    assert atoms.get_potential_energy() > without + 1
+    harness.assert_close(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-5), 1e-5)
+    harness.assert_close(atoms.get_stress(), calculate_numerical_stress(atoms, 1e-6), 1e-6)
+
+
+def test_the_recorded_distances_are_ases(frames, tmp_path):
+    expected = {}
+    for atoms in ase.io.iread(frames):
+        for i, j, distance in zip(*neighbor_list("ijd", atoms, 3.5), strict=True):
+            pair = frozenset(atoms.symbols[[i, j]])
+            expected[pair] = min(distance, expected.get(pair, np.inf))
+    pairs = json.loads((train(frames, tmp_path / "run").parent / "coverage.json").read_text())["pairs"]
+    assert {frozenset(pair): shortest for *pair, shortest in pairs} == pytest.approx(expected)
+
+
+def test_training_on_moves_it_out_of_the_way_of_new_frames_and_can_add_it(frames, tmp_path):
+    random = np.random.RandomState(0)
+    dense = [samples.labelled(scaled(atoms, 0.75), random) for atoms in copper_gold_frames(4, 1)]
+    dense[0].symbols[0] = "Ag"
+    new, results = samples.write(tmp_path / "dense.xyz", dense), {}
+    for before, after in ((True, None), (True, False), (False, None), (False, True)):
+        first = train(frames, tmp_path / f"first-{before}", repulsive_core=before)
+        config = {"output": tmp_path / f"{before}-{after}", "dtype": "float64", "data": {"train": new, "validation": 0}}
+        overrides = [f"model.init_from={first}", "training.epochs=1", "model.kernels=torch"]
+        model = hvdtrain.train(config, overrides + [f"model.repulsive_core={after}"] * (after is not None)).model
+        assert SavedModel.read(model).recipe.core == (before if after is None else after)
+        results[before, after] = energies_per_atom(model, dense)
+    harness.assert_close(list(results.values()), [results[False, None]] * 4, 1e-9)

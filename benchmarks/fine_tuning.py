@@ -19,7 +19,7 @@ from hvdtrain.models.importers import read_model
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.training.run_folder import RunFolder
 
-_REPLAY_EPOCHS = 40
+_REPLAY_EPOCHS = 100
 
 
 def write_splits(folder: Path) -> None:
@@ -70,12 +70,12 @@ def scratch(folder: Path, base: Path, seconds: float) -> Iterator[str]:
 
 
 def replay(folder: Path, base: Path, seconds: float) -> Iterator[str]:
-    """All take the same steps on the TiAl frames. Replay changes the default optimizer, so one run has that alone."""
+    """All take the same steps on the TiAl frames. Replay changes the default rate, so one run has that alone."""
     others, config = folder / "mptrj-test.xyz", three_lines(folder, base) | {"training": {"epochs": _REPLAY_EPOCHS}}
     cases = {
         "without replay": {},
         "with replay": {"replay": {"files": folder / "mptrj-pool.xyz"}},
-        "SOAP without replay": {"optimizer": {"name": "soap"}},
+        "replay's rate without replay": {"optimizer": {"lr": 0.002}},
     }
     before = errors(read_model(base), others)
     yield f"MPtrj, untuned: {force_errors(before)}"

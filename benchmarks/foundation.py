@@ -34,7 +34,8 @@ def contenders(part: str, scratch: Path) -> dict[str, list[Job]]:
     config: dict[str, Any] = {"device": "cpu", "optimizer": {"name": "adam", "lr": 1e-4}}
     if part == "mace-step":
         config |= {"data": {"train": str(data_file("3bpa")), "validation": 0}, "training": {"batch_size": 5}}
-        model = {"name": "mace", "cutoff": CUTOFF, "features": 128, "l_max": 1, "layers": 2, "kernels": "fused"}
+        model = {"name": "mace", "cutoff": CUTOFF, "features": 128, "l_max": 1, "layers": 2, "radial_basis": 8}
+        model["kernels"] = "fused"
         return {
             "mace_run_train": job("mace_step", config | {"model": model}, python=MACE_PYTHON),
             "hvdtrain, in MACE's form": job("step", config | {"model": model | {"radial_knots": None}}),

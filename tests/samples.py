@@ -69,7 +69,7 @@ def config(folder, output, **sections):
         "device": "cpu",
         "data": {"train": f"{folder}/train.xyz", "validation": f"{folder}/seven.xyz", "test": f"{folder}/one.xyz"},
         "model": TINY_MODEL,
-        "loss": {"energy": 2.0, "forces": 1.0, "stress": 3.0},
+        "loss": {"kind": "mse", "energy": 2.0, "forces": 1.0, "stress": 3.0},
         "optimizer": {"name": "adam", "lr": 0.05},
         "schedule": {"warmup_steps": 3},
         "training": {"batch_size": 4, "epochs": 6, "clip_norm": None},

@@ -146,6 +146,10 @@ def test_the_reference_is_generated_from_the_schema():
     assert page.endswith(key_tables()), "run `python -m hvdtrain.config.reference docs/config.md`"
 
 
-def test_the_commented_config_shows_the_defaults():
+def test_the_commented_config_shows_the_defaults(tmp_path):
     configs = Path(__file__).parents[1] / "configs"
-    assert load_config(configs / "commented.yaml").model_dump() == load_config(configs / "minimal.yaml").model_dump()
+    lines = (configs / "commented.yaml").read_text().splitlines()[2:]
+    (tmp_path / "all.yaml").write_text("\n".join(line.removeprefix("# ") for line in lines))
+    minimal = load_config(configs / "minimal.yaml").model_dump()
+    for path in (configs / "commented.yaml", tmp_path / "all.yaml"):
+        assert load_config(path).model_dump() == minimal

@@ -17,7 +17,7 @@ from pydantic import (
 
 from hvdtrain.config import values
 from hvdtrain.config.values import Count, CountOrZero, Duration, Paths, Switch
-from hvdtrain.targets import TARGETS, Target
+from hvdtrain.targets import ENERGY, STRESS, TARGETS, Target
 
 
 class Section(BaseModel):
@@ -41,10 +41,14 @@ def _name_in_files(target: Target) -> Any:
     return Field(None, description=f"Name of the {target.meaning}. Null takes {names}, also after `REF_` or `dft_`.")
 
 
+def _loss_weight(target: Target) -> Any:
+    follows = " The default [follows the data](training.md#the-defaults)." if target in (ENERGY, STRESS) else ""
+    meaning = f"Weight of the errors of the {target.name}, in {target.unit}.{follows}"
+    return Field(target.loss_weight, ge=0, description=meaning)
+
+
 _NamesInFiles = _key_for_each_target(str | None, _name_in_files)
-_LossWeights = _key_for_each_target(
-    float, lambda t: Field(t.loss_weight, ge=0, description=f"Weight of the errors of the {t.name}, in {t.unit}.")
-)
+_LossWeights = _key_for_each_target(float, _loss_weight)
 _NewLossWeights = _key_for_each_target(
     float | None, lambda t: Field(None, ge=0, description=f"The new `loss.{t.name}`; null keeps it.")
 )
@@ -153,7 +157,7 @@ class ModelConfig(Section):
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
     """Widths of the radial network's hidden layers. For `mace` the default is [64, 64, 64]."""
     radial_basis: Count = Field(default=8, le=256)
-    """Bessel functions of the distance."""
+    """Bessel functions of the distance. The default is [lower for few frames](training.md#the-defaults)."""
     radial_knots: Annotated[Count, Field(ge=8, le=1024)] | None = 64
     """The radial network is evaluated at this many distances and joined by a cubic spline. Null evaluates it for
     every pair, as nequip does, which is much slower."""
@@ -209,7 +213,7 @@ class ReplayConfig(Section):
     """How many of them are taken. Those that are richest in the elements of `data.train` come first."""
     batch_size: Count = 4
     """Replayed frames that join each step, over all ranks."""
-    weight: float = Field(default=1.0, gt=0)
+    weight: float = Field(default=0.1, gt=0)
     """Weight of their loss, beside 1 for the frames of `data.train`."""
     head: values.Head | None = None
     """The head of `model.init_from` that labels them. Null takes its head `replay`, or else the one from which the new
@@ -223,10 +227,10 @@ class ReplayConfig(Section):
 
 
 class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
-    kind: Literal["mse", "mae", "huber"] = "mse"
-    """How an error is penalised."""
+    kind: Literal["mse", "mae", "huber"] = "huber"
+    """How an error is penalised. For a model of your own the default is `mse`, and for an imported one `mae`."""
     huber_delta: float = Field(default=0.01, gt=0)
-    """Where the Huber loss turns from quadratic to linear."""
+    """Where the Huber loss turns from quadratic to linear. The default [follows the data](training.md#the-defaults)."""
 
     @property
     def weights(self) -> dict[str, float]:
@@ -240,16 +244,17 @@ class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
 
 
 class OptimizerConfig(Section):
-    name: Literal["adam", "adamw", "muon", "soap"] = "adam"
-    """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest. `soap` needs the fewest
-    steps."""
-    lr: float = Field(default=0.03, gt=0)
-    """The highest learning rate."""
+    name: Literal["adam", "adamw", "muon", "soap"] = "soap"
+    """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest. For an imported model or one
+    of your own, the default is `adam`."""
+    lr: float = Field(default=0.035, gt=0)
+    """The highest learning rate. For `adam` and `adamw` the default is 0.03, and for `muon` 0.01."""
     relative: Switch = False
     """Multiplies each tensor's learning rate by the root mean square of its weights. That suits a model from another
     package, whose tensors differ in size."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """An L2 penalty for `adam`; decoupled decay otherwise."""
+    """An L2 penalty for `adam`; decoupled decay otherwise. For `soap` the default
+    [follows the data](training.md#the-defaults)."""
 
 
 class ScheduleConfig(Section):

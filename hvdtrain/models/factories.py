@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 class Factory(Architecture):
+    defaults: Mapping[str, Any] = {"optimizer.name": "adam", "loss.kind": "mse"}  # the others were tuned on our models
     runs_users_code = True
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:

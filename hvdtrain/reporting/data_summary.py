@@ -79,7 +79,7 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
             *(counted(summary["frames"], "frame"), summary["with_training_elements"], size),
         )
     if not config.loss.stress and dataset.train.has(STRESS).any():
-        log.info("The frames have stress, which is measured but not learnt. Set loss.stress to learn it.")
+        log.info("The frames have stress, which is measured but not learnt, since loss.stress is 0.")
     for warning in warnings_about(dataset, config):
         log.warning("%s", warning)
 

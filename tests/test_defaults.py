@@ -7,8 +7,11 @@ import pytest
 import yaml
 
 import hvdtrain
+from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
+from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training import defaults
+from hvdtrain.training.starting_point import StartingPoint
 from tests import harness, samples
 
 
@@ -57,6 +60,24 @@ def test_keys_that_are_set_win_and_the_rate_follows_the_optimizer(tmp_path, capl
 def test_few_atoms_get_fewer_radial_functions(tmp_path, monkeypatch, few_atoms, cutoff, expected):
     monkeypatch.setattr(defaults, "_FEW_ATOMS", few_atoms)
     assert settled(tmp_path, frames_with(1, 0.1), f"model.cutoff={cutoff}")["model"]["radial_basis"] == expected
+
+
+@pytest.mark.parametrize(
+    ("periodic", "override", "larger"),
+    [
+        (False, "seed=0", True),
+        (False, "training.budget=9m", False),
+        (False, "model.layers=1", False),
+        (True, "seed=0", False),
+    ],
+)
+def test_a_long_budget_on_molecules_gets_a_model_that_converges_further(tmp_path, periodic, override, larger):
+    data = {"train": samples.write(tmp_path / "a.xyz", frames_with(1, 0.1, periodic))}
+    config = load_config({"output": tmp_path / "run", "data": data, "training": {"budget": "10m"}}, [override])
+    start = StartingPoint(config, None)
+    start.dataset(SingleProcess())
+    model = start.config.model
+    assert (model.l_max, model.options) == ((3, {"envelope_order": 3}) if larger else (2, {}))
 
 
 def test_a_resumed_run_keeps_what_was_chosen(tmp_path, monkeypatch):

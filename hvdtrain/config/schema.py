@@ -148,7 +148,8 @@ class ModelConfig(Section):
     layers: Count = Field(default=4, le=32)
     """Interaction layers. For `mace` the default is 2."""
     l_max: CountOrZero = Field(default=2, le=3)
-    """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1."""
+    """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1, and for molecules with a
+    [long budget](training.md#the-defaults) it is 3."""
     features: int | list[int] = 32
     """Channels of each rotation order and parity, or a list with one number for each order, such as `[128, 64, 32]`.
     A list also sets `l_max`."""

@@ -19,8 +19,10 @@ data:
   train:
   - frames.xyz
   validation: 0.3
+  split_seed: 0
   test: []
   per_file: {}
+  config_type_weights: {}
   use_head_key: true
   keep_unconverged: false
   skip_unreadable: false
@@ -36,11 +38,12 @@ model:
   parity: false
   radial_hidden:
   - 2
-  radial_basis: 8
+  radial_basis: 5
   radial_knots: 8
   self_connections: 4
   kernels: torch
   zbl: false
+  repulsive_core: true
   init_from: null
   init_head: null
   freeze: []
@@ -48,19 +51,19 @@ replay:
   files: []
   frames: 500
   batch_size: 4
-  weight: 1.0
+  weight: 0.1
   head: null
 loss:
-  energy: 1.0
+  energy: 5.0
   forces: 1.0
   stress: 1.0
-  kind: mse
-  huber_delta: 0.01
+  kind: huber
+  huber_delta: 0.29
 optimizer:
   name: soap
-  lr: 0.03
+  lr: 0.035
   relative: false
-  weight_decay: 0.0
+  weight_decay: 0.002
 schedule:
   name: cosine
   warmup_steps: 20
@@ -70,7 +73,9 @@ schedule:
 training:
   batch_size: 2
   max_edges: null
+  split_above: null
   epochs: 3
+  budget: null
   patience: null
   ema_decay: 0.99
   clip_norm: 0.05

@@ -151,7 +151,7 @@ def test_weights_by_config_type_and_by_file_multiply_a_frames_own(tmp_path):
 
     weights = {"config_type_weights": {300: 4, "hot": 0.25}, "per_file": {"0.xyz": {"weight": 3}}}
     harness.assert_same_run(run("config", False, **weights), run("keys", True), 1e-12)
-    with pytest.raises(hvdtrain.InputError, match=r"Cannot resume .* 'weight': 2"):
+    with pytest.raises(hvdtrain.InputError, match=r"Cannot resume .*'weight': 2"):
         run("config", False, **weights | {"per_file": {"0.xyz": {"weight": 2}}})
     with pytest.raises(hvdtrain.InputError, match=r"has Hot, but no frame .* bulk, 300, hot"):
         run("misspelt", False, config_type_weights={"Hot": 2})

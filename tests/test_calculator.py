@@ -104,7 +104,7 @@ def test_calculators_of_two_dtypes_in_two_threads_keep_their_own_default(single,
     narrow, wide = hvdtrain.Calculator(single, "cpu"), hvdtrain.Calculator(single, "cpu", dtype=torch.float64)
     inside, seen = threading.Barrier(2), {}
 
-    def linger(network, graph):
+    def linger(network, *_):
         with contextlib.suppress(threading.BrokenBarrierError):
             inside.wait(0.3)
         seen[network.embedding.dtype] = torch.get_default_dtype()

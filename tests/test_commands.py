@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hvdtrain.cli import main
-from hvdtrain.config.loading import load_config
+from hvdtrain.config.loading import as_dict, load_config
 from hvdtrain.distributed import engine, proofs
 from hvdtrain.install import cuda_toolkit, horovod_source, installer
 from hvdtrain.reporting.doctor import describe_machine
@@ -21,7 +21,9 @@ def test_init_then_two_ranks(tmp_path):
     assert "run/model.safetensors" in job.stdout and "Test RMSE" in job.stdout
     losses = [record["loss"] for record in harness.records(tmp_path / "run", "validation")]
     assert losses[-1] < losses[0] / 3
-    assert load_config(tmp_path / "run/config.yaml") == load_config(tmp_path / "config.yaml", ["training.epochs=8"])
+    chosen = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1].replace(": ", "=").split(", ")
+    given = load_config(tmp_path / "config.yaml", ["training.epochs=8", *chosen])
+    assert as_dict(load_config(tmp_path / "run/config.yaml")) == as_dict(given)
 
 
 def test_init_overwrites_nothing(tmp_path, capsys):

@@ -277,14 +277,16 @@ def test_an_element_that_training_lacks_is_named_with_file_and_frame(write, fram
         load(write(frames[:3]), **{split: write(frames[3:], "b.xyz")})
 
 
-def test_a_split_by_fraction_keeps_rare_elements_in_training(sample_data):
-    frames, seen = load(sample_data / "train.xyz").train, set()
+@pytest.mark.parametrize("by_geometry", [True, False])
+def test_a_split_by_fraction_keeps_rare_elements_in_training(sample_data, by_geometry):
+    frames, seen, sizes = load(sample_data / "train.xyz").train, set(), []
     for seed in range(30):
-        train, validation = split_off(frames, 0.8, seed, 0)
+        train, validation = split_off(frames, 0.8, *((seed, 0) if by_geometry else (None, seed)))
         assert list(train.first_frames_by_element()) == [3, 29, 79] and train.column("labelled").any(axis=0).all()
-        assert (len(validation), sorted([*train.rows, *validation.rows])) == (18, list(range(23)))
-        seen.add(tuple(train.rows))
+        assert sorted([*train.rows, *validation.rows]) == list(range(23))
+        seen.add(tuple(train.rows)), sizes.append(len(validation))
     assert len(seen) > 20
+    assert np.mean(sizes) == pytest.approx(18, abs=1.5) if by_geometry else set(sizes) == {18}
 
 
 def test_nothing_to_read(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import hvdtrain
+from hvdtrain import cli
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.runtime.ranks import SingleProcess
@@ -45,6 +46,15 @@ def settled(folder, frames, *overrides):
 def test_the_loss_follows_the_data_and_the_log_says_so(tmp_path, caplog, frames, expected):
     assert settled(tmp_path, frames)["loss"] == expected | {"kind": "huber", "forces": 1}
     assert f"loss.huber_delta: {expected['huber_delta']}" in caplog.text
+
+
+def test_check_goes_by_the_defaults_that_the_run_will_have(tmp_path, capsys, caplog):
+    data = {"train": str(samples.write(tmp_path / "a.xyz", frames_with(1, 0.1, stress=True)))}
+    (tmp_path / "c.yaml").write_text(json.dumps({"output": str(tmp_path / "run"), "data": data}))
+    assert cli.main(["check", str(tmp_path / "c.yaml")]) == 0
+    said = capsys.readouterr().out + caplog.text
+    assert "loss.stress: 10" in said
+    assert "not learnt" not in said
 
 
 def test_keys_that_are_set_win_and_the_rate_follows_the_optimizer(tmp_path, caplog):

@@ -9,7 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.training import fine_tuning
+from hvdtrain.training import defaults
 from tests import harness, samples
 
 
@@ -77,6 +77,7 @@ def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
         unbroken, frames, tmp_path, output=tmp_path / "start", optimizer={"lr": 1e-300}, training={"epochs": 1}
     )
     sections["model"] = {"freeze": ["layers.*", "mixture", "readout"]}  # so that only the embedding can learn
+    sections["optimizer"] = {"lr": 0.05}  # and can cover the whole way in 80 steps
     alone = tune(unbroken, frames, tmp_path, output=tmp_path / "alone", training={"epochs": 80}, **sections)
     first, *_, last = (record["elements"]["Ag"]["forces_rmse"] for record in harness.records(alone.model.parent))
     before, after = (SavedModel.read(run.model).weights["network.embedding"][2] for run in (start, alone))
@@ -103,10 +104,10 @@ def test_refusals(unbroken, sample_data, tmp_path, model, message):
 def test_fine_tuning_has_its_own_defaults_which_a_resumed_run_keeps(unbroken, tmp_path, caplog, monkeypatch):
     frames, brief = samples.mixed_frames(7, seed=1), {"epochs": 1}
     tune(unbroken, frames, tmp_path, training=brief)
-    assert "Defaults for fine-tuning: optimizer.name: adam, optimizer.lr: 0.005" in caplog.text
-    monkeypatch.setitem(fine_tuning._RATES, "adam", 1.0)
+    assert "Defaults for fine-tuning on these frames: optimizer.lr: 0.01," in caplog.text
+    monkeypatch.setitem(defaults._FINE_TUNING_RATES, "soap", 1.0)
     run = tune(unbroken, frames, tmp_path, training={"epochs": 2}).model.parent
-    assert [record["lr"] for record in harness.records(run)] == pytest.approx([0.005 / 20, 0.005 / 10])
+    assert [record["lr"] for record in harness.records(run)] == pytest.approx([0.01 / 20, 0.01 / 10])
     tune(unbroken, frames, tmp_path, output=tmp_path / "own", training=brief, optimizer={"lr": 0.2})
     assert harness.records(tmp_path / "own")[0]["lr"] == pytest.approx(0.2 / 20)
 
@@ -124,7 +125,7 @@ def test_a_relative_step_is_the_plain_one_times_each_tensors_size(unbroken, tmp_
 def test_zbl_follows_its_formula_and_ends_at_the_covalent_radii(sample_data, tmp_path):
     for zbl in (True, False):
         sections = {"model": {"zbl": zbl}, "optimizer": {"lr": 1e-300}, "training": {"epochs": 1}}
-        hvdtrain.train(samples.config(sample_data, tmp_path / str(zbl), **sections))
+        hvdtrain.train(samples.config(sample_data, tmp_path / str(zbl), **sections), ["model.repulsive_core=false"])
     with_zbl, without = (hvdtrain.Calculator(tmp_path / name, "cpu") for name in ("True", "False"))
 
     def added(distance, name="energy"):

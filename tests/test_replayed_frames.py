@@ -13,6 +13,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.models.extending import extended
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.text import counted
 from tests import harness, samples
 
 FROZEN = {"optimizer": {"lr": 1e-300}, "training": {"epochs": 1}}
@@ -62,7 +63,8 @@ def test_frames_are_chosen_by_element_and_labelled_by_the_starting_model(inputs,
     energies = [hvdtrain.Calculator(run, "cpu", head=h).get_potential_energy(pool[2]) for h in (None, "hse", "replay")]
     assert energies[0] == energies[1] != pytest.approx(energies[2])
     assert energies[2] == pytest.approx(base.get_potential_energy(pool[2]), abs=1e-9)
-    line = f"Starting model, RMSE on 2 validation frames: energy {1000 * validation['energy_rmse']:.2f}"
+    frames = counted(validation["frames"], "validation frame")
+    line = f"Starting model, RMSE on {frames}: energy {1000 * validation['energy_rmse']:.2f}"
     assert caplog.text.index(line) < caplog.text.index("Epoch 1/1")
 
 

@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
             config = load_config(arguments.config, arguments.overrides)
         ranks = ranks_for(config, "cpu")
         start = StartingPoint(config, None)  # a model to fine-tune brings its own cutoff and elements
-        config, dataset = start.config, start.dataset(ranks)
+        dataset = start.dataset(ranks)
+        config = start.config  # with the defaults that the data have settled
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)
         data_check.log_report(report, dataset, config)

@@ -12,6 +12,7 @@ from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.example import copper_gold_frames
+from hvdtrain.data.findings import warnings_about
 from hvdtrain.evaluation.selection import farthest_first
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import harness, samples
@@ -124,6 +125,21 @@ def test_a_frames_side_depends_on_its_content_and_the_split_seed_alone(tmp_path)
     assert len(first & validation_energies([old], split_seed=1)) < len(first) / 2
     assert first < validation_energies([old], validation=0.3)
     assert len(validation_energies([old], validation=1e-9)) == 1
+
+
+def test_a_large_config_type_that_validation_lacks_is_named(tmp_path):
+    frames = copper_gold_frames(12, seed=0)
+    for number, atoms in enumerate(frames):
+        atoms.info["config_type"] = "hot" if number < 5 else "cold"
+    data = {"train": samples.write(tmp_path / "a.xyz", frames), "validation": 0.2}
+    seen = set()
+    for seed in range(10):
+        config = load_config({"output": tmp_path / "run", "data": data | {"split_seed": seed}})
+        dataset = load_dataset(config, SingleProcess())
+        lacks_hot = not (dataset.validation.rows < 5).any()
+        assert ("has the config_type hot" in " ".join(warnings_about(dataset, config))) == lacks_hot
+        seen.add(lacks_hot)
+    assert seen == {False, True}
 
 
 def test_the_documented_command_trains_on_without_validating_on_trained_frames(runs, tmp_path, monkeypatch):

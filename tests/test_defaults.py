@@ -86,8 +86,20 @@ def test_a_long_budget_on_molecules_gets_a_model_that_converges_further(tmp_path
     config = load_config({"output": tmp_path / "run", "data": data, "training": {"budget": "10m"}}, [override])
     start = StartingPoint(config, None)
     start.dataset(SingleProcess())
+    assert start.config.model.l_max == (3 if larger else 2)
+
+
+@pytest.mark.parametrize(
+    ("limit", "override", "smooth"), [(41, "seed=0", True), (40, "seed=0", False), (41, "model.cutoff=4", False)]
+)
+def test_very_few_atoms_get_smooth_radial_functions(tmp_path, monkeypatch, limit, override, smooth):
+    monkeypatch.setattr(defaults, "_VERY_FEW_ATOMS", limit)
+    data = {"train": samples.write(tmp_path / "a.xyz", frames_with(1, 0.1)), "validation": 0}
+    start = StartingPoint(load_config({"output": tmp_path / "run", "data": data}, [override]), None)
+    start.dataset(SingleProcess())
     model = start.config.model
-    assert (model.l_max, model.options) == ((3, {"envelope_order": 3}) if larger else (2, {}))
+    expected = (4, [32], {"envelope_order": 3}) if smooth else (5, [64, 64], {})
+    assert (model.radial_basis, model.radial_hidden, model.options) == expected
 
 
 def test_a_resumed_run_keeps_what_was_chosen(tmp_path, monkeypatch):

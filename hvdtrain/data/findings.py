@@ -27,6 +27,7 @@ _LARGEST_BINDING_ENERGY = 15.0  # eV/atom
 _CLOSE_PAIR = 0.5  # Å
 _LARGE_FORCE = 100.0  # eV/Å
 _ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
+_LARGE_SHARE = 0.25  # of the training atoms
 _MOST_FILES_NAMED = 3
 _MOST_NAMED = 10
 
@@ -46,14 +47,27 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     for head in statistics.heads:
         prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
         yield from (prefix + warning for warning in _about_references(statistics, head, bool(config.model.init_from)))
-    if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
-        yield "No frame can be spared for validation, since training must see every element."
+    if isinstance(config.data.validation, float) and config.data.validation:
+        yield from _about_the_split(dataset.train, dataset.validation)
     for (first, second), count in shared_frames(dataset).items():
         if count:
             yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."
     for name, frames in dataset.splits.items():
         for problem, rows in suspicious_frames(frames, statistics).items():
             yield f"Found {counted(len(rows), f'{name} frame')} with {problem}, first {frames.store.locate(rows[0])}."
+
+
+def _about_the_split(train: FrameSet, validation: FrameSet) -> Iterator[str]:
+    if not len(validation):
+        yield "No frame can be spared for validation, since training must see every element."
+        return
+    shares = np.bincount(train.column("config_type"), train.column("atoms")) / train.column("atoms").sum()
+    for kind in np.setdiff1d(np.flatnonzero(shares > _LARGE_SHARE), validation.column("config_type")):
+        yield (
+            f"No validation frame has the config_type {train.store.config_types[kind] or 'none'}, which holds "
+            f"{shares[kind]:.0%} of the training atoms. If the model overfits those frames, its validation errors will "
+            "not show it. Try another data.split_seed, or give files in data.validation."
+        )
 
 
 def _about_references(statistics: Statistics, head: str, fine_tuning: bool) -> Iterator[str]:

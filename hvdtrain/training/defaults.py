@@ -21,10 +21,10 @@ _RATES = {"adam": 0.03, "adamw": 0.03, "muon": 0.01, "soap": 0.035}
 _FINE_TUNING_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.01}
 _IMPORTED_RATES = _FINE_TUNING_RATES | {"soap": 0.005}
 _REPLAY_RATE = 0.002
-_FEW_ATOMS = 50_000  # in all training frames
+_FEW_ATOMS, _VERY_FEW_ATOMS = 50_000, 10_000  # in all training frames
 _LONG_BUDGET, _LONG_BUDGET_PER_ATOM = 600.0, 0.1  # seconds
-# Slower to learn, and better once converged.
-_CONVERGED_MOLECULE = {"l_max": 3, "radial_basis": 4, "radial_hidden": [32], "options": {"envelope_order": 3}}
+# Slower to learn, but it overfits less.
+_SMOOTH = {"model.radial_basis": 4, "model.radial_hidden": [32], "model.options": {"envelope_order": 3}}
 
 
 def for_reading(base: SavedModel) -> dict[str, Any]:
@@ -51,19 +51,25 @@ def chosen_defaults(config: Config, dataset: Dataset, base: SavedModel | None) -
 def _for_a_new_model(config: Config, train: FrameSet) -> dict[str, Any]:
     if find_architecture(config.model.name).runs_users_code:
         return {"model.repulsive_core": config.model.zbl}
-    if train.column("atoms").sum() >= _FEW_ATOMS:
+    if (atoms := train.column("atoms").sum()) >= _FEW_ATOMS:
         return {}
-    if _has_time_to_converge(config, train):
-        return {f"model.{key}": value for key, value in _CONVERGED_MOLECULE.items()}
+    if _is_default_network(config) and _has_time_to_converge(config, train):
+        return _SMOOTH | {"model.l_max": 3}
+    if _is_default_network(config) and atoms < _VERY_FEW_ATOMS:
+        return dict(_SMOOTH)
     # One function for each Å is as much detail as few frames can pin down.
     return {"model.radial_basis": min(max(math.ceil(config.model.cutoff), 5), config.model.radial_basis)}
 
 
+def _is_default_network(config: Config) -> bool:
+    model = config.model
+    shape_keys = {"cutoff", "options", *find_architecture(model.name).shape_keys}
+    return model.name == "nequip" and not model.model_fields_set & shape_keys
+
+
 def _has_time_to_converge(config: Config, train: FrameSet) -> bool:
-    """On molecules, with the default network. It goes by the budget as written, so that all machines choose alike."""
-    model, budget = config.model, config.training.budget
-    shaped = model.model_fields_set & {"cutoff", "options", *find_architecture(model.name).shape_keys}
-    if model.name != "nequip" or shaped or budget is None or train.column("pbc").any():
+    """On molecules. It goes by the budget as written, so that all machines choose alike."""
+    if (budget := config.training.budget) is None or train.column("pbc").any():
         return False
     return bool(seconds(str(budget)) >= max(_LONG_BUDGET, _LONG_BUDGET_PER_ATOM * train.column("atoms").sum()))
 

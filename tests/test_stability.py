@@ -64,6 +64,14 @@ def test_a_bond_is_no_hole_but_a_fall_behind_a_barrier_is():
     assert [len(own) for own in faults] == [0, 1, 1, 1] and "not finite" in faults[2][0]
 
 
+def test_a_dip_high_on_the_wall_says_how_high_it_lies():
+    scales = np.array([0.5, 0.6, 0.7, 0.8, 1.0])
+    curves = [Curve("a", ["Cu"], scales, np.array([50, bottom, 10, 4, 0.0]), (0.95, 1.1)) for bottom in (9, -3)]
+    high, deep = (Probes([], 0, [curve], []).faults()[0] for curve in curves)
+    assert high.endswith("falls by 1 eV/atom. It is still 9 eV/atom above the frame's own there.")
+    assert deep.endswith("falls by 13 eV/atom.")
+
+
 def test_a_drift_is_reported_and_a_collapse_ends_the_trial():
     drifting, collapsing = Trajectory("a", 8, 1000, 1.0), Trajectory("b", 8, 1000, 0.5)
     assert all(drifting.record(0.0, 0.1 + 0.01 * step, 1.0, 2.0, "Cu–Cu") for step in range(4))

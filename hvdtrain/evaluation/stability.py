@@ -87,7 +87,10 @@ class Probes:
     def _of_compression(self) -> Iterator[str]:
         for curve in self.compressions:
             if hole := curve.hole(min(_MILD_COMPRESSION, curve.covered[0] if curve.covered else 1)):
-                yield f"Hole: when {curve.name} is scaled to {hole[0]:.2f}, its energy {_falls(hole[1], 'eV/atom')}."
+                bottom = np.interp(hole[0], curve.x, curve.energies)
+                height = f" It is still {bottom:.3g} eV/atom above the frame's own there." * bool(0 < bottom < np.inf)
+                fall = _falls(hole[1], "eV/atom")
+                yield f"Hole: when {curve.name} is scaled to {hole[0]:.2f}, its energy {fall}.{height}"
 
     def _of_dimers(self) -> Iterator[str]:
         for curve in self.dimers:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _CURE = (
     "Train for longer, or label frames like these and train on them too; `hvdtrain select` picks such frames. "
-    "model.repulsive_core: true closes holes at short distances."
+    "If the model has no repulsive core, model.repulsive_core: true closes its holes at short distances."
 )
 _AXIS = "The energy axis is linear within ±1 and logarithmic beyond."
 
@@ -110,7 +110,7 @@ def _trajectories(runs: Sequence[Trajectory]) -> Image:
         energy.plot(times, 1000 * np.subtract(run.totals, run.totals[:1]), linewidth=1, label=_short(run.name))
         approach.plot(times, [ratio for ratio, *_ in run.approaches], linewidth=1)
     approach.axhline(1, color="0.5", linewidth=0.8, linestyle="--")
-    energy.set(xlabel="Time (fs)", ylabel="Change of the total energy (meV/atom)")
-    approach.set(xlabel="Time (fs)", ylabel="Closest approach / shortest in training")
+    energy.set(xlabel="Time (fs)", ylabel="Change of the total\nenergy (meV/atom)")
+    approach.set(xlabel="Time (fs)", ylabel="Closest approach /\nshortest in training")
     figure.legend(loc="outside lower center", ncols=3)
     return image(figure)

@@ -81,12 +81,16 @@ def test_few_atoms_get_fewer_radial_functions(tmp_path, monkeypatch, few_atoms, 
         (True, "seed=0", False),
     ],
 )
-def test_a_long_budget_on_molecules_gets_a_model_that_converges_further(tmp_path, periodic, override, larger):
+def test_a_long_budget_on_molecules_gets_a_model_that_converges_further(
+    tmp_path, monkeypatch, periodic, override, larger
+):
+    monkeypatch.setattr(defaults, "_VERY_FEW_ATOMS", 0)  # that rule would choose the same envelope
     data = {"train": samples.write(tmp_path / "a.xyz", frames_with(1, 0.1, periodic))}
     config = load_config({"output": tmp_path / "run", "data": data, "training": {"budget": "10m"}}, [override])
     start = StartingPoint(config, None)
     start.dataset(SingleProcess())
-    assert start.config.model.l_max == (3 if larger else 2)
+    model = start.config.model
+    assert (model.l_max, model.options) == ((3, {"envelope_order": 3}) if larger else (2, {}))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.text import counted
 from hvdtrain.targets import FORCES, STRESS
 
+_LARGE_SHARE = 0.25  # of the training atoms
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
 _TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
 _TYPICAL_STRESS = 0.5  # eV/Å³
@@ -27,7 +28,6 @@ _LARGEST_BINDING_ENERGY = 15.0  # eV/atom
 _CLOSE_PAIR = 0.5  # Å
 _LARGE_FORCE = 100.0  # eV/Å
 _ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
-_LARGE_SHARE = 0.25  # of the training atoms
 _MOST_FILES_NAMED = 3
 _MOST_NAMED = 10
 

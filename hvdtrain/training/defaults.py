@@ -53,10 +53,11 @@ def _for_a_new_model(config: Config, train: FrameSet) -> dict[str, Any]:
         return {"model.repulsive_core": config.model.zbl}
     if (atoms := train.column("atoms").sum()) >= _FEW_ATOMS:
         return {}
-    if _is_default_network(config) and _has_time_to_converge(config, train):
-        return _SMOOTH | {"model.l_max": 3}
-    if _is_default_network(config) and atoms < _VERY_FEW_ATOMS:
-        return dict(_SMOOTH)
+    if _is_default_network(config):
+        if not train.column("pbc").any() and _has_time_to_converge(config, atoms):
+            return _SMOOTH | {"model.l_max": 3}
+        if atoms < _VERY_FEW_ATOMS:
+            return dict(_SMOOTH)
     # One function for each Å is as much detail as few frames can pin down.
     return {"model.radial_basis": min(max(math.ceil(config.model.cutoff), 5), config.model.radial_basis)}
 
@@ -67,11 +68,11 @@ def _is_default_network(config: Config) -> bool:
     return model.name == "nequip" and not model.model_fields_set & shape_keys
 
 
-def _has_time_to_converge(config: Config, train: FrameSet) -> bool:
-    """On molecules. It goes by the budget as written, so that all machines choose alike."""
-    if (budget := config.training.budget) is None or train.column("pbc").any():
+def _has_time_to_converge(config: Config, atoms: int) -> bool:
+    """It goes by the budget as written, so that all machines choose alike."""
+    if (budget := config.training.budget) is None:
         return False
-    return bool(seconds(str(budget)) >= max(_LONG_BUDGET, _LONG_BUDGET_PER_ATOM * train.column("atoms").sum()))
+    return bool(seconds(str(budget)) >= max(_LONG_BUDGET, _LONG_BUDGET_PER_ATOM * atoms))
 
 
 def _optimizer(config: Config, dataset: Dataset, rates: dict[str, float]) -> dict[str, Any]:

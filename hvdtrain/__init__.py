@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hvdtrain.runtime.imports import paused_collector
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["BalancedBatchSampler", "Calculator", "HorovodMixin", "InputError", "Trainer", "train"]
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import hvdtrain
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
+from hvdtrain.data.diagnosis import warnings_about
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.data.findings import warnings_about
 from hvdtrain.evaluation.selection import farthest_first
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import harness, samples

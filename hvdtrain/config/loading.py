@@ -67,6 +67,8 @@ def as_yaml(config: Config) -> str:
 def all_keys(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tuple[KeyPath, FieldInfo]]:
     """Every key of the schema, each section before its members."""
     for name, field in section.model_fields.items():
+        if field.exclude:
+            continue
         yield (*path, name), field
         if is_section(field):
             yield from all_keys(field.annotation, (*path, name))  # type: ignore[arg-type]

@@ -81,9 +81,19 @@ class ReadingConfig(Section):
     units: UnitsConfig = UnitsConfig()
     type_map: list[values.Element] | None = None
     """The elements, in order, of files that only number their atom types: DeePMD's, MTP's and LAMMPS dumps."""
+    old_rules: bool = Field(default=False, exclude=True)
+    """Reads and splits the data as hvdtrain 0.2 did. It is no key for users: only a checkpoint's defaults set it."""
+
+    @field_validator("old_rules", mode="plain")
+    @classmethod
+    def _not_for_users(cls, value: Any) -> bool:
+        if value is not False:
+            raise ValueError("must be left out, since only the checkpoint of an old run sets it")
+        return value
 
 
 class PerFileConfig(ReadingConfig):
+    predicted: Switch | None = None
     head: values.Head | None = None
     weight: float | None = Field(default=None, ge=0)
 

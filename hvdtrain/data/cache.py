@@ -42,7 +42,8 @@ class DataCache:
         names = [[member.name for member in source.members] for source in sources if source.path.is_dir()]
         settings = [settings_for(source.path, self._data) for source in sources]
         contents, data = self._hashes(sources), self._data
-        choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, [s.model_dump() for s in settings]]
+        choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, data.old_rules]
+        choices += [setting.model_dump() for setting in settings]
         folder = self._root / digest([parsers, contents, names, choices])[:32]
 
         if not self._is_whole(folder):

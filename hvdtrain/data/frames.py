@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.data.findings import Finding
+
 MAX_ATOMS = 1_000_000
 
 _AS_PLAIN_NUMBERS = str.maketrans("[]{},Dd−", "     ee-")
@@ -34,6 +36,7 @@ class RawFrame:
     units_unknown: bool = False  # the format is as often in other units as in eV
     unconverged: bool = False  # its SCF cycle did not converge
     remark: str | None = None  # completes "These frames ..."
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -73,6 +73,7 @@ class Labeller:
             keys = self._matches[signature] = self._match(raw)
         self._uses[signature] += 1
         factors = self._factors(raw, keys)
+        self._remarks.update(finding.text for finding in raw.findings)
         if raw.remark:
             self._remarks[raw.remark] += 1
         if raw.units_unknown and not (self._settings.units.energy or "energy_unit" in keys):

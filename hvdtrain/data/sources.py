@@ -50,8 +50,8 @@ def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
     for pattern, special in data.per_file.items():
         if matches(path, pattern):
             own = {name: value for name, value in special if name in general and value != _unset(name)}
-            return ReadingConfig(**general | own)
-    return ReadingConfig(**general)
+            return ReadingConfig.model_construct(**general | own)
+    return ReadingConfig.model_construct(**general)
 
 
 def head_for(path: Path, data: DataConfig) -> str | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import load_config, with_defaults
-from hvdtrain.config.schema import Config, ReadingConfig
-from hvdtrain.data import findings, plan
+from hvdtrain.config.schema import Config
+from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import chosen_head, require_known_heads, usual_head
@@ -36,7 +36,7 @@ _SPLIT_ABOVE = 100_000  # edges; the exchanges then cost little beside the model
 _MAY_BE_SET = (
     *(
         f"data.{key}"
-        for key in (*ReadingConfig.model_fields, "per_file", "keep_unconverged", "skip_unreadable", "cache")
+        for key in ("keys", "units", "type_map", "per_file", "keep_unconverged", "skip_unreadable", "cache")
     ),
     *("data.use_head_key", "dtype", "device", "model.kernels", "training.max_edges", "training.split_above", "cluster"),
 )
@@ -137,7 +137,7 @@ def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -
     require_known_heads(store.frames(), heads, "the model", cure)
     require_named_keys([store], data, must_exist=False)
     require_known_elements(store.frames(), model.recipe.elements)
-    for warning in findings.about_files([store]):
+    for warning in diagnosis.about_files([store]):
         log.warning("%s", warning)
     # Isolated atoms are predicted, to keep the frames' order, if the model has their element and head. They are not
     # scored.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import findings
+from hvdtrain.data import diagnosis
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.requirements import require_known_elements
@@ -52,7 +52,7 @@ def select(
     cache = DataCache(config.data, members[0].model.recipe.cutoff, ranks)
     pool = cache.open(config.data.train).frames()
     known = cache.open(labelled).frames() if labelled else pool[:0]
-    for warning in findings.about_files([pool.store]):
+    for warning in diagnosis.about_files([pool.store]):
         log.warning("%s", warning)
     for member in members:
         for frames in (pool, known):

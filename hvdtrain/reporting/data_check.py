@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import findings, plan
+from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.reporting.console import table
@@ -20,10 +20,10 @@ _POOR_BALANCE = 0.8
 
 
 def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -> dict[str, dict[str, Any]]:
-    statistics, shared = dataset.statistics, findings.shared_frames(dataset)
+    statistics, shared = dataset.statistics, diagnosis.shared_frames(dataset)
     report = {}
     for name, frames in dataset.splits.items():
-        suspicious = findings.suspicious_frames(frames, statistics)
+        suspicious = diagnosis.suspicious_frames(frames, statistics)
         report[name] = split_summary(frames) | {
             "atoms_per_frame": _range(frames, "atoms"),
             "edges_per_frame": _range(frames, "edges"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config.loading import as_dict
-from hvdtrain.config.schema import Config, ReadingConfig
+from hvdtrain.config.schema import Config
 from hvdtrain.config.values import seconds
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, built_ahead
@@ -104,7 +104,7 @@ class Loop:
         if self._state.best_weights is None:
             return None
         data = as_dict(self._config.data)
-        reading = {name: data[name] for name in (*ReadingConfig.model_fields, "per_file", "use_head_key")}
+        reading = {name: data[name] for name in ("keys", "units", "type_map", "per_file", "use_head_key")}
         origin = self._origin | {"validation": validation_errors(self._state.validation)}
         return SavedModel(self._state.recipe, self._state.best_weights, reading, origin)
 

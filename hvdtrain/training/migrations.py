@@ -66,4 +66,9 @@ def _from_2(state: dict[str, Any]) -> dict[str, Any]:
     return state | model_from_2(recipe, state["weights"]) | added
 
 
-CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2))
+def _from_3(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 reads and splits data by other rules."""
+    return state | {"defaults": state["defaults"] | {"data.old_rules": True}}
+
+
+CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3))

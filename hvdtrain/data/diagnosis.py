@@ -1,0 +1,182 @@
+"""What is legal in the data but probably not meant."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data import reference_energies
+from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.labels import ELECTRONIC_STATE
+from hvdtrain.data.sources import matches
+from hvdtrain.data.statistics import Statistics
+from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.runtime.text import counted
+from hvdtrain.targets import FORCES, STRESS
+
+_LARGE_SHARE = 0.25  # of the training atoms
+# Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
+_TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
+_TYPICAL_STRESS = 0.5  # eV/Å³
+_TYPICAL_CLOSEST_PAIR = (0.4, 4.0)  # Å
+_LARGEST_BINDING_ENERGY = 15.0  # eV/atom
+# Limits for single frames.
+_CLOSE_PAIR = 0.5  # Å
+_LARGE_FORCE = 100.0  # eV/Å
+_ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual deviation
+_MOST_FILES_NAMED = 3
+_MOST_NAMED = 10
+
+
+def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
+    statistics = dataset.statistics
+    yield from about_files(dataset.stores)
+    stores = [*dataset.stores, *([dataset.replay.store] if dataset.replay else [])]
+    for pattern in config.data.per_file:
+        if not any(matches(path, pattern) for store in stores for path in store.paths):
+            yield f"data.per_file has the pattern {pattern}, which matches no file."
+    if len(keys := dataset.train.store.head_keys) > 1 and not config.data.use_head_key:
+        yield (
+            f"The frames differ in their `head` key ({_first_few([key or 'none' for key in keys], ', ')}), which this "
+            "run ignores, so it may blend levels of theory. A new run with data.use_head_key: true keeps them apart."
+        )
+    for head in statistics.heads:
+        prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
+        yield from (prefix + warning for warning in _about_references(statistics, head, bool(config.model.init_from)))
+    if isinstance(config.data.validation, float) and config.data.validation:
+        yield from _about_the_split(dataset.train, dataset.validation)
+    for (first, second), count in shared_frames(dataset).items():
+        if count:
+            yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."
+    for name, frames in dataset.splits.items():
+        for problem, rows in suspicious_frames(frames, statistics).items():
+            yield f"Found {counted(len(rows), f'{name} frame')} with {problem}, first {frames.store.locate(rows[0])}."
+
+
+def _about_the_split(train: FrameSet, validation: FrameSet) -> Iterator[str]:
+    if not len(validation):
+        yield "No frame can be spared for validation, since training must see every element."
+        return
+    shares = np.bincount(train.column("config_type"), train.column("atoms")) / train.column("atoms").sum()
+    for kind in np.setdiff1d(np.flatnonzero(shares > _LARGE_SHARE), validation.column("config_type")):
+        yield (
+            f"No validation frame has the config_type {train.store.config_types[kind] or 'none'}, which holds "
+            f"{shares[kind]:.0%} of the training atoms. If the model overfits those frames, its validation errors will "
+            "not show it. Try another data.split_seed, or give files in data.validation."
+        )
+
+
+def _about_references(statistics: Statistics, head: str, fine_tuning: bool) -> Iterator[str]:
+    own = statistics.heads[head]
+    if own.residual_rms > _LARGEST_BINDING_ENERGY:
+        yield (
+            f"The reference energies are far from the data: they leave {own.residual_rms:,.0f} eV/atom (RMS) "
+            "for the model to learn. Check that all files and references share a level of theory and data.units, "
+            "or set data.reference_energies: fit."
+        )
+    if own.undetermined and not fine_tuning:
+        yield (
+            "The compositions of the training frames do not determine the reference energies of "
+            f"{', '.join(own.undetermined)}. The fitted values suit these compositions, but energies of others, "
+            "and so of reactions, can be far off. If you need those, give data.reference_energies."
+        )
+    if (absent := [symbol for symbol in statistics.elements if symbol not in own.elements]) and not fine_tuning:
+        yield (
+            f"No training frame has {', '.join(absent)}, so those reference energies are another head's, and energies "
+            "with those elements can be far off. If you need them, give data.reference_energies."
+        )
+
+
+def about_files(stores: Sequence[Store]) -> Iterator[str]:
+    """A few of each kind, so that a common one cannot hide the others."""
+    by_kind = defaultdict(list)
+    yield from _about_electronic_states(stores)
+    for store in stores:
+        yield from (f"Left out: {path}{problem}" for path, problem in store.unreadable.items())
+        yield from _about_unconverged(store)
+        for path, warning in _about_each_file(store.frames()):
+            by_kind[re.sub(r"[\d.,+e]", "", warning)].append(f"{path}: {warning}")
+    for warnings in by_kind.values():
+        yield from warnings[:_MOST_FILES_NAMED]
+        if len(warnings) > _MOST_FILES_NAMED:
+            yield f"The same holds for {len(warnings) - _MOST_FILES_NAMED:,} more files."
+
+
+def shared_frames(dataset: Dataset) -> dict[tuple[str, str], int]:
+    """For each two splits, how many frames of the later one have a geometry that the earlier one has too."""
+    return {
+        (first, second): int(np.isin(later.column("identity"), earlier.column("identity")).sum()) if len(later) else 0
+        for (first, earlier), (second, later) in combinations(dataset.splits.items(), 2)
+    }
+
+
+def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.ndarray]:
+    """The rows of the frames that have each problem, for the problems that some frame has."""
+    found = {
+        f"atoms closer than {_CLOSE_PAIR} Å": frames.rows[frames.column("closest_pair") < _CLOSE_PAIR],
+        f"a force over {_LARGE_FORCE:.0f} eV/Å": frames.rows[frames.column("largest_force") > _LARGE_FORCE],
+        "no two atoms within the cutoff": frames.rows[frames.column("edges") == 0],
+        "no label": frames.rows[~frames.column("labelled").any(axis=1)],
+    }
+    outliers = [frames.rows[:0]]
+    for head, own in frames.by_head().items():
+        energies = np.array(statistics.reference_energies(head))
+        labelled, residuals = reference_energies.residuals(own, statistics.elements, energies)
+        deviations = np.abs(residuals - _median(residuals))
+        outliers.append(labelled.rows[deviations > max(_ENERGY_OUTLIER, 10 * _median(deviations))])
+    found["an energy far from the others'"] = np.sort(np.concatenate(outliers))
+    return {problem: rows for problem, rows in found.items() if len(rows)}
+
+
+def _about_unconverged(store: Store) -> Iterator[str]:
+    if len(frames := FrameSet(store, np.flatnonzero(store.index["unconverged"]))):
+        fate = "kept, as data.keep_unconverged is set" if store.keeps_unconverged else "left out"
+        places = [
+            f"{path}, frame {_first_few((own.rows - store.file_starts[store.file_of(own.rows)]).tolist(), ', ')}"
+            for path, own in frames.by_file()
+        ]
+        cure = "" if store.keeps_unconverged else " `data.keep_unconverged: true` keeps such frames."
+        count = counted(len(frames), "frame")
+        yield f"The SCF cycle did not converge in {count}, {fate}: {_first_few(places, '; ')}.{cure}"
+
+
+def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
+    cure = (
+        "The model sees only the atoms, so it cannot tell two states of one structure apart. Train a model for each, "
+        "unless the atoms decide the state."
+    )
+    for name in ELECTRONIC_STATE:
+        counts = sum((Counter(notes[name]) for store in stores for notes in store.notes), Counter[str]())
+        if len(counts) > 1:
+            values = _first_few([f"{value} in {count:,}" for value, count in counts.most_common()], ", ")
+            yield f"The frames differ in {name} ({values}). {cure}"
+
+
+def _first_few(items: Sequence[object], joint: str) -> str:
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return joint.join(map(str, items[:_MOST_NAMED])) + more
+
+
+def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:
+    for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
+        for remark, count in notes["remarks"].items():
+            yield path, f"{count:,} frames {remark}."
+    for path, own in frames.by_file():
+        closest = own.column("closest_pair")
+        forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[own.has(FORCES)]
+        if (typical := _median(forces)) > _TYPICAL_FORCE:
+            yield path, f"forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
+        stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own.having(STRESS).chunks()]
+        if (typical := _median(np.concatenate([[], *stress]))) > _TYPICAL_STRESS:
+            yield path, f"stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
+        typical = _median(closest[np.isfinite(closest)])
+        if typical < _TYPICAL_CLOSEST_PAIR[0] or typical > _TYPICAL_CLOSEST_PAIR[1]:
+            yield path, f"the closest atoms are typically {typical:.3g} Å apart. Check data.units.length."
+
+
+def _median(values: np.ndarray) -> float:
+    return float(np.median(values)) if len(values) else np.nan

@@ -166,7 +166,7 @@ def test_outcar_numbers_that_touch_or_overflow(read):
     )
     first, second = read(make.OUTCAR + touching + make.outcar_step(2).replace("    20.00000", "*" * 12))
     assert_close(first.values["stress"], STRESS * [1e4, 1e4, -1e3, 1, 1, 1])
-    assert "stress" not in second.values and "forces" in second.arrays and "asterisks" in second.remark
+    assert "stress" not in second.values and "forces" in second.arrays and "asterisks" in second.findings[0].text
 
 
 def test_joined_outcars_each_have_their_own_atoms(read):
@@ -285,7 +285,7 @@ def test_gaussian_jobs_in_a_chain(read):
     ]
     frames = read("".join(job + make.GAUSSIAN_END for job in jobs))
     assert energies(frames, Hartree) == [-1, -2, -3, -4.5]
-    assert [(frame.unconverged, bool(frame.remark)) for frame in frames] == [(0, 0), (1, 0), (0, 0), (0, 1)]
+    assert [(frame.unconverged, bool(frame.findings)) for frame in frames] == [(0, 0), (1, 0), (0, 0), (0, 1)]
     assert (frames[3].values["total_charge"], frames[3].values["spin_multiplicity"]) == (-1, 2)
     assert frames[0].positions[1].tolist() == [1.1, 0, 0]
 
@@ -354,7 +354,7 @@ def test_cp2k_trajectory_with_a_restart_strides_and_a_failed_step(read, tmp_path
 def test_cp2k_positions_with_only_the_output(read):
     steps = make.cp2k_step(1) + make.cp2k_step(2)
     (first,) = read(make.cp2k_header("MD") + steps, "log")
-    assert "pos-1.xyz" in first.remark
+    assert "pos-1.xyz" in first.findings[0].text
     frames = read(make.cp2k_xyz([2]), "md-pos-1.xyz")
     assert_close([frames[0].cell[0, 0], frames[0].arrays["forces"][0, 0]], [4.123456, 0.02 * Hartree / Bohr])
     with pytest.raises(FrameError, match=r"are in md-pos-1\.xyz"):

@@ -8,6 +8,7 @@ import numpy as np
 from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, GPa, Hartree, bar
 
+from hvdtrain.data.findings import Finding
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers import output_text
 from hvdtrain.data.readers.output_text import Lines, numbers
@@ -53,7 +54,7 @@ class Evaluation:
     forces: np.ndarray | None = None
     stress: np.ndarray | None = None
 
-    def frame(self, remark: str | None) -> RawFrame:
+    def frame(self, findings: list[Finding]) -> RawFrame:
         assert self.positions is not None and self.cell is not None
         return output_text.step_frame(
             self.elements,
@@ -61,7 +62,7 @@ class Evaluation:
             self.cell,
             self.pbc or output_text.PERIODIC,
             self.unconverged,
-            remark,
+            findings,
             energy=self.energy,
             forces=self.forces,
             stress=self.stress,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers import cp2k_evaluations, cp2k_files, output_text
 from hvdtrain.data.readers.file_format import FileFormat
@@ -11,8 +12,9 @@ _NO_STEP = (
     "it holds no energy with its coordinates and cell: the run was cut short or aborted, or printed too little. "
     "Repeat it with PRINT_LEVEL MEDIUM, or leave the file out."
 )
-_FIRST_STEP = (
-    "are the only steps whose positions the output has; for the others, put PROJECT-pos-1.xyz beside it and name that"
+_FIRST_STEP = Finding(
+    Kind.NOTE,
+    "are the only steps whose positions the output has; for the others, put PROJECT-pos-1.xyz beside it and name that",
 )
 
 
@@ -23,16 +25,17 @@ def _frames(path: Path) -> Iterator[RawFrame]:
             "is read with it."
         )
     with output_text.lines_of(path, "CP2K") as lines:
-        held, remark = None, None
+        held = None
+        findings: list[Finding] = []
         for evaluation in cp2k_evaluations.evaluations(lines):
             if evaluation.positions is None or evaluation.cell is None:
-                remark = _FIRST_STEP
+                findings = [_FIRST_STEP]
                 continue
             if held:
-                yield held.frame(remark)
-            held, remark = evaluation, None
+                yield held.frame(findings)
+            held, findings = evaluation, []
         if held:
-            yield held.frame(remark)
+            yield held.frame(findings)
 
 
 FORMAT = FileFormat(

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from ase.units import Bohr, Hartree
 
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers import cp2k_files, output_text
 from hvdtrain.data.readers.cp2k_evaluations import Evaluation, evaluations
@@ -33,8 +34,12 @@ _NO_CELL = (
     "CP2K's positions come without their cell. Put the run's PROJECT-1.cell (MOTION/PRINT/CELL) or, if the cell is "
     "fixed, its output beside them, and PROJECT-frc-1.xyz for the forces."
 )
-_FEWER_CELLS = "follow steps that are left out, since no file has their cell"
-_FIXED_ATOMS = "have atoms with a force of exactly zero, which CP2K writes for fixed atoms in place of the true force"
+_FEWER_CELLS = Finding(Kind.NOTE, "follow steps that are left out, since no file has their cell")
+_FIXED_ATOMS = Finding(
+    Kind.OTHER_SURFACE,
+    "have atoms with a force of exactly zero, which CP2K writes for fixed atoms in place of the true force",
+    ("forces",),
+)
 
 
 @dataclass
@@ -132,22 +137,25 @@ def _frames(path: Path) -> Iterator[RawFrame]:
     cells = _Cells(cp2k_files.sibling(path, "cell"))
     outputs = _Outputs(cp2k_files.outputs_of(path), keep_forces=forces is None)
     energies: dict[int, list[float]] = defaultdict(list)
-    remark, framed = None, False
+    findings: list[Finding] = []
+    framed = False
     for block in _blocks(path):
         known, cell = outputs.of(block), cells.of(block.step)
         if any(abs(block.energy - before) < _SAME_STEP for before in energies[block.step]):
             continue
         step = replace(known, positions=block.vectors, energy=block.energy, cell=known.cell if cell is None else cell)
         if step.cell is None:
-            remark = _FEWER_CELLS
+            findings = [_FEWER_CELLS]
             continue
         energies[block.step].append(block.energy)
         if not step.elements or len(step.elements) != len(block.names):  # the output knows a kind's true element
             step.elements = [output_text.element(name) for name in block.names]
         step.forces = forces.of(block) if forces else step.forces
         moved = np.zeros(0) if step.forces is None else step.forces.any(axis=1)
-        yield step.frame(remark or (_FIXED_ATOMS if np.any(moved) and not np.all(moved) else None))
-        remark, framed = None, True
+        if np.any(moved) and not np.all(moved):
+            findings.append(_FIXED_ATOMS)
+        yield step.frame(findings)
+        findings, framed = [], True
     if forces and framed:
         forces.check_used()
 

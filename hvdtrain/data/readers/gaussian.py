@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from ase.units import Bohr, Hartree
 
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers import gaussian_energies, output_text
 from hvdtrain.data.readers.file_format import FileFormat
@@ -29,6 +30,8 @@ _NO_STEP = (
     "it holds no geometry with an energy: the job was cut short or aborted, or printed too little (#T). Repeat it "
     "with #N or #P, or leave the file out."
 )
+_OTHER_LEVEL = Finding(Kind.OTHER_SURFACE, "come from another method or basis set than the file's first job")
+_EXCITED = Finding(Kind.OTHER_SURFACE, "are of an excited state")
 _ROTATED = (
     "its forces are in the input orientation, but its positions are not printed in that one (only in the standard "
     "orientation, if at all). Repeat the job with NoSymm or Geom=PrintInputOrient."
@@ -59,9 +62,7 @@ def _frames(path: Path) -> Iterator[RawFrame]:
         for frame, level in _steps(path):
             first_level = first_level or level
             if level != first_level and not frame.unconverged:
-                frame.remark = (
-                    "come from another method or basis set than the file's first job; keep one level of theory"
-                )
+                frame.findings.append(_OTHER_LEVEL)
             if held and _repeats(held, frame):
                 held = held if held.arrays else frame
                 continue
@@ -167,7 +168,7 @@ def _finished(job: _Job, lines: Lines, last_line: int) -> Iterator[tuple[RawFram
         np.vstack([vectors, np.zeros((3 - len(vectors), 3))]),
         np.arange(3) < len(vectors),
         step.unconverged,
-        "are of an excited state" if energy != step.energies.ground else None,
+        [_EXCITED] if energy != step.energies.ground else [],
         energy=energy,
         forces=forces,
         total_charge=charge,

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import IO, Any
 import numpy as np
 from ase.data import atomic_numbers
 
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame
 from hvdtrain.data.readers import opening
+from hvdtrain.targets import TARGETS
 
 AFTER_XYZ = 20  # an `order`: the comment line of an XYZ file may well quote a program's banner
 PERIODIC = (True, True, True)
 
+_TARGET_NAMES = {target.name for target in TARGETS}
 _LONGEST_LINE = 1_000_000
 _LONGEST_HEADING = 8  # lines between the title of a table and its first row
 _NUMBER = re.compile(r"[-+]?\d*\.\d+(?:[EeDd][-+]?\d+)?|[-+]?\d+\.(?!\d)|NaN|[-+]?Inf")
@@ -152,15 +155,18 @@ def step_frame(
     cell: np.ndarray,
     pbc: Any = PERIODIC,
     unconverged: bool = False,
-    remark: str | None = None,
+    findings: Iterable[Finding] = (),
     **labels: Any,
 ) -> RawFrame:
     """A frame from labels in eV and Å. Those that are None or overflowed are left out."""
     values = {name: value for name, value in labels.items() if value is not None}
-    if overflowed := [name for name, value in values.items() if np.isinf(value).any()]:
-        values = {name: value for name, value in values.items() if name not in overflowed}
-        if not unconverged:
-            remark = f"have asterisks for their {overflowed[0]}, too large to be printed, so that label is left out"
+    findings = list(findings)
+    overflowed = [name for name, value in values.items() if np.isinf(value).any()]
+    for name in overflowed:
+        del values[name]
+        if not unconverged and name in _TARGET_NAMES:
+            text = f"have asterisks for their {name}, too large to be printed, so that label is left out"
+            findings.append(Finding(Kind.UNUSABLE_LABEL, text, (name,)))
     arrays = {"forces": values.pop("forces")} if "forces" in values else {}
     return RawFrame(
         np.array(elements, dtype=int),
@@ -171,7 +177,7 @@ def step_frame(
         arrays,
         standard=True,
         unconverged=unconverged,
-        remark=remark,
+        findings=findings,
     )
 
 

@@ -8,6 +8,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers
+from hvdtrain.data.findings import findings_in
 from hvdtrain.data.labels import Labeller
 from tests.data_tools import expected
 
@@ -16,7 +17,7 @@ TYPE_MAP = {"type_map": ["Mg", "O"]}
 
 
 def read(path, **settings):
-    """The frames as `expected` gives them, and all remarks as one text."""
+    """The frames as `expected` gives them, and the texts of all findings as one."""
     config = ReadingConfig(**settings)
     labeller = Labeller(config)
     frames = [
@@ -24,7 +25,7 @@ def read(path, **settings):
         | frame.labels
         for frame in map(labeller.interpret, readers.read(path, config))
     ]
-    return frames, " ".join(labeller.notes()["remarks"])
+    return frames, " ".join(finding.text for finding in findings_in(labeller.notes()))
 
 
 def crystals(count=3, periodic=True):

@@ -11,6 +11,7 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.findings import findings_in
 from hvdtrain.data.labels import ELECTRONIC_STATE
 from hvdtrain.data.sources import matches
 from hvdtrain.data.statistics import Statistics
@@ -18,7 +19,6 @@ from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.text import counted
 from hvdtrain.targets import FORCES, STRESS
 
-_LARGE_SHARE = 0.25  # of the training atoms
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
 _TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
 _TYPICAL_STRESS = 0.5  # eV/Å³
@@ -47,27 +47,14 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     for head in statistics.heads:
         prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
         yield from (prefix + warning for warning in _about_references(statistics, head, bool(config.model.init_from)))
-    if isinstance(config.data.validation, float) and config.data.validation:
-        yield from _about_the_split(dataset.train, dataset.validation)
+    if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
+        yield "No frame can be spared for validation, since training must see every element."
     for (first, second), count in shared_frames(dataset).items():
         if count:
             yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."
     for name, frames in dataset.splits.items():
         for problem, rows in suspicious_frames(frames, statistics).items():
             yield f"Found {counted(len(rows), f'{name} frame')} with {problem}, first {frames.store.locate(rows[0])}."
-
-
-def _about_the_split(train: FrameSet, validation: FrameSet) -> Iterator[str]:
-    if not len(validation):
-        yield "No frame can be spared for validation, since training must see every element."
-        return
-    shares = np.bincount(train.column("config_type"), train.column("atoms")) / train.column("atoms").sum()
-    for kind in np.setdiff1d(np.flatnonzero(shares > _LARGE_SHARE), validation.column("config_type")):
-        yield (
-            f"No validation frame has the config_type {train.store.config_types[kind] or 'none'}, which holds "
-            f"{shares[kind]:.0%} of the training atoms. If the model overfits those frames, its validation errors will "
-            "not show it. Try another data.split_seed, or give files in data.validation."
-        )
 
 
 def _about_references(statistics: Statistics, head: str, fine_tuning: bool) -> Iterator[str]:
@@ -98,6 +85,7 @@ def about_files(stores: Sequence[Store]) -> Iterator[str]:
     for store in stores:
         yield from (f"Left out: {path}{problem}" for path, problem in store.unreadable.items())
         yield from _about_unconverged(store)
+        yield from _about_lost_labels(store)
         for path, warning in _about_each_file(store.frames()):
             by_kind[re.sub(r"[\d.,+e]", "", warning)].append(f"{path}: {warning}")
     for warnings in by_kind.values():
@@ -133,15 +121,26 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
 
 
 def _about_unconverged(store: Store) -> Iterator[str]:
-    if len(frames := FrameSet(store, np.flatnonzero(store.index["unconverged"]))):
+    frames = FrameSet(store, np.flatnonzero(store.index["unconverged"]))
+    if len(frames):
         fate = "kept, as data.keep_unconverged is set" if store.keeps_unconverged else "left out"
-        places = [
-            f"{path}, frame {_first_few((own.rows - store.file_starts[store.file_of(own.rows)]).tolist(), ', ')}"
-            for path, own in frames.by_file()
-        ]
         cure = "" if store.keeps_unconverged else " `data.keep_unconverged: true` keeps such frames."
-        count = counted(len(frames), "frame")
-        yield f"The SCF cycle did not converge in {count}, {fate}: {_first_few(places, '; ')}.{cure}"
+        yield f"The SCF cycle did not converge in {counted(len(frames), 'frame')}, {fate}: {_places(frames)}.{cure}"
+
+
+def _about_lost_labels(store: Store) -> Iterator[str]:
+    frames = FrameSet(store, np.flatnonzero(store.index["lost_labels"]))
+    if len(frames):
+        yield f"No label can be used in {counted(len(frames), 'frame')}, left out: {_places(frames)}."
+
+
+def _places(frames: FrameSet) -> str:
+    """The first few files, each with the numbers of its first few frames."""
+    store, places = frames.store, []
+    for path, in_file in frames.by_file():
+        numbers = in_file.rows - store.file_starts[store.file_of(in_file.rows)]
+        places.append(f"{path}, frame {_first_few(numbers.tolist(), ', ')}")
+    return _first_few(places, "; ")
 
 
 def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
@@ -163,8 +162,8 @@ def _first_few(items: Sequence[object], joint: str) -> str:
 
 def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:
     for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
-        for remark, count in notes["remarks"].items():
-            yield path, f"{count:,} frames {remark}."
+        for finding, count in findings_in(notes).items():
+            yield path, finding.about(count)
     for path, own in frames.by_file():
         closest = own.column("closest_pair")
         forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[own.has(FORCES)]

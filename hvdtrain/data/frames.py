@@ -53,6 +53,7 @@ class Frame:
     config_type: str
     unconverged: bool
     head: str = ""  # by its own key
+    lost_labels: bool = False  # findings have left it without any label
 
     @property
     def is_isolated_atom(self) -> bool:

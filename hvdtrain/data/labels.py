@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig, UnitsConfig
 from hvdtrain.data.file_units import UNIT_KEYS, FileUnits, file_units
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.targets import STRESS, TARGETS, Target, with_prefixes
@@ -42,6 +44,15 @@ _UNKNOWN_UNITS = (
     "data.units.energy to the right one"
 )
 
+_LEAVING_OUT = (Kind.UNUSABLE_LABEL, Kind.OTHER_SURFACE)
+_TARGET_NAMES = tuple(target.name for target in TARGETS)
+_NO_VIRIAL = Finding(
+    Kind.UNUSABLE_LABEL, "have a virial of -1e6, GPUMD's mark for none, so it is left out", (STRESS.name,)
+)
+_NO_CELL = Finding(
+    Kind.UNUSABLE_LABEL, "have a stress or virial but no periodic cell, so it is left out", (STRESS.name,)
+)
+
 
 class Labeller:
     """Interprets the frames of one file, and counts in `notes` what it found and took."""
@@ -52,17 +63,18 @@ class Labeller:
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
         self._units: dict[tuple, FileUnits] = {}
-        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("remarks", "units", *ELECTRONIC_STATE)}
-        self._remarks = self._counts["remarks"]
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("units", *ELECTRONIC_STATE)}
+        self._findings: Counter[Finding] = Counter()
 
     def notes(self) -> dict[str, Counter[str]]:
-        """Frame counts: of the keys `present`, of those taken for each label, of `remarks`, of the `units`
+        """Frame counts: of the keys `present`, of those taken for each label, of `findings`, of the `units`
         that the file states, and of each charge and spin."""
         notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
         for signature, count in self._uses.items():
             notes["present"].update(dict.fromkeys((*signature[0], *signature[1]), count))
             for label in CONVENTIONAL_KEYS.keys() & self._matches[signature]:
                 notes[label][self._matches[signature][label][0]] += count
+        notes["findings"] = Counter({finding.as_key(): count for finding, count in self._findings.items()})
         return notes | self._counts
 
     def interpret(self, raw: RawFrame) -> Frame:
@@ -73,11 +85,16 @@ class Labeller:
             keys = self._matches[signature] = self._match(raw)
         self._uses[signature] += 1
         factors = self._factors(raw, keys)
-        self._remarks.update(finding.text for finding in raw.findings)
+        findings = list(raw.findings)
         if raw.remark:
-            self._remarks[raw.remark] += 1
+            findings.append(Finding(Kind.NOTE, raw.remark))
         if raw.units_unknown and not (self._settings.units.energy or "energy_unit" in keys):
-            self._remarks[_UNKNOWN_UNITS] += 1
+            findings.append(Finding(Kind.NOTE, _UNKNOWN_UNITS))
+        findings = self._in_force(findings, keys)
+        self._findings.update(findings)
+        unwanted = _labels_left_out(findings)
+        if unwanted:
+            keys = {label: found for label, found in keys.items() if label not in unwanted}
 
         positions, cell = _geometry(raw, factors["length"])
         volume = cell_volume(cell) if any(raw.pbc.tolist()) else 0.0
@@ -97,9 +114,24 @@ class Labeller:
         frame = Frame(
             raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged, head.strip()
         )
+        if unwanted and not (labels or left_out or self._settings.old_rules):
+            frame.lost_labels = left_out = True
         if not (left_out or frame.is_isolated_atom):
             self._note_electronic_state(raw, keys)
         return frame
+
+    def _in_force(self, findings: list[Finding], keys: dict[str, list[str]]) -> list[Finding]:
+        """Those of a frame's findings that bear on it, each once, with the kind that it has in this run."""
+        result = []
+        for finding in dict.fromkeys(findings):
+            refuses_labels = finding.kind is Kind.PREDICTED or (finding.kind is Kind.UNKNOWN_UNIT and finding.labels)
+            if refuses_labels and keys.keys().isdisjoint(_with_virial(finding.labels or _TARGET_NAMES)):
+                continue
+            if self._settings.old_rules and finding.kind not in (Kind.NOTE, Kind.UNUSABLE_LABEL):
+                text = f"{finding.text}. This run began before that was checked, so it reads them as it did then"
+                finding = replace(finding, kind=Kind.NOTE, text=text)
+            result.append(finding)
+        return result
 
     def _match(self, raw: RawFrame) -> dict[str, list[str]]:
         matches = {}
@@ -129,7 +161,7 @@ class Labeller:
             )
         if stated:
             self._counts["units"].update(units.taken)
-            self._remarks.update(units.remarks)
+            self._findings.update(Finding(Kind.NOTE, text) for text in units.remarks)
         return units.factors
 
     def _note_electronic_state(self, raw: RawFrame, keys: dict[str, list[str]]) -> None:
@@ -149,12 +181,12 @@ class Labeller:
             for name in ("stress", "virial")
         )
         if virial is not None and (virial == _GPUMD_MISSING_VIRIAL).all():
-            self._remarks["have a virial of -1e6, GPUMD's mark for none, so it is left out"] += 1
+            self._findings[_NO_VIRIAL] += 1
             virial = None
         if stress is None and virial is None:
             return None, "stress"
         if volume < 1e-9:
-            self._remarks["have a stress or virial but no periodic cell, so it is left out"] += 1
+            self._findings[_NO_CELL] += 1
             return None, "stress"
         if virial is not None:
             virial = _voigt(virial) * (-factors["virial"] / volume)
@@ -169,6 +201,19 @@ class Labeller:
                 f"`data.keys: {{stress: {names[0]}}}` or `data.keys: {{virial: {names[1]}}}`."
             )
         return stress, "stress"
+
+
+def _labels_left_out(findings: list[Finding]) -> set[str]:
+    labels = set()
+    for finding in findings:
+        if finding.kind in _LEAVING_OUT:
+            labels |= _with_virial(finding.labels or _TARGET_NAMES)
+    return labels
+
+
+def _with_virial(targets: tuple[str, ...]) -> set[str]:
+    """The labels of a file from which these targets can come."""
+    return {*targets, "virial"} if STRESS.name in targets else set(targets)
 
 
 def _geometry(raw: RawFrame, length: float) -> tuple[np.ndarray, np.ndarray]:

@@ -5,15 +5,31 @@ from collections.abc import Iterable, Sequence
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import DataConfig, LossConfig
+from hvdtrain.data.findings import Kind, findings_in
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
-from hvdtrain.data.sources import settings_for
+from hvdtrain.data.sources import is_marked_predicted, settings_for
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 
 
+def require_known_labels(store: Store, data: DataConfig) -> None:
+    """Refuses labels whose unit is unknown, and a model's predictions that the config does not mark as such."""
+    for path, notes in zip(store.paths, store.notes, strict=True):
+        for finding, frames in findings_in(notes).items():
+            if finding.kind is Kind.UNKNOWN_UNIT:
+                raise InputError(f"{path}: {finding.about(frames)}")
+            if finding.kind is Kind.PREDICTED and not is_marked_predicted(path, data):
+                raise InputError(
+                    f"{path}: {finding.about(frames)} Leave the file out. If you do mean to use a model's predictions "
+                    f'as labels, say so with `data.per_file: {{"{path.name}": {{predicted: true}}}}`.'
+                )
+
+
 def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool = True) -> None:
     """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
+    for store in stores:
+        require_known_labels(store, data)
     files = [
         (path, notes)
         for store in stores

@@ -63,6 +63,11 @@ def weight_for(path: Path, data: DataConfig) -> float:
     return next((weight for weight in weights if weight is not None), 1.0)
 
 
+def is_marked_predicted(path: Path, data: DataConfig) -> bool:
+    marks = (entry.predicted for pattern, entry in data.per_file.items() if matches(path, pattern))
+    return next((mark for mark in marks if mark is not None), False)
+
+
 def matches(path: Path, pattern: str) -> bool:
     wanted = user_path(pattern)
     forms = (str(wanted), str(wanted).replace("**/", ""))  # as in a glob, ** may stand for no folder

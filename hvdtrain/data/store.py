@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
+from hvdtrain.data.findings import Kind, findings_in
 from hvdtrain.data.tables import INDEX_ROW, TABLES, checksums
-from hvdtrain.runtime.errors import ExplainedError
+from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.targets import DEFAULT_HEAD, FORCES, TARGETS, Target
 
 ELEMENT_SLOTS = len(chemical_symbols)
@@ -58,7 +59,16 @@ class Store:
         cls, folder: Path, paths: Sequence[Path], hashes: Sequence[Sequence[str]], keep_unconverged: bool
     ) -> "Store":
         tables = {name: np.memmap(folder / f"{name}.bin", row, "r").view(np.ndarray) for name, row in TABLES.items()}
-        return cls(folder, paths, json.loads((folder / "about.json").read_text()), tables, hashes, keep_unconverged)
+        store = cls(folder, paths, json.loads((folder / "about.json").read_text()), tables, hashes, keep_unconverged)
+        store._require_known_lengths()
+        return store
+
+    def _require_known_lengths(self) -> None:
+        """Frames are of no use for anything if even their positions have no known unit."""
+        for path, notes in zip(self.paths, self.notes, strict=True):
+            for finding, frames in findings_in(notes).items():
+                if finding.kind is Kind.UNKNOWN_UNIT and not finding.labels:
+                    raise InputError(f"{path}: {finding.about(frames)}")
 
     def assign_heads(self, by_file: Sequence[str | None], use_keys: bool = True, otherwise: str = DEFAULT_HEAD) -> None:
         """A frame's head is its file's, else its own key's. That is no part of what is stored, so renaming is free."""
@@ -119,8 +129,9 @@ class Store:
         )
 
     def usable(self) -> "FrameSet":
-        """All frames but those left out as unconverged."""
-        return FrameSet(self, np.flatnonzero(self.keeps_unconverged | ~self.index["unconverged"]))
+        """All frames but those that are left out, as unconverged or because they have lost all their labels."""
+        converged = self.keeps_unconverged | ~self.index["unconverged"]
+        return FrameSet(self, np.flatnonzero(converged & ~self.index["lost_labels"]))
 
     def frames(self) -> "FrameSet":
         """The usable frames but the isolated atoms."""

@@ -30,6 +30,7 @@ INDEX_ROW = np.dtype(
         ("pbc", "?", 3),
         ("isolated", "?"),
         ("unconverged", "?"),
+        ("lost_labels", "?"),
     ],
     align=True,
 )
@@ -54,6 +55,7 @@ def table_rows(
     index["atoms"] = [len(frame.numbers) for frame in frames]
     index["isolated"] = [frame.is_isolated_atom for frame in frames]
     index["unconverged"] = [frame.unconverged for frame in frames]
+    index["lost_labels"] = [frame.lost_labels for frame in frames]
     index["labelled"] = [[target.name in frame.labels for target in TARGETS] for frame in frames]
 
     numbers = np.concatenate([frame.numbers for frame in frames]).astype(np.uint8)

@@ -9,7 +9,8 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.findings import findings_in
+from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.reporting.console import table
 from hvdtrain.reporting.data_summary import keys_taken, log_dataset, replay_summary, split_summary
 
@@ -33,6 +34,10 @@ def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -
                 for problem, rows in suspicious.items()
             },
         }
+        # A validation fraction and an empty split share the training files, which are described once.
+        has_files = name == "train" or frames.store is not dataset.train.store
+        report[name]["findings"] = _findings(frames.store) if has_files else []
+        report[name]["left_out"] = _left_out(frames.store) if has_files else {"unconverged": 0, "lost_labels": 0}
     references = {
         head: {
             "reference_energies": dict(zip(own.elements, own.reference_energies, strict=True)),
@@ -66,6 +71,27 @@ def log_report(report: dict[str, dict[str, Any]], dataset: Dataset, config: Conf
     shares = ", ".join(f"{share:.0%} on {ranks} ranks" for ranks, share in balance.items())
     advice = " A larger training.batch_size balances better." if min(balance.values()) < _POOR_BALANCE else ""
     log.info("With batches of %d, ranks would be busy %s.%s", config.training.batch_size, shares, advice)
+
+
+def _findings(store: Store) -> list[dict[str, Any]]:
+    entries = []
+    for path, notes in zip(store.paths, store.notes, strict=True):
+        for finding, frames in findings_in(notes).items():
+            entries.append(
+                {
+                    "file": str(path),
+                    "kind": finding.kind.name.lower(),
+                    "labels": list(finding.labels),
+                    "frames": frames,
+                    "text": finding.about(frames),
+                }
+            )
+    return entries
+
+
+def _left_out(store: Store) -> dict[str, int]:
+    unconverged = 0 if store.keeps_unconverged else int(store.index["unconverged"].sum())
+    return {"unconverged": unconverged, "lost_labels": int(store.index["lost_labels"].sum())}
 
 
 def _range(frames: FrameSet, column: str) -> dict[str, int] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
-from hvdtrain.data.readers import ase_others, deepmd, extxyz, opening
+from hvdtrain.data.readers import ase_structures, deepmd, extxyz, opening
 from hvdtrain.data.readers.file_format import FileFormat, Head
 from hvdtrain.runtime.text import USER_TEXT
 
@@ -69,6 +69,6 @@ def read(path: Path, settings: ReadingConfig, span: tuple[int, int] | None = Non
         elif format_by_name(path) is extxyz.FORMAT:  # whose reader says best what is wrong
             yield from extxyz.read(path)
         else:
-            yield from ase_others.read(path, settings)
+            yield from ase_structures.read(path, settings)
     except opening.READ_ERRORS as error:
         raise FrameError(f"the file is damaged, cut short or unreadable ({error}). Copy it again.") from None

@@ -1,6 +1,5 @@
-"""Formats without a reader of their own, as ASE reads them."""
+"""Reading through ASE: its frames as raw frames, and its exceptions as messages."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,45 +8,8 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import FrameError, RawFrame
-from hvdtrain.data.readers import opening
-from hvdtrain.runtime.text import USER_TEXT
 from hvdtrain.targets import is_per_atom_key
-
-# ASE guesses these from a name alone. A file that is one has been recognised by its content, and has its own reader.
-_NEVER_FROM_ASE = ("bundletrajectory", "traj", "db", "json", "gaussian-out", "lammps-dump-text", "runnerdata")
-_AS_EXTXYZ = "Write its frames as extended XYZ, in eV and Å."
-_DL_POLY_FORCES = r"\A.*\n[ \t]*2\s", f"ASE turns DL_POLY's forces into Hartree/Bohr, not eV/Å. {_AS_EXTXYZ}"
-# By format, a pattern in the start of the files that ASE misreads, and what goes wrong.
-_MISREAD = {
-    "dlp4": _DL_POLY_FORCES,
-    "dlp-history": _DL_POLY_FORCES,
-    "qbox": ("", f"ASE takes Qbox's Hartree and Bohr for eV and Å. {_AS_EXTXYZ}"),
-    "dacapo-text": ("", f"ASE reads Dacapo's cell as not periodic. {_AS_EXTXYZ}"),
-    "xsf": (
-        r"(?im)^#[ \t]*total energy",
-        f"it is ænet's XSF: ASE drops its energy, and takes its forces in eV/Å for Hartree/Å. {_AS_EXTXYZ}",
-    ),
-    "gamess-us-out": (
-        r"(?i)RUNTYP=(OPTIMIZE|SADPOINT|IRC|DRC)",
-        "ASE pairs the first geometry of a GAMESS search with the last energy. Use runs with RUNTYP=GRADIENT.",
-    ),
-    "res": (
-        r"(?m)^TITL[ \t]+\S+[ \t]+-?0*\.?0*[1-9]",
-        f"it is under pressure, and ASE takes its enthalpy for the energy. {_AS_EXTXYZ}",
-    ),
-}
-_BINARY_DUMP = re.compile(rb"(?s).{8}DUMP(ATOM|CUSTOM)")
-
-
-def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    name = _trusted_format(path)
-    with explained(name):
-        for atoms in images(path, name):
-            frame = from_atoms(atoms, standard=True)
-            frame.remark = f"were read by ASE as {name}, and their units are unchecked; compare one with the file"
-            yield frame
 
 
 def images(path: Path, format_name: str) -> Iterator[Atoms]:
@@ -57,37 +19,15 @@ def images(path: Path, format_name: str) -> Iterator[Atoms]:
     return iread(str(path.absolute()), ":", format_name, parallel=False, do_not_split_by_at_sign=True)
 
 
-def _trusted_format(path: Path) -> str:
-    from ase.io import formats
-
-    start = opening.head(path)
-    if _BINARY_DUMP.match(start):
-        raise FrameError(
-            "it is a binary LAMMPS dump, whose types ASE takes for atomic numbers. Convert it to text with LAMMPS's "
-            "tool binary2txt, and set data.type_map."
-        )
-    try:
-        name = formats.filetype(str(path.absolute()), guess=False)
-    except Exception:  # ASE's guessing fails in several ways
-        name = ""
-    if name not in formats.ioformats or not formats.ioformats[name].can_read or name in _NEVER_FROM_ASE:
-        raise FrameError(
-            "its format is not recognised. Convert it to extended XYZ, for example with `ase convert FILE frames.xyz`."
-        )
-    if name in _MISREAD and re.search(_MISREAD[name][0], start.decode(USER_TEXT)):
-        raise FrameError(_MISREAD[name][1])
-    return name
-
-
 @contextmanager
 def explained(format_name: str) -> Iterator[None]:
     try:
         yield
     except FrameError:
         raise
-    except Exception as error:  # ASE's readers raise whatever a bad file happens to cause
+    except Exception:  # ASE's readers raise whatever a bad file happens to cause, in words that help no user
         raise FrameError(
-            f"ASE cannot read it as {format_name} ({type(error).__name__}: {str(error)[:200]}). Write it again, or "
+            f"ASE cannot read it as {format_name}: it is damaged, cut short or of another format. Write it again, or "
             "convert it to extended XYZ."
         ) from None
 

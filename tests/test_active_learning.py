@@ -2,6 +2,10 @@
 
 import copy
 import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -13,9 +17,11 @@ from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.diagnosis import warnings_about
 from hvdtrain.data.example import copper_gold_frames
+from hvdtrain.evaluation import committee
 from hvdtrain.evaluation.selection import farthest_first
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import harness, samples
+from tests.conftest import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -190,5 +196,76 @@ def test_compare_shows_what_differs_with_errors_and_time(outcomes, runs, unbroke
     assert "other validation frames" not in caplog.text
     assert main(["compare", runs[0], str(unbroken)]) == 0 and "other validation frames" in caplog.text
     text = capsys.readouterr().out
+    assert "not comparable" in text and found["same_validation"]
     assert "training.epochs" in text and f"{1000 * outcomes[0].errors['validation']['forces_rmse']:.2f}" in text
     assert main(["compare", runs[0], str(tmp_path)]) == 2
+
+
+def squeezed(factor):
+    atoms = copper_gold_frames(1, 9)[0].copy()
+    atoms.set_cell(factor * atoms.cell.array, scale_atoms=True)
+    return atoms
+
+
+def test_a_committees_spread_keeps_growing_inside_the_repulsive_core(runs):
+    calculator, spreads = hvdtrain.Calculator(runs, "cpu"), []
+    for factor in (1, 0.8, 0.7, 0.7 - 1e-6, 0.6, 0.5):
+        spreads.append([np.max(calculator.get_property(name, squeezed(factor))) for name in committee.SPREADS])
+    assert np.isfinite(spreads).all() and (np.diff(spreads, axis=0) > 0).all() and min(spreads[1]) > 10
+    assert spreads[3] == pytest.approx(spreads[2], rel=1e-4)
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_frame_inside_the_repulsive_core_is_the_most_uncertain(runs, tmp_path, members):
+    frames = [atoms.copy() for atoms in copper_gold_frames(6, 5)]
+    pool = samples.write(tmp_path / "pool.xyz", [*frames, squeezed(0.65)])
+    assert select(runs[:members], pool, 7, tmp_path / "picks.xyz") == 0
+    first, *others = ase.io.read(tmp_path / "picks.xyz", ":")
+    assert first.info["selected_from"].endswith("frame 6")
+    assert first.info["uncertainty"] > max(atoms.info["uncertainty"] for atoms in others)
+
+
+def test_a_committee_of_one_model_twice_is_refused(runs, pool, tmp_path, capsys):
+    assert select([runs[0], f"{runs[0]}/model.safetensors"], pool, 2, tmp_path / "picks.xyz") == 2
+    assert "same weights" in capsys.readouterr().err and not (tmp_path / "picks.xyz").exists()
+
+
+def blocks_of_the_manual(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/active-learning.md").read_text(), re.DOTALL)
+
+
+def test_the_manuals_exploration_writes_frames_without_labels(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, run in enumerate(runs):
+        shutil.copytree(run, f"runs/round-1/{seed}")
+    start = squeezed(1)
+    start.info["REF_energy"], start.arrays["REF_forces"] = -3.0, np.ones((len(start), 3))
+    samples.write("first.xyz", start)
+    (script,) = blocks_of_the_manual("python")
+    exec(script.replace("range(1000)", "range(2)"), {})
+    explored = ase.io.read("explored.xyz", ":")
+    assert len(explored) == 2
+    for atoms in explored:
+        assert (atoms.calc, atoms.info, set(atoms.arrays)) == (None, {}, {"numbers", "positions"})
+
+
+def run_commands(script):
+    """A shell works out the script's commands, and this process runs them, which saves starting one for each."""
+    listing = subprocess.check_output(["sh", "-c", 'hvdtrain() { printf "%s\\t" "$@"; echo; }\n' + script], text=True)
+    for line in listing.splitlines():
+        if not line.startswith("compare"):  # its pattern matches nothing yet
+            assert main(line.split("\t")[:-1]) == 0
+
+
+def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.write("first.xyz", copper_gold_frames(12, 0))
+    Path("dft-2").mkdir()
+    samples.write("dft-2/new.xyz", copper_gold_frames(4, 1))
+    (config,), (committee_script, _, next_round) = blocks_of_the_manual("yaml"), blocks_of_the_manual("sh")
+    Path("config.yaml").write_text(config.replace("30m", "1s") + f"model: {json.dumps(samples.TINY_MODEL)}\n")
+    for number, script in ((1, committee_script), (2, next_round)):
+        run_commands(script)
+        members = [harness.records(Path(f"runs/round-{number}/{seed}"), "train") for seed in range(3)]
+        assert len({tuple((record["step"], record["lr"]) for record in records) for records in members}) == 1
+        assert len({records[-1]["loss"] for records in members}) == 3

@@ -157,3 +157,8 @@ def test_the_stress_of_a_million_pairs_keeps_float32s_digits():
     graph = Graph.join([np.zeros(2)], [Pairs(np.tile([0, 1], (len(vectors), 1)), vectors)], torch.float32)
     stress = Potential(Springs(), ["H"], 5.0).eval()(graph, torch.ones(1))["stress"]
     np.testing.assert_allclose(stress[0, :3], np.square(vectors.astype(float)).sum(0), rtol=2e-7)
+
+
+def test_a_parameter_that_could_have_no_effect_is_refused(single):
+    with pytest.raises(hvdtrain.InputError, match="cannot change its head"):
+        hvdtrain.Calculator(single, "cpu").set(head="hse")

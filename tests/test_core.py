@@ -1,19 +1,24 @@
 """The repulsive core: it closes holes, leaves the training frames alone, and keeps forces the energy's derivatives."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import ase.io
 import numpy as np
 import pytest
+import torch
 from ase import Atoms
-from ase.build import bulk
+from ase.build import bulk, molecule
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.neighborlist import neighbor_list
 
 import hvdtrain
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.models.saving import SavedModel
+from hvdtrain.graph import Graph, Pairs
+from hvdtrain.models.core import RepulsiveCore
+from hvdtrain.models.saving import MODEL, SavedModel
+from hvdtrain.runtime import tensor_files
+from hvdtrain.runtime.formats import Format
 from tests import harness, samples
 from tests.programs import own_models
 
@@ -119,3 +124,100 @@ def test_training_on_moves_it_out_of_the_way_of_new_frames_and_can_add_it(frames
         assert SavedModel.read(model).recipe.core == (before if after is None else after)
         results[before, after] = energies_per_atom(model, dense)
     harness.assert_close(list(results.values()), [results[False, None]] * 4, 1e-9)
+
+
+def water_frames(count, stretch=1.0):
+    random, frames = np.random.RandomState(0), []
+    for _ in range(count):
+        atoms = scaled(molecule("H2O"), stretch)
+        atoms.rattle(0.03, rng=random)
+        frames.append(samples.labelled(atoms, random))
+    return frames
+
+
+def tuned_unchanged(base, frames, output, *overrides):
+    """Fine-tuned at a rate of zero, so that only the core can change a force."""
+    config = {"output": output, "dtype": "float64", "data": {"train": frames, "validation": 0}}
+    settings = [f"model.init_from={base}", "training.epochs=1", "model.kernels=torch", "model.repulsive_core=true"]
+    return hvdtrain.train(config | {"optimizer": {"name": "adam", "lr": 1e-300}}, [*settings, *overrides]).model
+
+
+def forces_of(model, structures, head=None):
+    calculator = hvdtrain.Calculator(model, "cpu", "torch", head=head)
+    return np.vstack([calculator.get_forces(atoms) for atoms in structures])
+
+
+def without_core(model, target):
+    saved = SavedModel.read(model)
+    weights = {name: tensor for name, tensor in saved.weights.items() if not name.startswith("core.")}
+    replace(saved, recipe=replace(saved.recipe, core=False), weights=weights).write(target)
+    return target
+
+
+def as_version_3(model, target, shortest, **origin):
+    saved = SavedModel.read(model)
+    recipe = {key: value for key, value in asdict(saved.recipe).items() if key not in ("caveats", "core_may_be_narrow")}
+    weights = {name: tensor for name, tensor in saved.weights.items() if name != "core.floors"}
+    weights["core.shortest"] = torch.tensor(shortest, dtype=torch.float64)
+    state = {"recipe": recipe, "weights": weights, "reading": saved.reading, "origin": saved.origin | origin}
+    target.write_bytes(tensor_files.encode(state, Format(MODEL.name, MODEL.migrations[:2])))
+    return target
+
+
+@pytest.fixture(scope="module")
+def water_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("water")
+    data = {"train": samples.write(folder / "water.xyz", water_frames(8)), "validation": 0, "test": []}
+    config = samples.config("", folder / "run", data=data, loss={"stress": 0}, model={"kernels": "torch"})
+    return hvdtrain.train(config).model
+
+
+@pytest.mark.parametrize("first", ["with a core", "without", "version 3", "version 3 with a core for copper"])
+def test_a_model_that_knows_water_keeps_its_forces_through_fine_tuning_on_copper(water_model, frames, tmp_path, first):
+    water, base = water_frames(8), water_model
+    expected = forces_of(without_core(water_model, tmp_path / "bare"), water)
+    if first == "without":
+        base = tmp_path / "bare"
+    elif first == "version 3":
+        base = as_version_3(water_model, tmp_path / "old", 0.85)
+    elif first != "with a core":
+        base = as_version_3(water_model, tmp_path / "old", 2.2, started_from={"file": "a", "origin": {}})
+        assert np.abs(forces_of(base, water) - expected).max() > 0.5 * np.abs(expected).max()  # as it always was
+    for generation in ("second", "third"):
+        base = tuned_unchanged(base, frames, tmp_path / generation)
+        harness.assert_close(forces_of(base, water), expected, 1e-10)
+    walls = energies_per_atom(base, [samples.dimer(0.9, "Cu2"), samples.dimer(0.1, "O2")])
+    assert (walls - energies_per_atom(base, [samples.dimer(9, "Cu2"), samples.dimer(9, "O2")]) > 50).all()
+
+
+def test_replayed_frames_are_labelled_without_the_core_and_stay_outside_it(water_model, frames, tmp_path):
+    squeezed = water_frames(3, stretch=0.6)
+    expected = forces_of(without_core(water_model, tmp_path / "bare"), squeezed)
+    assert np.abs(forces_of(water_model, squeezed) - expected).max() > 1
+    pool = samples.write(tmp_path / "pool.xyz", squeezed)
+    model = tuned_unchanged(water_model, frames, tmp_path / "run", f"replay.files={pool}")
+    harness.assert_close(harness.last_checkpoint(model.parent)["replay"]["labels"]["forces"], expected, 1e-6)
+    harness.assert_close(forces_of(model, squeezed, "replay"), expected, 1e-10)
+
+
+def test_each_pair_has_its_own_floor_and_none_flattens_a_bond_that_training_lacked():
+    core = RepulsiveCore(elements := ["H", "C", "O", "Ti", "Cu"], 5.0)
+    core.fit({}, {("H", "O"): 0.7, ("H", "H"): 1.5, ("C", "C"): 1.5, ("O", "Ti"): 4.0, ("Cu", "Cu"): 2.0})
+
+    def seen(first, second, distance):
+        pairs = Pairs(np.array([[0, 1]]), np.array([[distance, 0.0, 0.0]]))
+        graph = Graph.join([np.array([elements.index(first), elements.index(second)])], [pairs], torch.float64)
+        return core(graph).vectors.norm().item()
+
+    for bond in [("H", "H", 0.74), ("C", "C", 1.2), ("C", "O", 1.13), ("Ti", "O", 1.62), ("O", "H", 0.7)]:
+        assert seen(*bond) == bond[2]
+    assert [seen("Cu", "Cu", 0.3), seen("O", "H", 0.1)] == pytest.approx([1.6, 0.56], abs=1e-3)
+
+
+def test_the_calculator_says_once_that_it_acted(frames, tmp_path, caplog):
+    calculator = hvdtrain.Calculator(train(frames, tmp_path / "run"), "cpu")
+    counts = []
+    for factor in (1, 0.7, 0.6):
+        calculator.get_forces(scaled(bulk("Cu", a=3.6), factor))
+        counts.append(caplog.text.count("The repulsive core has acted"))
+    assert counts == [0, 1, 1]

@@ -17,6 +17,12 @@ from tests import harness, samples
 from tests.programs import own_models
 
 
+def with_dropout(elements, cutoff):
+    network = own_models.PairNetwork(elements, cutoff)
+    network.edge_norm = torch.nn.Dropout(0.1)
+    return network
+
+
 @pytest.fixture(scope="module")
 def three_ranks(sample_data, tmp_path_factory):
     output = tmp_path_factory.mktemp("own")
@@ -45,6 +51,8 @@ def test_force_training_with_batch_norm_and_an_empty_rank_equals_one_process(thr
         ({"norm": {"track_running_stats": False}}, "seed=0", "has no running statistics"),
         ({"shape": [-1, 1]}, "seed=0", r"returned shape \(\d+, 1\) .* one energy per atom"),
         ({"depth": 3}, "seed=0", "unexpected keyword argument 'depth'. Check model.options"),
+        ({}, "model.layers=7", "model.layers has no effect"),
+        ({}, "model.name=tests.test_own_models:with_dropout", "has dropout in edge_norm"),
         ({}, "model.name=nowhere:build", "No module named 'nowhere'"),
         ({}, "model.name=json:build", "has no function or class build"),
         ({}, "model.name=operator:is_", "returned a bool. It must return a torch.nn.Module"),

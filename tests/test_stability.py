@@ -12,6 +12,7 @@ from hvdtrain.cli import main
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.evaluation.stability import Curve, Probes, Trajectory
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.reporting import stability
 from tests import harness, samples
 from tests.conftest import ROOT
 
@@ -97,3 +98,19 @@ def test_the_manuals_recipes_give_emts_properties_of_copper(run, tmp_path, monke
         assert np.abs(own["frequencies"][0]).max() < 0.01
     assert ours["volume"] == pytest.approx(emt["volume"], rel=0.03)
     np.testing.assert_allclose(ours["frequencies"][1:], emt["frequencies"][1:], rtol=0.2)
+
+
+def test_the_top_of_the_report_has_the_caveats_and_is_then_not_all_clear(run):
+    top = top_of_report(run, "--md-steps", "5")
+    assert top.index("no free atoms of Cu, Au") < top.index("found nothing against MD") and "box good" not in top
+
+
+def test_an_unbound_dimer_is_not_all_clear_unless_its_shells_are_closed():
+    r = np.linspace(0.5, 5, 100)
+    wall, morse = 100 * np.exp(-3 * r), 3 * (1 - np.exp(-1.5 * (r - 2.25))) ** 2 - 3
+    compression = Curve("a", ["Si"], np.array([0.5, 1]), np.array([9.0, 0]), None)
+    for symbol, energies, is_clear in (("Si", wall, False), ("Si", morse, True), ("Ar", wall, True)):
+        dimer = Curve(f"{symbol}–{symbol}", [symbol, symbol], r, energies, None)
+        probes = Probes([dimer], 1, [compression], [Trajectory("a", 8, 1000, 1.0)])
+        assert ("box good" in stability.verdict(probes, has_caveats=False)) == is_clear
+        assert ("unbound in the model: Si–Si" in stability.caveats_box([], probes)) != is_clear

@@ -1,10 +1,12 @@
 """A saved model as an ASE calculator."""
 
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +36,8 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
 from hvdtrain.targets import TARGETS
+
+log = logging.getLogger(__name__)
 
 
 class _Inputs(NamedTuple):
@@ -94,6 +98,7 @@ class Calculator(ase_calculator.Calculator):
             e for e in saved.recipe.elements if all(e in other.elements for other in self._others or ())
         ]
         self._species = species_table(saved.recipe.elements)
+        self._core_has_acted = False
         self._start()
 
     def _start(self) -> None:
@@ -116,6 +121,12 @@ class Calculator(ase_calculator.Calculator):
 
     def _get_name(self) -> str:
         return "hvdtrain"
+
+    def set(self, **parameters: Any) -> dict[str, Any]:
+        """ASE would accept any parameter, and the results would stay as they are."""
+        if parameters:
+            raise InputError(f"A Calculator cannot change its {', '.join(parameters)}. Make a new one.")
+        return {}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """Dynamics asks several times a step, and ASE's comparison is slow. Equality covers all that a model sees."""
@@ -149,10 +160,22 @@ class Calculator(ase_calculator.Calculator):
             atoms = self._shared.of_first_rank(self.atoms) if self._shared else self.atoms
             try:
                 members = [member._results(atoms, properties) for member in (self, *(self._others or ()))]
-                self.results = members[0] if self._others is None else committee.combine(members)
             except FrameError as error:
                 name = atoms.get_chemical_formula() if self._shared or self.ranks.size == 1 else "the atoms"
                 raise InputError(f"Cannot calculate {name}: {error}") from None
+            if not self._core_has_acted and any(member.get("core_depth", 0) > 0 for member in members):
+                self._core_has_acted = True
+                self._warn_of_core()
+            results = members[0] if self._others is None else committee.combine(members)
+            self.results = {name: values for name, values in results.items() if not name.startswith("core_")}
+
+    def _warn_of_core(self) -> None:
+        if self.ranks.is_writer:
+            log.warning(
+                "The repulsive core has acted: atoms are much closer or more crowded than in any training frame. It "
+                "keeps them apart, but its energies and forces are not accurate. If such structures matter, label "
+                "some and train on them. This is said only once."
+            )
 
     def _results(self, atoms: Atoms, properties: Sequence[str]) -> dict[str, Any]:
         """Per-atom stress costs extra. `virials`, which is that times the volume, also exists without a cell."""
@@ -195,11 +218,14 @@ class Calculator(ase_calculator.Calculator):
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
         key = (size, volumes is None, virials) if size else None
-        return self._replays.call(lambda inputs: self._potential(*inputs, virials), _Inputs(graph, volumes), key)
+        return self._replays.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
 
     def _share(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         inputs = _Inputs(graph, torch.tensor([volume], dtype=torch.float64) if volume else None)
-        return self._potential(*inputs.map(lambda tensor: tensor.to(self._device)), virials)
+        return self._forward(inputs.map(lambda tensor: tensor.to(self._device)), virials)
+
+    def _forward(self, inputs: _Inputs, virials: bool) -> dict[str, torch.Tensor]:
+        return self._potential(*inputs, virials, core_depths=True)
 
     def _species_of(self, atoms: Atoms) -> np.ndarray:
         species = self._species[atoms.numbers]

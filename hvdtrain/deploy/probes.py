@@ -26,12 +26,17 @@ _SCALES = np.arange(36, 98) / 80  # from 0.45 to about 1.2, with 1 among them
 _FEWEST_MD_ATOMS = 16  # a smaller cell is repeated, or it could hardly become disordered
 
 
+class _TrialCalculator(Calculator):
+    def _warn_of_core(self) -> None:
+        """The trials go into the core on purpose."""
+
+
 def probe(
     folder: Path, coverage: dict[str, Any], steps: int, temperature: float, device: str, trust_code: bool
 ) -> Probes:
     """`coverage` is the run's coverage.json, and is empty for a run that has none."""
     recipe = SavedModel.read(folder, trust_code).recipe
-    calculator = cache(lambda head: Calculator(folder, device, trust_code=trust_code, head=head))
+    calculator = cache(lambda head: _TrialCalculator(folder, device, trust_code=trust_code, head=head))
     unknown = ([*pair, None] for pair in itertools.combinations_with_replacement(recipe.elements, 2))
     pairs, samples = coverage.get("pairs") or list(unknown), coverage.get("samples", [])
     dimers = [_dimer(calculator(recipe.heads[0]), recipe.cutoff, *pair) for pair in pairs[:_MOST_DIMERS]]

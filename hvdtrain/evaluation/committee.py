@@ -7,11 +7,30 @@ import numpy as np
 
 SPREADS = ("energy_std", "forces_std")
 
+# All models have the same wall, so they agree best where they know least. An atom's depth in the repulsive core
+# therefore adds to the spread, by so much that a hundredth of the way in exceeds any useful threshold.
+FORCE_SPREAD_PER_DEPTH = 100.0  # eV/Å
+_ENERGY_SPREAD_PER_DEPTH = 100.0  # eV
+
 
 def combine(members: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    stacked = {name: np.array([own[name] for own in members]) for name in members[0] if all(name in m for m in members)}
+    """The mean of the results that all members give, and their spreads."""
+    names = [name for name in members[0] if all(name in member for member in members)]
+    stacked = {name: np.array([member[name] for member in members]) for name in names}
     means = {name: values.mean(0) if values.ndim > 1 else float(values.mean()) for name, values in stacked.items()}
-    return means | {"energy_std": float(stacked["energy"].std()), "forces_std": force_spread(stacked["forces"])}
+    depths = core_depths(members)
+    return means | {
+        "energy_std": float(stacked["energy"].std() + _ENERGY_SPREAD_PER_DEPTH * depths.sum()),
+        "forces_std": force_spread(stacked["forces"]) + FORCE_SPREAD_PER_DEPTH * depths,
+    }
+
+
+def core_depths(members: Sequence[dict[str, Any]]) -> np.ndarray:
+    """Each atom's greatest depth in the repulsive core of any member."""
+    depths = np.zeros(len(members[0]["forces"]))
+    for member in members:
+        depths = np.maximum(depths, member.get("core_depths", 0.0))
+    return depths
 
 
 def force_spread(forces: np.ndarray) -> np.ndarray:

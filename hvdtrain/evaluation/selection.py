@@ -1,7 +1,7 @@
 """`hvdtrain select`: frames that the models are unsure of, and that are unlike each other."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.requirements import require_known_elements
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
-from hvdtrain.evaluation.committee import force_spread
+from hvdtrain.evaluation.committee import FORCE_SPREAD_PER_DEPTH, core_depths, force_spread
 from hvdtrain.evaluation.copied_frames import copy_frames
 from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.evaluation.predicting import own_batches
@@ -49,6 +49,7 @@ def select(
 ) -> None:
     if ranks.is_writer:
         _require_new(output)
+    _require_different(members)
     cache = DataCache(config.data, members[0].model.recipe.cutoff, ranks)
     pool = cache.open(config.data.train).frames()
     known = cache.open(labelled).frames() if labelled else pool[:0]
@@ -108,7 +109,7 @@ class _Judge:
             summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
 
     def __call__(self, frames: FrameSet) -> tuple[np.ndarray, np.ndarray]:
-        results = np.zeros((len(frames), 1 + _DESCRIPTOR), np.float32)
+        results = np.zeros((len(frames), 2 + _DESCRIPTOR), np.float32)
         parts = own_batches(frames, self._builders[0], self._ranks, self._max_edges)
         with Progress("Judging frames", len(parts), self._ranks.size) as progress:
             for part in parts:
@@ -120,16 +121,23 @@ class _Judge:
             raise InputError(
                 f"{frames.store.locate(row)}: a model gives NaN or infinity. Check that frame, or remove it."
             )
-        return results[:, 0], np.ascontiguousarray(results[:, 1:])
+        uncertainty, is_in_core = results[:, 0], results[:, 1] > 0
+        # Whatever the networks do just outside the core, a frame inside it is less certain still.
+        uncertainty[is_in_core] += uncertainty[~is_in_core].max(initial=0)
+        return uncertainty, np.ascontiguousarray(results[:, 2:])
 
     def _of_batch(self, frames: FrameSet) -> np.ndarray:
-        store, forces, features = frames.store, [], []
+        """A row for each frame: its uncertainty, its depth in the repulsive core, and its descriptor."""
+        store, predictions = frames.store, []
         for potential, build, head in zip(self._potentials, self._builders, self._heads, strict=True):
             store.assign_heads([head] * len(store.paths))
-            prediction = potential(build(frames).to(self._ranks.device).graph, features=True)
-            forces.append(prediction["forces"].double().cpu().numpy())
-            features.append(prediction["features"].double().cpu().numpy())
+            prediction = potential(build(frames).to(self._ranks.device).graph, features=True, core_depths=True)
+            predictions.append({name: values.double().cpu().numpy() for name, values in prediction.items()})
+        forces = [member["forces"] for member in predictions]
+        features = [member["features"] for member in predictions]
+        depths = core_depths(predictions)
         doubt = force_spread(np.array(forces)) if forces[1:] else np.linalg.norm(forces[0], axis=1) + _FORCE_AT_REST
+        doubt += FORCE_SPREAD_PER_DEPTH * depths
         # Each element has its own random signs, so a frame's mean keeps the elements' means apart.
         joined, random = np.hstack(features), np.random.RandomState(0)
         signs = random.choice([-1.0, 1.0], (ELEMENT_SLOTS, joined.shape[1]))[
@@ -138,7 +146,21 @@ class _Judge:
         projected = (joined * signs) @ random.normal(size=(joined.shape[1], _DESCRIPTOR))
         ends = np.cumsum(frames.column("atoms"))[:-1]
         uncertainty = [np.sqrt(np.square(np.sort(own)[-_ATOMS_THAT_COUNT:]).mean()) for own in np.split(doubt, ends)]
-        return np.column_stack([uncertainty, [own.mean(0) for own in np.split(projected, ends)]])
+        frame_depths = [atoms.sum() for atoms in np.split(depths, ends)]
+        return np.column_stack([uncertainty, frame_depths, [atoms.mean(0) for atoms in np.split(projected, ends)]])
+
+
+def _require_different(members: Sequence[Member]) -> None:
+    first, *others = (member.model.weights for member in members)
+
+    def is_first(weights: Mapping[str, torch.Tensor]) -> bool:
+        return weights.keys() == first.keys() and all(torch.equal(weights[name], first[name]) for name in first)
+
+    if others and all(map(is_first, others)):
+        raise InputError(
+            "The models all have the same weights, so they would agree on every frame. Train them with different "
+            "seeds, or give only one."
+        )
 
 
 def _without_repeats(pool: FrameSet, known: FrameSet, count: int) -> FrameSet:

@@ -14,6 +14,9 @@ _DRIFT, _BLOW_UP = 0.01, 0.2  # of the total energy, in eV/atom
 _RUNAWAY = 2.0  # eV/atom of potential energy released, which is over 15,000 K
 _COLLAPSE = 0.5  # of the shortest training distance of the pair's elements
 _LONGEST_COLLAPSE = 1.0  # Å; elements that were only seen far apart may well bond
+_WEAKEST_BOND = 0.1  # eV
+# These can have dimers that are bound by less.
+_CLOSED_SHELLS = {"He", "Ne", "Ar", "Kr", "Xe", "Rn", "Be", "Mg", "Ca", "Sr", "Ba", "Mn", "Zn", "Cd", "Hg", "Eu", "Yb"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,11 @@ class Probes:
     def faults(self) -> list[str]:
         """In sentences, the gravest first."""
         return [*self._of_md(), *self._of_compression(), *self._of_dimers()]
+
+    def unbound_dimers(self) -> list[str]:
+        """The names of those that should form a bond, and have none."""
+        bonding = [curve for curve in self.dimers if _CLOSED_SHELLS.isdisjoint(curve.elements)]
+        return [curve.name for curve in bonding if curve.energies.min() > -_WEAKEST_BOND]
 
     def _of_md(self) -> Iterator[str]:
         for run in self.trajectories:

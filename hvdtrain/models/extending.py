@@ -14,7 +14,7 @@ _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elem
 
 def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int, name: str) -> Potential:
     """`recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy
-    of the base's head in `sources`. `name` is the base's in messages."""
+    of the base's head in `sources`. `name` is the base's in messages. The core, if any, has yet to be fitted."""
     model, weights, old = recipe.build(seed, blank=True), dict(base.weights), base.recipe
     if list(sources) != list(range(len(old.heads))):
         if (axes := model.axes("heads")) is None:
@@ -32,8 +32,7 @@ def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int
             known = weights[key].to(fresh[key].dtype)
             start = known.mean(axis, keepdim=True) + _NEW_ELEMENT_SPREAD * fresh[key] if key in trained else fresh[key]
             weights[key] = start.index_copy(axis, places, known)
-    if recipe.core != old.core:
-        kept = {key: tensor for key, tensor in weights.items() if not key.startswith("core.")}
-        weights = kept | {key: tensor for key, tensor in model.state_dict().items() if key.startswith("core.")}
+    weights = {key: tensor for key, tensor in weights.items() if not key.startswith("core.")}
+    weights |= {key: tensor for key, tensor in model.state_dict().items() if key.startswith("core.")}
     recipe.load_weights(model, weights)
     return model

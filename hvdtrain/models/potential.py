@@ -64,36 +64,43 @@ class Potential(nn.Module):
         self.register_buffer("_to_voigt", to_voigt, persistent=False)
 
     def axes(self, kind: str) -> dict[str, int] | None:
-        """As in `HasAxes`, or None if the network cannot tell."""
+        """As in `HasAxes`, or None if the network cannot tell. The core is left out, since it is fitted anew."""
         if not isinstance(self.network, HasAxes) or not (inner := self.network.axes(kind)):
             return None
         own = {"reference_energies": 0, "scale": 0} if kind == "heads" else {"reference_energies": 1}
         if self.repulsion is not None and kind == "elements":
             own |= {f"repulsion.{name}": 0 for name in self.repulsion.state_dict()}
-        if self.core is not None and kind == "elements":
-            own |= {f"core.{name}": 0 for name, tensor in self.core.state_dict().items() if tensor.dim()}
         return own | {f"network.{name}": axis for name, axis in inner.items()}
 
     def forward(
-        self, graph: Graph, volumes: Tensor | None = None, virials: bool = False, features: bool = False
+        self,
+        graph: Graph,
+        volumes: Tensor | None = None,
+        virials: bool = False,
+        features: bool = False,
+        core_depths: bool = False,
     ) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached.
 
         `virials` adds each atom's share of stress times volume. A graph with ghosts gives this rank's share of
         everything, and its forces and virials have rows for the ghosts too. `features` adds what the network read
-        each atom's energy from or, if it does not tell, that energy.
+        each atom's energy from or, if it does not tell, that energy. For a model with a repulsive core,
+        `core_depths` adds how far each atom is inside it, and each frame's sum of those as `core_depth`.
         """
         # Forces are a gradient, which inference mode would silently make zero. Its tensors cannot enter one.
         with torch.inference_mode(False), default_dtype(graph.pair_vectors.dtype), full_float32():
             graph = graph.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
             with torch.set_grad_enabled(self.training):
-                return self._predict(graph, volumes, virials, features)
+                return self._predict(graph, volumes, virials, features, core_depths)
 
-    def _predict(self, graph: Graph, volumes: Tensor | None, virials: bool, features: bool) -> Prediction:
+    def _predict(
+        self, graph: Graph, volumes: Tensor | None, virials: bool, features: bool, core_depths: bool
+    ) -> Prediction:
+        depths = None
         if self.core is None or self.training or self.core.is_idle(graph):
             outputs, learned, gradients = self._learned(graph)
         else:
-            outputs, learned, gradients = self._with_core(graph, self.core)
+            outputs, learned, gradients, depths = self._with_core(graph, self.core)
         vectors, (first, second) = graph.pair_vectors.detach(), graph.pair_index
         if len(self.scale) == 1:
             references = self.reference_energies[0].index_select(0, graph.species)
@@ -115,6 +122,10 @@ class Potential(nn.Module):
             prediction["virials"] = _sums(halves, first, graph.atoms_with_ghosts).index_add_(0, second, halves)
         if features:
             prediction["features"] = outputs.get("features", outputs["energy"][:, None]).detach()
+        if core_depths and self.core is not None:
+            depths = vectors.new_zeros(len(learned)) if depths is None else depths
+            prediction["core_depths"] = depths
+            prediction["core_depth"] = depths.new_zeros(graph.frames).index_add_(0, graph.batch, depths)
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
             values = self._checked(outputs, target.name, (len(learned), *target.shape))
             if not target.per_atom:
@@ -122,16 +133,17 @@ class Potential(nn.Module):
             prediction[target.name] = values if self.training else values.detach()
         return prediction
 
-    def _with_core(self, graph: Graph, core: RepulsiveCore) -> tuple[Mapping[str, Tensor], Tensor, Tensor]:
+    def _with_core(self, graph: Graph, core: RepulsiveCore) -> tuple[Mapping[str, Tensor], Tensor, Tensor, Tensor]:
+        """What `_learned` gives, blended with the core, and the atoms' depths in it."""
         vectors = graph.pair_vectors.detach().requires_grad_()
         with torch.enable_grad():
-            trust, wall, seen = core(replace(graph, pair_vectors=vectors))
+            trust, wall, seen, depths = core(replace(graph, pair_vectors=vectors))
         outputs, learned, gradients = self._learned(replace(graph, pair_vectors=seen.detach()), trust.detach())
         learned = learned.detach().to(trust.dtype)
         (gradients,) = torch.autograd.grad(
             [trust, wall, seen], vectors, [learned, torch.ones_like(wall), gradients.to(seen.dtype)]
         )
-        return outputs, trust.detach() * learned + wall.detach(), gradients
+        return outputs, trust.detach() * learned + wall.detach(), gradients, depths
 
     def _learned(self, graph: Graph, shares: Tensor | None = None) -> tuple[Mapping[str, Tensor], Tensor, Tensor]:
         """The network's outputs, the atoms' energies in eV beyond their references, and the pairs' gradients."""

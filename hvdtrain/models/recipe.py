@@ -1,6 +1,5 @@
 """Building a potential from the recipe that a config gives and a model file keeps."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.distributed.precision import default_dtype
 from hvdtrain.models.architecture import Architecture, HasKernels
+from hvdtrain.models.caveats import Caveat
 from hvdtrain.models.core import RepulsiveCore
 from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
@@ -22,8 +22,6 @@ from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
-
-log = logging.getLogger(__name__)
 
 ARCHITECTURES: dict[str, Architecture] = {"nequip": NequIPArchitecture(), "mace": MaceArchitecture()}
 
@@ -40,7 +38,7 @@ def find_architecture(name: str) -> Architecture:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a model apart from its weights."""
+    """All that describes a model apart from its weights."""
 
     name: str
     elements: list[str]
@@ -53,6 +51,9 @@ class Recipe:
     zbl_form: dict[str, Any] = field(default_factory=dict)  # where another package's repulsion differs from ours
     stored_shapes: dict[str, list[int]] = field(default_factory=dict)  # of a MACE that began as mace-torch's module
     core: bool = False
+    # Up to version 3 of the format, a core that fine-tuning added was fitted to the new frames alone.
+    core_may_be_narrow: bool = False
+    caveats: list[Caveat] = field(default_factory=list)
 
     @classmethod
     def from_config(
@@ -61,8 +62,9 @@ class Recipe:
         model, architecture = config.model, find_architecture(config.model.name)
         for key in sorted({key for other in ARCHITECTURES.values() for key in other.shape_keys}):
             if key not in architecture.shape_keys and getattr(model, key) != ModelConfig.model_fields[key].default:
-                log.warning(
-                    "model.%s has no effect on %s, which takes its settings from model.options.", key, model.name
+                raise InputError(
+                    f"model.{key} has no effect on {model.name}. Remove it; that model's own settings go in "
+                    "model.options."
                 )
         settings = architecture.options(model.options)
         if architecture.shape_keys:

@@ -50,7 +50,27 @@ def _from_2(state: dict[str, Any]) -> dict[str, Any]:
     return state | model_from_2(state["recipe"], state["weights"]) | {"origin": {}}
 
 
-MODEL = Format("hvdtrain-model", (_from_1, _from_2))
+def weights_from_3(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Version 4 has a floor for each pair of elements, where one served them all."""
+    if "core.shortest" not in weights:
+        return weights
+    weights, elements = dict(weights), len(weights["core.limits"])
+    weights["core.floors"] = weights.pop("core.shortest").repeat(elements, elements)
+    return weights
+
+
+def recipe_from_3(recipe: dict[str, Any], fine_tuned: bool, lacks_caveats: bool) -> dict[str, Any]:
+    caveats: list[dict[str, Any]] = [{"kind": "unrecorded", "head": None, "elements": []}] if lacks_caveats else []
+    return recipe | {"core_may_be_narrow": recipe["core"] and fine_tuned, "caveats": caveats}
+
+
+def _from_3(state: dict[str, Any]) -> dict[str, Any]:
+    origin = state["origin"]
+    recipe = recipe_from_3(state["recipe"], bool(origin.get("started_from")), lacks_caveats="source" not in origin)
+    return state | {"recipe": recipe, "weights": weights_from_3(state["weights"])}
+
+
+MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3))
 
 
 @dataclass(frozen=True)

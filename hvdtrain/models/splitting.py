@@ -82,8 +82,14 @@ def of_own_atoms(share: Prediction, graph: Graph) -> Prediction:
     rows, widths = torch.cat([share[name].double() for name in names], dim=1), [share[name].shape[1] for name in names]
     rows = rows[: exchange.owned] + exchange.send_home(rows[exchange.owned :])
     results |= zip(names, rows.split(widths, dim=1), strict=True)
-    return results | {name: exchange.ranks.sum(values) for name, values in share.items() if not is_per_atom(name)}
+    parts = {name: values for name, values in share.items() if not is_per_atom(name)}
+    totals = exchange.ranks.sum(torch.cat([part.double().flatten() for part in parts.values()]))  # in one collective
+    for (name, part), total in zip(parts.items(), totals.split([part.numel() for part in parts.values()]), strict=True):
+        results[name] = total.view(part.shape).to(part.dtype)
+    return results
 
 
 def is_per_atom(name: str) -> bool:
-    return name in ("energies", "virials") or any(target.per_atom and target.name == name for target in TARGETS)
+    if name in ("energies", "virials", "core_depths"):
+        return True
+    return any(target.per_atom and target.name == name for target in TARGETS)

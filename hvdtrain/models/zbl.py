@@ -53,6 +53,7 @@ class Zbl(nn.Module):
             0 if form.reach != "cutoff" else self.cutoff, None if form.reach == "radii" else self.cutoff
         )
         fade = polynomial_envelope(distance / ends, form.envelope_order) * (distance < self.cutoff)
-        half = form.coulomb / 2 * charges.prod(0) / distance * screening * fade
+        # On CUDA, torch compiles `prod` at run time, with a library that many installations lack.
+        half = form.coulomb / 2 * (charges[0] * charges[1]) / distance * screening * fade
         sums = half.new_zeros(graph.atoms_with_ghosts).index_add(0, graph.pair_index.flatten(), half.repeat(2))
         return sums[: len(graph.species)]

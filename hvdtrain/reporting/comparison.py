@@ -23,10 +23,11 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     settings = [run["settings"] for run in runs]
     keys = dict.fromkeys(key for own in settings for key in own if key != "output")
     differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
-    if len({_validation_frames(run) for run in runs if run["validation"]}) > 1:
+    same_validation = len({_validation_frames(run) for run in runs if run["validation"]}) <= 1
+    if not same_validation:
         log.warning("The runs may have other validation frames, and their errors cannot be ranked if so.")
     shown = [run | {"settings": {key: run["settings"].get(key) for key in differing}} for run in runs]
-    return {"differing": differing, "runs": shown}
+    return {"differing": differing, "same_validation": same_validation, "runs": shown}
 
 
 def comparison_as_text(comparison: dict[str, Any]) -> str:
@@ -36,7 +37,8 @@ def comparison_as_text(comparison: dict[str, Any]) -> str:
     rows += [[key, *(_brief(run["settings"][key]) for run in runs)] for key in comparison["differing"]]
     rows += [["state", *(run["state"] for run in runs)], ["epochs done", *(run["epoch"] for run in runs)]]
     rows += [["minutes", *(f"{run['seconds'] / 60:.1f}" for run in runs)]]
-    results = {"validation": [run["validation"] for run in runs]}
+    validation = "validation" if comparison["same_validation"] else "each run's own validation frames (not comparable)"
+    results = {validation: [run["validation"] for run in runs]}
     results |= {file: [other["test"].get(file) for other in runs] for run in runs for file in run["test"]}
     for title, records in results.items():
         errors = {name: [record and record.get(f"{name}_rmse") for record in records] for name in UNITS}

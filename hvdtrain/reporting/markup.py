@@ -15,6 +15,7 @@ td, th { padding: .15rem .7rem; text-align: right; white-space: pre-line } tr:nt
 td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere }
 .box { border-left: 5px solid #888; background: #f4f4f4; padding: .1rem 1rem; overflow-wrap: anywhere }
 .good { border-color: #009e73; background: #eef8f4 } .bad { border-color: #d55e00; background: #fdf1e9 }
+.caution { border-color: #e69f00; background: #fdf7e8; margin-bottom: .7rem }
 """
 _PIXELS_PER_INCH = 96
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvdtrain.data.heads import usual_head
+from hvdtrain.models.caveats import caveat_text
+from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting.console import error_lines
 from hvdtrain.runtime.text import counted
@@ -27,8 +29,14 @@ def model_info(model: SavedModel) -> dict[str, Any]:
         "heads": recipe.heads,
         "default_head": usual_head(recipe.heads),
         "settings": recipe.settings,
+        "caveats": explained_caveats(recipe),
         "origin": model.origin,
     }
+
+
+def explained_caveats(recipe: Recipe) -> list[dict[str, Any]]:
+    """The model's caveats, each with its `text`."""
+    return [{**caveat, "text": caveat_text(caveat, name_head=len(recipe.heads) > 1)} for caveat in recipe.caveats]
 
 
 def info_as_text(info: dict[str, Any]) -> str:
@@ -39,6 +47,7 @@ def info_as_text(info: dict[str, Any]) -> str:
         f"Elements ({len(info['elements'])}): {' '.join(info['elements'])}",
         f"Heads: {', '.join(heads)}",
     ]
+    lines += [f"Caveat: {caveat['text']}" for caveat in info["caveats"]]
     return "\n".join([*lines, *_origin(info["origin"])])
 
 

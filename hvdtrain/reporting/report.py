@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.evaluation.stability import Probes
+from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting import markup, plots, stability
 from hvdtrain.reporting.console import UNITS, thousandths
+from hvdtrain.reporting.model_info import explained_caveats
+from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import write_atomically
 from hvdtrain.runtime.text import USER_TEXT
 from hvdtrain.training.run_folder import RunFolder
@@ -31,7 +34,9 @@ def _body(folder: RunFolder, probes: Probes | str) -> Iterator[str]:
     if not train:
         yield markup.paragraph("No epoch has ended yet.")
         return
-    yield stability.verdict(probes)
+    caveats = _caveats(folder)
+    yield stability.caveats_box(caveats, probes)
+    yield stability.verdict(probes, bool(caveats))
     results = {f"train, epoch {train[-1]['epoch']}": train[-1]}
     results |= {f"validation, epoch {details['epoch']} (the saved model)": details} if details else {}
     results |= {f"test, {r['file']}": r for r in records if r["split"] == "test"}
@@ -48,6 +53,14 @@ def _body(folder: RunFolder, probes: Probes | str) -> Iterator[str]:
     yield markup.figure(plots.speed(train), "Throughput, where the time went, and the balance between the ranks.")
     if folder.config.exists():
         yield markup.folded("Config", folder.config.read_text(USER_TEXT)[:100_000])
+
+
+def _caveats(folder: RunFolder) -> list[str]:
+    try:
+        model = SavedModel.read(folder.path, trust_code=True)  # a factory is named, and never imported
+    except InputError:  # the verdict says why there is no model
+        return []
+    return [caveat["text"] for caveat in explained_caveats(model.recipe)]
 
 
 def _validation(details: dict[str, Any]) -> Iterator[str]:

@@ -16,12 +16,26 @@ log = logging.getLogger(__name__)
 
 _CURE = (
     "Train for longer, or label frames like these and train on them too; `hvdtrain select` picks such frames. "
-    "If the model has no repulsive core, model.repulsive_core: true closes its holes at short distances."
+    "If the model has no repulsive core, training anew with model.repulsive_core: true closes its holes at short "
+    "distances."
 )
 _AXIS = "The energy axis is linear within ±1 and logarithmic beyond."
 
 
-def verdict(probes: Probes | str) -> str:
+def caveats_box(caveats: Sequence[str], probes: Probes | str) -> str:
+    """For the very top of the page: the model's caveats, and the dimers that it leaves unbound."""
+    items = list(caveats)
+    if isinstance(probes, Probes) and (unbound := probes.unbound_dimers()):
+        items.append(
+            f"These dimers are unbound in the model: {', '.join(unbound)}. Do not use it where atoms evaporate or "
+            "molecules come apart."
+        )
+    for item in items:
+        log.warning("%s", item)
+    return markup.box("caution", "Caveats.", "They hold however small the errors below are.", items) if items else ""
+
+
+def verdict(probes: Probes | str, has_caveats: bool) -> str:
     """For the top of the page. Text stands for the reason why the model could not be tried."""
     if isinstance(probes, str):
         log.warning("The model was not tried in MD. %s", probes)
@@ -41,9 +55,12 @@ def verdict(probes: Probes | str) -> str:
     tried += f" and {counted(len(probes.compressions), 'compressed frame')} repel as they should"
     if not (runs := probes.trajectories):
         return markup.box("", "The model was not tried in MD.", f"The trials of {tried}.")
+    kind, lead = "good", "These trials found nothing against MD."
+    if has_caveats or probes.unbound_dimers():
+        kind, lead = "", "Within the caveats above, these trials found nothing against MD."
     return markup.box(
-        "good",
-        "These trials found nothing against MD.",
+        kind,
+        lead,
         f"{tried}. MD from {runs[0].temperature:g} K stayed stable for at least {min(r.duration for r in runs):g} fs, "
         f"and kept its energy within {1000 * max(run.drift for run in runs):.2g} meV/atom. Such short trials cannot "
         "show that a long run is stable, or that it is accurate.",

@@ -1,17 +1,18 @@
 """How close and how crowded the atoms of the training frames get. The repulsive core and the report rest on that."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from ase.data import chemical_symbols
 
 from hvdtrain.data import plan
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
-from hvdtrain.models.core import Crowding
+from hvdtrain.models.core import Crowding, Known
 from hvdtrain.models.potential import Potential
 from hvdtrain.runtime.errors import Interruption
 from hvdtrain.runtime.progress import Progress
@@ -32,32 +33,49 @@ class Coverage:
     rare: list[str]  # the elements of few frames
     samples: list[dict[str, Any]]  # a few structures, which need not be training frames
 
-    def widen_core(self, model: Potential) -> None:
-        if model.core is None or not self.pairs:
+    def widen_core(self, model: Potential, replayed: "Coverage | None" = None, earlier: Known | None = None) -> None:
+        """Fit the model's core, if it has one, to be idle on these frames, the replayed ones and an earlier model's."""
+        if model.core is None:
             return
-        most = max(self.crowding.values())
-        limits = [most if symbol in self.rare else self.crowding.get(symbol, 0.0) for symbol in model.elements]
-        model.core.widen(limits, min(shortest for *_, shortest in self.pairs))
+        limits: dict[str, float] = {}
+        shortest: dict[tuple[str, str], float] = {}
+        for coverage in filter(None, (self, replayed)):
+            most = max(coverage.crowding.values())
+            for symbol, crowding in coverage.crowding.items():
+                limit = most if symbol in coverage.rare else crowding
+                limits[symbol] = max(limit, limits.get(symbol, 0.0))
+            for first, second, distance in coverage.pairs:
+                shortest[first, second] = min(distance, shortest.get((first, second), distance))
+        model.core.fit(limits, shortest, earlier)
 
 
 def measure_coverage(
     dataset: Dataset, cutoff: float, ranks: Ranks, reason_to_stop: Callable[[], str | None]
 ) -> Coverage:
     """Over every training frame, since a sample would miss the few that were added for their short distances."""
-    elements = dataset.statistics.elements
-    parts = list(plan.micro_batches(dataset.train, _EDGES_PER_BATCH))
+    coverage = coverage_of(dataset.train, cutoff, ranks, reason_to_stop)
+    return replace(coverage, samples=_samples(dataset.validation) or _samples(dataset.train))
+
+
+def coverage_of(
+    frames: FrameSet, cutoff: float, ranks: Ranks, reason_to_stop: Callable[[], str | None] = lambda: None
+) -> Coverage:
+    """The coverage of any frames, without samples. Each pair names the lighter element first."""
+    elements = [chemical_symbols[number] for number in sorted(frames.first_frames_by_element())]
+    parts = list(plan.micro_batches(frames, _EDGES_PER_BATCH))
     own = [parts[place] for place in ranks.share(np.array([plan.costs(part).sum() for part in parts]))]
     found = ranks.gather([*_extremes(own, elements, cutoff, ranks.size, reason_to_stop), reason_to_stop()])
-    shortest, counts, crowding, frames, reasons = zip(*found, strict=True)
+    shortest, counts, crowding, frame_counts, reasons = zip(*found, strict=True)
     if reason := next(filter(None, reasons), None):
         raise Interruption(reason)
     lengths, totals, size = np.min(shortest, axis=0), np.sum(counts, axis=0), len(elements)
     commonest = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)].tolist()
+    rare = np.sum(frame_counts, axis=0) < _FEW_FRAMES
     return Coverage(
         pairs=[[elements[pair // size], elements[pair % size], float(lengths[pair])] for pair in commonest],
         crowding=dict(zip(elements, np.max(crowding, axis=0).tolist(), strict=True)),
-        rare=[symbol for symbol, count in zip(elements, np.sum(frames, axis=0), strict=True) if count < _FEW_FRAMES],
-        samples=_samples(dataset.validation) or _samples(dataset.train),
+        rare=[symbol for symbol, is_rare in zip(elements, rare, strict=True) if is_rare],
+        samples=[],
     )
 
 

@@ -1,14 +1,10 @@
 """What in a user's model would make the result depend on how frames are divided."""
 
-import logging
-
 from torch import nn
 
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.runtime.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 def require_exact(network: nn.Module, config: Config) -> None:
@@ -24,7 +20,20 @@ def require_exact(network: nn.Module, config: Config) -> None:
                 f"The batch normalisation in {name} has no running statistics, so a frame's energy would depend on "
                 "the frames evaluated beside it. Set track_running_stats=True."
             )
+    if config.data.old_rules:  # a run that began with dropout goes on with it
+        return
     for name, module in network.named_modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd) and module.p:
-            log.warning("%s is dropout. Its random masks, and so the result, change with ranks and restarts.", name)
-            return
+        if _dropout_rate(module):
+            raise InputError(
+                f"The model has dropout in {name}. Its random masks would change with the number of ranks and with "
+                "every restart, and so would the result. Set its rate to 0; optimizer.weight_decay also counters "
+                "overfitting."
+            )
+
+
+def _dropout_rate(module: nn.Module) -> float:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        return module.dropout
+    return 0.0

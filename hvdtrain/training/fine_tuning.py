@@ -16,6 +16,8 @@ from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.heads import REPLAY_HEAD, chosen_head
 from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.predicting import predict_together
+from hvdtrain.models.caveats import Caveat, caveat
+from hvdtrain.models.core import Known
 from hvdtrain.models.extending import extended
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
@@ -24,7 +26,8 @@ from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
-from hvdtrain.training.coverage import Coverage
+from hvdtrain.training.caveats import caveats_of_fine_tuning
+from hvdtrain.training.coverage import Coverage, coverage_of
 from hvdtrain.training.reference_shifts import shift_reference_energies
 from hvdtrain.training.state import TrainingState
 
@@ -84,7 +87,7 @@ def adapted_model(
     elements = sorted([*old.elements, *new], key=atomic_numbers.__getitem__) if new else old.elements
     recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources), core=config.model.repulsive_core)
     model = extended(base, recipe, [old.heads.index(source) for source in sources.values()], config.seed, name)
-    coverage.widen_core(model)
+    core_caveats = _fit_core(model, base, dataset, coverage, ranks) if recipe.core else []
     select_kernels_together(model.to(ranks.device), config, ranks)
     build = recipe.batch_builder(ranks, config.training.split_above)
 
@@ -92,11 +95,29 @@ def adapted_model(
         return predict_together(model, frames, ["energy"], build, ranks, config.training.max_edges)["energy"]
 
     shift_reference_energies(model, old.elements, dataset, energies_of)
-    return recipe, model
+    caveats = caveats_of_fine_tuning(base, model, sources, dataset, config) + core_caveats
+    return replace(recipe, core_may_be_narrow=False, caveats=caveats), model
+
+
+def _fit_core(model: Potential, base: SavedModel, dataset: Dataset, coverage: Coverage, ranks: Ranks) -> list[Caveat]:
+    """Fit the core to all that the model will have been trained on. Returns the core's caveats."""
+    old = base.recipe
+    if old.core and not old.core_may_be_narrow:
+        earlier = Known(old.elements, base.weights["core.limits"], base.weights["core.floors"])
+        caveats = [item for item in old.caveats if item["kind"] == "distant_core"]
+    else:
+        earlier = Known.anything(old.elements)
+        caveats = [caveat("distant_core", elements=old.elements)]
+    replayed = coverage_of(dataset.replay, old.cutoff, ranks) if dataset.replay else None
+    coverage.widen_core(model, replayed, earlier)
+    return caveats
 
 
 def labelled_replay(frames: FrameSet, recipe: Recipe, model: Potential, config: Config, ranks: Ranks) -> dict[str, Any]:
-    """Before the first step, when the head `replay` is still the starting model."""
+    """Before the first step, when the head `replay` is still the starting model.
+
+    The core was fitted to these frames too, so it is idle on them and the labels are the network's.
+    """
     names = [t.name for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name]]
     names = [t.name for t in TARGETS if t.name in names and (t.from_energy or t.name in recipe.outputs)]
     log.info("Labelling the frames to replay.")

@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training import timing
+from hvdtrain.training.caveats import caveats_of_run
 from hvdtrain.training.lookahead import Lookahead
 from hvdtrain.training.observers import Observer
 from hvdtrain.training.origin import origin_of_run, validation_errors
@@ -56,6 +58,7 @@ class Loop:
         self.steps_per_epoch = plan.steps_per_epoch(dataset.train, config.training.batch_size)
         self._stepper = Stepper(config, state, self._build, ranks, self.steps_per_epoch * config.training.epochs)
         self._origin = origin_of_run(dataset, identity["started_from"])
+        self._caveats = caveats_of_run(state.recipe, dataset, config, identity["fine_tuned"])
         self._last_save = time.monotonic()
 
     def reason_to_finish(self) -> str | None:
@@ -106,7 +109,8 @@ class Loop:
         data = as_dict(self._config.data)
         reading = {name: data[name] for name in ("keys", "units", "type_map", "per_file", "use_head_key")}
         origin = self._origin | {"validation": validation_errors(self._state.validation)}
-        return SavedModel(self._state.recipe, self._state.best_weights, reading, origin)
+        recipe = replace(self._state.recipe, caveats=self._caveats)
+        return SavedModel(recipe, self._state.best_weights, reading, origin)
 
     def _measure_start(self) -> None:
         state, dataset = self._state, self._dataset

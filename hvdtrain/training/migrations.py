@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.models.saving import model_from_2, recipe_from_1
+from hvdtrain.models.saving import model_from_2, recipe_from_1, recipe_from_3, weights_from_3
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
@@ -67,8 +67,15 @@ def _from_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_3(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 reads and splits data by other rules."""
-    return state | {"defaults": state["defaults"] | {"data.old_rules": True}}
+    """Version 4 reads and splits data by other rules, has a floor for each pair of elements, and records caveats."""
+    best, fine_tuned = state["best_weights"], state["fine_tuned"]
+    return state | {
+        "defaults": state["defaults"] | {"data.old_rules": True},
+        # A run finds the caveats of its own frames again, but not those of the model that it started from.
+        "recipe": recipe_from_3(state["recipe"], fine_tuned, lacks_caveats=fine_tuned),
+        "weights": weights_from_3(state["weights"]),
+        "best_weights": best and weights_from_3(best),
+    }
 
 
 CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3))

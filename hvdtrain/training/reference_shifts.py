@@ -15,7 +15,7 @@ from hvdtrain.targets import ENERGY
 log = logging.getLogger(__name__)
 
 _FRAMES_FOR_REFIT = 1000
-_ANOTHER_ZERO_OF_ENERGY = 1.0  # eV
+ANOTHER_ZERO_OF_ENERGY = 1.0  # eV
 
 
 def shift_reference_energies(
@@ -38,6 +38,18 @@ def shift_reference_energies(
             row[[model.elements.index(symbol) for symbol in free]] += row.new_tensor(shifts)
         after = dict(zip(model.elements, row.tolist(), strict=True))
         _log(f"Head {head}: " if len(heads) > 1 else "", before, after, known, own.elements)
+    _lend_to_other_heads(model, known, dataset)
+
+
+def _lend_to_other_heads(model: Potential, known: Sequence[str], dataset: Dataset) -> None:
+    """A head whose frames lack a new element takes its reference energy from the first head that has it."""
+    heads = dataset.statistics.heads.values()
+    for column, symbol in enumerate(model.elements):
+        if symbol in known:
+            continue
+        lenders = [row for row, head in enumerate(heads) if symbol in head.elements]
+        borrowers = [row for row in range(len(model.reference_energies)) if row not in lenders]
+        model.reference_energies[borrowers, column] = model.reference_energies[lenders[0], column].item()
 
 
 def _fitted_shifts(
@@ -70,7 +82,7 @@ def _log(
     moved = max(abs(after[symbol] - before[symbol]) for symbol in known)
     values = ", ".join(f"{symbol} {after[symbol]:.4f}" for symbol in present)
     log.info("%sReference energies in eV, within %.3f eV of the first model's: %s.", prefix, moved, values)
-    if moved > _ANOTHER_ZERO_OF_ENERGY and (absent := [symbol for symbol in known if symbol not in present]):
+    if moved > ANOTHER_ZERO_OF_ENERGY and (absent := [symbol for symbol in known if symbol not in present]):
         log.warning(
             "%sThe new data have another zero of energy, and lack %s. Those keep the first model's, so their energies "
             "cannot be compared with the others'.",

@@ -22,6 +22,7 @@ from hvdtrain.evaluation.selection import farthest_first
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import harness, samples
 from tests.conftest import ROOT
+from tests.programs import squeezed_md
 
 
 @pytest.fixture(scope="module")
@@ -269,3 +270,14 @@ def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypa
         members = [harness.records(Path(f"runs/round-{number}/{seed}"), "train") for seed in range(3)]
         assert len({tuple((record["step"], record["lr"]) for record in records) for records in members}) == 1
         assert len({records[-1]["loss"] for records in members}) == 3
+
+
+def test_two_ranks_give_the_same_spread_and_say_once_that_the_core_acted(runs, tmp_path):
+    output = harness.python_job(2, "tests.programs.squeezed_md", tmp_path, *runs[:2]).finish()
+    assert output.count("The repulsive core has acted") == 2  # once by ASE's calculator, and once by LAMMPS's
+    atoms, member = squeezed_md.structure(), hvdtrain.Calculator(runs[0], "cpu")
+    spread = hvdtrain.Calculator(runs[:2], "cpu").get_property("forces_std", atoms)
+    assert spread[-1] > 100
+    for rank in range(2):
+        expected = [spread, member.get_potential_energy(atoms), member.get_stress(atoms)]
+        harness.assert_close(json.loads((tmp_path / f"{rank}.json").read_text()), expected)

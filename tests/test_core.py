@@ -191,12 +191,12 @@ def test_a_model_that_knows_water_keeps_its_forces_through_fine_tuning_on_copper
 
 
 def test_replayed_frames_are_labelled_without_the_core_and_stay_outside_it(water_model, frames, tmp_path):
-    squeezed = water_frames(3, stretch=0.6)
+    pool = samples.write(tmp_path / "pool.xyz", water_frames(3, stretch=0.6))
+    squeezed = ase.io.read(pool, ":")
     expected = forces_of(without_core(water_model, tmp_path / "bare"), squeezed)
     assert np.abs(forces_of(water_model, squeezed) - expected).max() > 1
-    pool = samples.write(tmp_path / "pool.xyz", squeezed)
     model = tuned_unchanged(water_model, frames, tmp_path / "run", f"replay.files={pool}")
-    harness.assert_close(harness.last_checkpoint(model.parent)["replay"]["labels"]["forces"], expected, 1e-6)
+    harness.assert_close(harness.last_checkpoint(model.parent)["replay"]["labels"]["forces"], expected, 1e-10)
     harness.assert_close(forces_of(model, squeezed, "replay"), expected, 1e-10)
 
 

@@ -121,10 +121,7 @@ class _Judge:
             raise InputError(
                 f"{frames.store.locate(row)}: a model gives NaN or infinity. Check that frame, or remove it."
             )
-        uncertainty, is_in_core = results[:, 0], results[:, 1] > 0
-        # Whatever the networks do just outside the core, a frame inside it is less certain still.
-        uncertainty[is_in_core] += uncertainty[~is_in_core].max(initial=0)
-        return uncertainty, np.ascontiguousarray(results[:, 2:])
+        return _with_core_on_top(results[:, 0], results[:, 1] > 0), np.ascontiguousarray(results[:, 2:])
 
     def _of_batch(self, frames: FrameSet) -> np.ndarray:
         """A row for each frame: its uncertainty, its depth in the repulsive core, and its descriptor."""
@@ -148,6 +145,17 @@ class _Judge:
         uncertainty = [np.sqrt(np.square(np.sort(own)[-_ATOMS_THAT_COUNT:]).mean()) for own in np.split(doubt, ends)]
         frame_depths = [atoms.sum() for atoms in np.split(depths, ends)]
         return np.column_stack([uncertainty, frame_depths, [atoms.mean(0) for atoms in np.split(projected, ends)]])
+
+
+def _with_core_on_top(uncertainty: np.ndarray, is_in_core: np.ndarray) -> np.ndarray:
+    """Frames in the repulsive core keep their order, between one and two times the largest value of any other.
+
+    Without that bound, their near twins would be picked before any other frame.
+    """
+    largest = uncertainty[~is_in_core].max(initial=0)
+    if not largest:
+        return uncertainty
+    return np.where(is_in_core, largest * (1 + uncertainty / (uncertainty + largest)), uncertainty)
 
 
 def _require_different(members: Sequence[Member]) -> None:

@@ -77,11 +77,11 @@ def test_rocm_is_not_taken_for_cuda(tmp_path, capsys, monkeypatch):
     assert "built for ROCm 6.4" in (text := describe_machine()) and "nvidia-smi" not in text
     assert main(["install-horovod", "--nccl"]) == 2
     assert "built for ROCm" in capsys.readouterr().err
-    assert "set(Pytorch_ROCM FALSE)" in [new for *_, new in horovod_source.changes(nccl=False)]
+    assert any("+set(Pytorch_ROCM FALSE)" in patch.read_text() for patch in horovod_source.patches(nccl=False))
 
 
 def test_the_nccl_build_opens_the_driver_by_its_versioned_name():
-    assert any('"libcuda.so.1"' in new for *_, new in horovod_source.changes(nccl=True))
+    assert any('"libcuda.so.1"' in patch.read_text() for patch in horovod_source.patches(nccl=True))
 
 
 def test_architectures_that_nvcc_does_not_know_are_left_out_unless_asked_for(tmp_path, monkeypatch, caplog):

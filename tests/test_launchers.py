@@ -1,5 +1,6 @@
 """srun, mpirun and torchrun with the Gloo build, and the shipped batch script on a real SLURM."""
 
+import contextlib
 import json
 import os
 import pty
@@ -60,6 +61,48 @@ def test_torchrun_past_a_stale_address_file_with_a_server_that_is_gone_once_rank
     (tmp_path / "run/STOP").touch()
     assert "Processes: 2" in job.finish().stdout
     assert len(ranks) == 2 and listening == [] and not address_file.exists()
+
+
+@pytest.mark.parametrize("launcher", ["horovodrun", "ranks of one node"])
+def test_a_job_on_one_machine_listens_on_loopback_only(launcher, tmp_path):
+    """Rank 1 holds back, so that the rendezvous server and rank 0's Gloo are caught while they listen."""
+    program = [sys.executable, "-m", "tests.programs.held_back", tmp_path / "go"]
+    if launcher == "horovodrun":
+        jobs = [harness.Job(2, *program)]
+    else:
+        node = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "HVDTRAIN_JOB_ID": tmp_path.name}
+        outward = [name for name in psutil.net_if_addrs() if name != "lo"]
+        node["HVDTRAIN_INTERFACE"] = outward[0] if outward else "lo"
+        jobs = [harness.Job(None, *program, env=node | {"RANK": rank}) for rank in "01"]
+
+    def server_and_gloo():
+        sockets = set()
+        for job in jobs:
+            for process in job.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    sockets |= {c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+        return sockets if len(sockets) >= 2 else None
+
+    try:
+        listening = harness.wait_until(server_and_gloo)
+    finally:
+        (tmp_path / "go").touch()
+        for job in jobs:
+            job.finish()
+    assert {address.ip for address in listening} <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "one_node"),
+    [
+        ({"PMI_RANK": "0", "PMI_SIZE": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "2"}, True),
+        ({"PMI_RANK": "0", "PMI_SIZE": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2"}, False),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, True),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "LOCAL_WORLD_SIZE": "1"}, False),
+    ],
+)
+def test_a_launch_on_one_node_is_recognised(variables, one_node):
+    assert detect_launch(variables).one_node == one_node
 
 
 def test_ranks_are_numbered_within_and_across_unequal_nodes():

@@ -53,10 +53,7 @@ def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
             continue
         job = "|".join(environment.get(name, "") for name in (*identifiers, *_JOB_VARIABLES, size))
         key = hashlib.sha256(job.encode()).hexdigest()[:16]
-        if launcher == "srun":
-            one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
-        else:
-            one_node = environment[size] in map(environment.get, _LOCAL_SIZES)
+        one_node = _has_one_node(launcher, environment[size], environment)
         return Launch(launcher, int(environment[rank]), int(environment[size]), key, one_node)
     return None
 
@@ -69,6 +66,16 @@ def is_one_of_several() -> bool:
 def is_first_rank() -> bool:
     launch = detect_launch()
     return launch is None or launch.rank == 0
+
+
+def _has_one_node(launcher: str, size: str, environment: Mapping[str, str]) -> bool:
+    local_sizes = [environment[name] for name in _LOCAL_SIZES if name in environment]
+    if local_sizes and launcher != "srun":
+        return size in local_sizes
+    if launcher == "torchrun" and environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+        return True
+    # srun's tasks pass for another launcher's with --mpi=pmi2, or if a script sets RANK for them.
+    return environment.get("SLURM_STEP_NUM_NODES") == "1" and environment.get("SLURM_STEP_NUM_TASKS") == size
 
 
 def _is_slurm_shell(environment: Mapping[str, str]) -> bool:

@@ -13,11 +13,11 @@ log = logging.getLogger(__name__)
 
 def listening_address(interface: str | None, one_node: bool) -> str:
     """Where rank 0 waits for the others: on one interface, and on loopback if they are all local."""
+    if one_node:
+        return "127.0.0.1"
     addresses = _addresses(interface)
     if interface:
         return addresses[interface]
-    if one_node:
-        return "127.0.0.1"
     outward = {name: ip for name, ip in addresses.items() if not ipaddress.ip_address(ip).is_loopback}
     if not outward:
         raise InputError("This node has no IPv4 network but loopback. If that is meant, set cluster.interface.")

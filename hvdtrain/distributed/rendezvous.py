@@ -90,6 +90,8 @@ def meeting(hvd: ModuleType, launch: Launch, timeout: float, interface: str | No
         return
     address_file = cache_folder("rendezvous") / f"{launch.job}.json"
     deadline = time.monotonic() + timeout
+    if launch.one_node:  # the chosen interface is for traffic between nodes
+        interface = None
     with ExitStack() as stack:
         if launch.rank == 0:
             address = network.listening_address(interface, launch.one_node)

@@ -50,7 +50,8 @@ def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:
     switches = _SWITCHES | {"HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI": "1"}
     switches |= cuda_toolkit.nccl_switches() if nccl else {}
     log.info("Horovod with Gloo%s%s.", ", NCCL" * nccl, ", MPI" * mpi)
-    folder = cache_folder("horovod") / _build_name(switches, horovod_source.changes(nccl), mpi and _mpi_identity())
+    patches = [patch.read_text() for patch in horovod_source.patches(nccl)]
+    folder = cache_folder("horovod") / _build_name(switches, patches, mpi and _mpi_identity())
     with explained_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
@@ -66,7 +67,7 @@ def install_horovod(nccl: bool | None, mpi: bool, rebuild: bool) -> None:
 
 def _build_name(*choices: object) -> str:
     """Differs whenever a wheel could not be reused."""
-    facts = [HOROVOD, _COMPILER_FLAGS, choices, torch.version.git_version, platform.libc_ver()]
+    facts = [horovod_source.SHA256, _COMPILER_FLAGS, choices, torch.version.git_version, platform.libc_ver()]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
     return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest}"
 

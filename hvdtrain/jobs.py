@@ -18,6 +18,7 @@ from hvdtrain.reporting.loggers import Loggers
 from hvdtrain.reporting.training_log import TrainingLog
 from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.training.agreement import agreed_config
 from hvdtrain.training.run import Outcome, Run
 
 
@@ -36,6 +37,7 @@ class Trainer(RankMethods):
 
     def train(self) -> Outcome:
         """Train, or resume, until the run is finished or is asked to stop."""
+        self.config = agreed_config(self.config, self._job_ranks)
         run = Run(self.config, self._job_ranks, [TrainingLog(), Loggers()] if self.is_writer else [])
         try:
             return run.train()

@@ -1,16 +1,28 @@
 """The store is keyed on content, is the same from any number of ranks, and survives kills and races."""
 
+import gc
+import inspect
 import json
 import os
+import shutil
 import sys
+import time
 from importlib import metadata
+from pathlib import Path
 from unittest.mock import Mock
 
 import ase.io
 import numpy as np
 import pytest
 
+import hvdtrain
 from hvdtrain import InputError
+from hvdtrain.config import schema
+from hvdtrain.config.units import unit_factor
+from hvdtrain.data import batches, leases, parser_version, plan, readers
+from hvdtrain.data.labels import Labeller
+from hvdtrain.data.parser_version import parser_code
+from hvdtrain.data.tables import table_rows
 from hvdtrain.runtime.errors import ExplainedError
 from tests import harness, samples
 from tests.data_tools import load
@@ -116,3 +128,71 @@ def test_another_version_of_a_parser_rebuilds_the_store(sample_data, tmp_path, m
         metadata, "distributions", lambda name: [Mock(version="99")] if name == "ase" else real(name=name)
     )
     assert load(tmp_path / "a.traj").train.store.folder != before
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of hvdtrain's source, to edit."""
+    return shutil.copytree(Path(hvdtrain.__file__).parent, tmp_path / "hvdtrain", ignore=lambda *_: ["__pycache__"])
+
+
+def file_of(item, package):
+    return package / Path(inspect.getfile(item)).relative_to(Path(hvdtrain.__file__).parent)
+
+
+def test_edits_that_cannot_change_a_store_do_not_rebuild_it(package):
+    for module in (hvdtrain, batches, plan, schema):
+        with file_of(module, package).open("a") as file:
+            file.write('__version__ = "99"\n')
+    labels = file_of(Labeller, package)
+    labels.write_text("# A comment.\n" + labels.read_text().replace('"""', '"""Reworded. ', 1))
+    assert parser_code.__wrapped__(package) == parser_code()
+
+
+@pytest.mark.parametrize("item", [Labeller, readers.formats()[3].read, unit_factor, table_rows, None])
+def test_a_change_in_parsing_or_a_new_reader_rebuilds_the_store(package, item):
+    path = file_of(item, package) if item else file_of(readers, package).with_name("new.py")
+    with path.open("a") as file:
+        file.write("FACTOR = 2\n")
+    assert parser_code.__wrapped__(package) != parser_code()
+
+
+def of_another_release(path, cache, monkeypatch):
+    with monkeypatch.context() as patch:
+        for module in (leases, parser_version):
+            patch.setattr(module, "parser_code", lambda: "another")
+        return load(path, cache=cache)
+
+
+def test_a_store_of_other_code_is_removed_once_no_job_has_it_open(sample_data, tmp_path, monkeypatch):
+    running = of_another_release(sample_data / "seven.xyz", tmp_path, monkeypatch)
+    old = running.train.store.folder
+    old.with_suffix(".0123abcd.partial").mkdir()
+    kept = load(sample_data / "seven.xyz", cache=tmp_path).train.store.folder
+    assert old.exists() and old != kept
+    del running
+    gc.collect()
+    load(sample_data / "three.xyz", cache=tmp_path)
+    assert kept.exists() and not list(tmp_path.glob(f"{old.name}*"))
+
+
+def test_the_store_of_an_edited_file_is_replaced_and_nothing_foreign_is_touched(sample_data, tmp_path):
+    cache = tmp_path / "cache"
+    foreign = [cache / name for name in ("notes/a", f"{'a' * 32}/index.bin", f"{'b' * 32}/a", f"{'b' * 32}.lease")]
+    for path in foreign:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("{}")
+        os.utime(path, (2, 1))
+    old = load(shutil.copy(sample_data / "seven.xyz", tmp_path / "a.xyz"), cache=cache).train.store.folder
+    gc.collect()
+    load(shutil.copy(sample_data / "three.xyz", tmp_path / "a.xyz"), cache=cache)
+    assert not old.exists() and all(path.exists() for path in foreign)
+
+
+@pytest.mark.parametrize(("days_since_read", "is_kept"), [(1, True), (40, False), (100, True)])
+def test_a_store_without_a_lease_goes_if_it_is_known_to_be_long_unread(sample_data, tmp_path, days_since_read, is_kept):
+    built = load(sample_data / "seven.xyz", cache=tmp_path).train.store.folder
+    old, now = shutil.copytree(built, tmp_path / ("c" * 32)), time.time()
+    os.utime(old / "about.json", (now - days_since_read * 86400, now - 100 * 86400))
+    load(sample_data / "three.xyz", cache=tmp_path)
+    assert old.exists() == is_kept

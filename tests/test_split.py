@@ -59,11 +59,10 @@ def test_evaluate_gives_the_same_errors_and_predictions(split, alone):
 
 
 def test_every_rank_of_an_ase_script_gets_the_results_for_rank_0s_atoms(split, alone):
-    (folder, ranks, job), expected = split, read(alone / "calculated0.json")
+    (folder, ranks, _), expected = split, read(alone / "calculated0.json")
     assert "atoms 7 and 40, 0 Å apart" in expected["refusal"]
     for rank in range(ranks):
         harness.assert_close(read(folder / f"calculated{rank}.json"), expected, 1e-9)
-    assert job.stderr.count("The atoms of rank 1 differ from rank 0's") == 1
 
 
 @pytest.mark.parametrize("split", [3], indirect=True)

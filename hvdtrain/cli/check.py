@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
     from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.reporting import data_check
+    from hvdtrain.training.agreement import agreed_config
     from hvdtrain.training.starting_point import StartingPoint
 
     rank_counts = arguments.ranks or [2, 4, 8]
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         with before_ranks_meet():
             config = load_config(arguments.config, arguments.overrides)
         ranks = ranks_for(config, "cpu")
+        config = agreed_config(config, ranks)
         start = StartingPoint(config, None)  # a model to fine-tune brings its own cutoff and elements
         dataset = start.dataset(ranks)
         config = start.config  # with the defaults that the data have settled

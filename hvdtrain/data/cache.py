@@ -3,29 +3,35 @@
 import logging
 import shutil
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hvdtrain.config.schema import DataConfig, ReadingConfig
-from hvdtrain.data.checksums import share_is_whole
+from hvdtrain.data.checksums import share_is_whole, store_identity
+from hvdtrain.data.copies import Copies, compare_copies
+from hvdtrain.data.leases import Lease, remove_useless_stores
 from hvdtrain.data.pieces import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.publishing import publish
-from hvdtrain.data.sources import Source, find_sources, hash_block, hash_blocks, head_for, settings_for, weight_for
+from hvdtrain.data.sources import Source, head_for, settings_for, weight_for
 from hvdtrain.data.store import Store, digest
 from hvdtrain.data.tables import TABLES
-from hvdtrain.runtime.errors import InputError, Interruption
+from hvdtrain.runtime.agreement import require_agreement, together
+from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, user_path
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks, SingleProcess, on_writer
-from hvdtrain.targets import DEFAULT_HEAD, TARGETS
+from hvdtrain.targets import DEFAULT_HEAD
 
 log = logging.getLogger(__name__)
+
+_leases: WeakKeyDictionary[Store, Lease] = WeakKeyDictionary()  # each lasts as long as its store is in use
+_tidied: set[Path] = set()  # the caches that this process has looked through
 
 
 class DataCache:
@@ -35,68 +41,87 @@ class DataCache:
         """`heartbeat` is called often during long work, and may raise Interruption."""
         self._data, self._cutoff, self._ranks, self._heartbeat = data, cutoff, ranks, heartbeat
         self._root = user_path(data.cache) if data.cache else cache_folder("data")
+        self._compared: dict[tuple[str, ...], Copies] = {}
+
+    def compare(self, patterns: Sequence[str]) -> Copies:
+        """Refuse files that differ between the ranks, without writing anything. Every rank must call this."""
+        if tuple(patterns) not in self._compared:
+            self._compared[tuple(patterns)] = compare_copies(patterns, self._ranks, self._heartbeat)
+        return self._compared[tuple(patterns)]
 
     def open(self, patterns: Sequence[str], usual_head: str = DEFAULT_HEAD) -> Store:
         """The frames of these files. Those that name no head get `usual_head`. Every rank must call this."""
-        sources, parsers = self._sources(patterns)
-        names = [[member.name for member in source.members] for source in sources if source.path.is_dir()]
-        settings = [settings_for(source.path, self._data) for source in sources]
-        contents, data = self._hashes(sources), self._data
+        data = self._data
+        file_lists = _file_lists(data)
+        if self._ranks.size > 1 and list(patterns) in file_lists:  # so that a refusal leaves no store behind
+            for files in file_lists:
+                self.compare(files)
+        copies = self.compare(patterns)
+        names = [[member.name for member in source.members] for source in copies.sources if source.path.is_dir()]
+        settings = [settings_for(path, data) for path in copies.paths]
         choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, data.old_rules]
         choices += [setting.model_dump() for setting in settings]
-        folder = self._root / digest([parsers, contents, names, choices])[:32]
+        folder = self._root / digest([copies.parsers, copies.hashes, names, choices])[:32]
+        require_agreement(self._ranks, {f"the digest of the settings for {copies.paths[0]}": folder.name})
 
-        if not self._is_whole(folder):
-            lock = FileLock(folder.with_suffix(".lock"))
-            try:
-                self._together(lambda: self._lock(lock) if self._ranks.is_writer else None)
-                if not self._is_whole(folder):  # another job may have built it meanwhile
-                    self._build(Path(on_writer(self._ranks, lambda: self._clear(folder))), folder, sources, settings)
-            finally:
-                lock.release()
-        store = Store.open(folder, [source.path for source in sources], contents, data.keep_unconverged)
+        places = [source.path.absolute() for source in copies.sources]
+        lease = Lease(folder, digest([list(map(str, places)), choices]), places)
+        is_new = not self._is_whole(folder)
+        if is_new:
+            self._prepare(folder, copies.sources, settings)
+        self._tidy(lease, is_new)
+        store = Store.open(folder, copies.paths, copies.hashes, data.keep_unconverged)
+        _leases[store] = lease
         store.assign_heads([head_for(path, data) for path in store.paths], data.use_head_key, usual_head)
         store.assign_weights([weight_for(path, data) for path in store.paths], data.config_type_weights)
         return store
 
-    def _sources(self, patterns: Sequence[str]) -> tuple[list[Source], str]:
-        """As the writer sees them, with a digest of the code that will parse them."""
+    def _prepare(self, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
+        if not self._root_is_shared():
+            # Of the ranks that have one folder, whichever gets its lock builds the store, as between separate jobs.
+            alone = DataCache(self._data, self._cutoff, SingleProcess(), self._heartbeat)
+            together(self._ranks, lambda: alone._build_if_missing(folder, sources, settings))
+            return
+        self._build_if_missing(folder, sources, settings)
 
-        def look() -> Any:
-            found = find_sources(patterns)
-            listing = [(str(s.path), s.size, list(map(str, s.members)), s.packages) for s in found]
-            return listing, _parsers({package for source in found for package in source.packages})
+    def _build_if_missing(self, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            together(self._ranks, lambda: self._lock(lock) if self._ranks.is_writer else None)
+            if not self._is_whole(folder):  # another job may have built it meanwhile
+                build_directory = self._root / on_writer(self._ranks, lambda: self._clear(folder))
+                self._build(build_directory, folder, sources, settings)
+        finally:
+            lock.release()
 
-        listing, parsers = on_writer(self._ranks, look)
-        return [Source(Path(path), size, list(map(Path, files)), used) for path, size, files, used in listing], parsers
+    def _root_is_shared(self) -> bool:
+        """Paths cannot tell: one path may be each node's own disk, and two paths may lead to one folder."""
+        if self._ranks.size == 1:
+            return True
+        with ExitStack() as stack:
+
+            def leave_mark() -> str:
+                with self._writable():
+                    self._root.mkdir(parents=True, exist_ok=True)
+                    return Path(stack.enter_context(TemporaryDirectory(prefix=".hvdtrain-", dir=self._root))).name
+
+            mark = on_writer(self._ranks, leave_mark)
+            return all(self._ranks.gather(_can_see(self._root / mark)))
 
     def _is_whole(self, folder: Path) -> bool:
-        return all(self._together(lambda: _can_see(folder) and share_is_whole(folder, self._ranks, self._heartbeat)))
+        identities = self._ranks.gather(store_identity(folder) if _can_see(folder) else None)
+        if None in identities:
+            return False
+        # Ranks divide the checking only if they all see one store.
+        checkers = self._ranks if len(set(identities)) == 1 else SingleProcess()
+        return all(together(self._ranks, lambda: share_is_whole(folder, checkers, self._heartbeat)))
 
-    def _together(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result of `work`. If one rank is interrupted, all are."""
-        try:
-            outcome = {"result": work()}
-        except Interruption as interruption:
-            outcome = {"reason": str(interruption)}
-        outcomes = self._ranks.gather(outcome)
-        if reasons := [outcome["reason"] for outcome in outcomes if "reason" in outcome]:
-            raise Interruption(reasons[0])
-        return [outcome["result"] for outcome in outcomes]
-
-    def _hashes(self, sources: list[Source]) -> list[list[str]]:
-        """Of content, since size and modification time miss an edit."""
-        blocks = [(number, *block) for number, source in enumerate(sources) for block in hash_blocks(source)]
-
-        def hash_share() -> Iterator[tuple[int, str]]:
-            for place in self._ranks.share(np.ones(len(blocks))).tolist():
-                self._heartbeat()
-                yield place, hash_block(*blocks[place][1:])
-
-        by_source = defaultdict(list)
-        for place, sha256 in sorted(item for part in self._together(lambda: list(hash_share())) for item in part):
-            by_source[blocks[place][0]].append(sha256)
-        return [by_source[number] for number in range(len(sources))]
+    def _tidy(self, lease: Lease, is_new: bool) -> None:
+        stores = self._ranks.gather(store_identity(lease.folder))
+        is_first_in_this_cache = stores.index(stores[self._ranks.rank]) == self._ranks.rank
+        if is_first_in_this_cache and (is_new or self._root not in _tidied):
+            remove_useless_stores(lease)
+            _tidied.add(self._root)
 
     def _lock(self, lock: FileLock) -> None:
         with self._writable():
@@ -107,7 +132,7 @@ class DataCache:
                     self._heartbeat()
 
     def _clear(self, folder: Path) -> str:
-        """Remove what is left of an earlier store or build, and return a new build directory."""
+        """Remove what is left of an earlier store or build, and return the name of a new build directory."""
         if folder.exists() and not share_is_whole(folder, SingleProcess(), lambda: None):
             log.warning("The prepared data in %s is damaged, so it is prepared again.", folder)
         elif folder.exists():  # the writer finds it whole, and another rank does not
@@ -116,7 +141,7 @@ class DataCache:
             for leftover in (folder, *self._root.glob(f"{folder.name}.*{PARTIAL_SUFFIX}")):
                 shutil.rmtree(leftover, ignore_errors=True)
             (build_directory := folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")).mkdir()
-        return str(build_directory)
+        return build_directory.name
 
     @contextmanager
     def _writable(self) -> Iterator[None]:
@@ -134,7 +159,7 @@ class DataCache:
                 raise self._not_shared()
             pieces = cut_into_pieces(sources, workers=len(visible))
             with explained_write(build_directory):
-                parts = self._together(lambda: self._parse_share(build_directory, pieces, sources, settings))
+                parts = together(self._ranks, lambda: self._parse_share(build_directory, pieces, sources, settings))
             results = {place: result for part in parts for place, result in part}
             unreadable = self._unreadable(pieces, results, sources)
             on_writer(self._ranks, lambda: publish(build_directory, folder, pieces, results, len(sources), unreadable))
@@ -195,12 +220,12 @@ class DataCache:
         return InputError(f"Not every rank can see {self._root}. Set data.cache to a folder that all nodes share.")
 
 
-def _parsers(packages: set[str]) -> str:
-    """Stands for all that decides a store apart from its files: our own source, and other parsers' versions."""
-    here = Path(__file__).parent
-    ours = [path.read_bytes().hex() for path in (*sorted(here.rglob("*.py")), here.parent / "config/units.py")]
-    theirs = [[found.version for found in metadata.distributions(name=name)] for name in sorted({"vesin", *packages})]
-    return digest([ours, theirs, repr(TARGETS)])
+def _file_lists(data: DataConfig) -> list[list[str]]:
+    """The lists of files that a run opens, each as one store."""
+    lists = [data.train, data.validation, data.test]
+    if isinstance(data.reference_energies, str) and data.reference_energies != "fit":
+        lists.append([data.reference_energies])
+    return [files for files in lists if isinstance(files, list) and files]
 
 
 def _can_see(path: Path) -> bool:

@@ -18,6 +18,15 @@ def write_checksums(folder: Path) -> None:
     (folder / _FILE).write_text(json.dumps(sums))
 
 
+def store_identity(folder: Path) -> str | None:
+    """Equal on nodes that see one store through a shared file system, and None where there is no store."""
+    try:
+        status = (folder / _FILE).stat()
+    except OSError:
+        return None
+    return f"{status.st_ino}-{status.st_mtime_ns}"
+
+
 def share_is_whole(folder: Path, ranks: Ranks, heartbeat: Callable[[], None]) -> bool:
     """Whether this rank's share of the blocks is as it was written."""
     try:

@@ -1,7 +1,5 @@
 """One structure that every rank of an ASE script holds whole, and that the ranks calculate together."""
 
-import logging
-
 import numpy as np
 import torch
 from ase import Atoms
@@ -12,8 +10,6 @@ from hvdtrain.graph import Graph
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 
-log = logging.getLogger(__name__)
-
 _SAME = 1e-6  # Å
 
 
@@ -23,9 +19,10 @@ class SharedAtoms:
     def __init__(self, cutoff: float, ranks: Ranks) -> None:
         self._cutoff, self._ranks, self._halo = cutoff, ranks, Halo(cutoff, ranks, skin=True)
         self._divided: Structure | None = None
-        self._own, self._has_warned = np.zeros(0, dtype=int), False
+        self._own = np.zeros(0, dtype=int)
 
     def of_first_rank(self, atoms: Atoms) -> Atoms:
+        """Rank 0's atoms, from which the others' may differ by rounding alone."""
         numbers, positions, cell, pbc = self._ranks.broadcast(
             [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc]
         )
@@ -42,12 +39,11 @@ class SharedAtoms:
                     f"Rank {rank} has {count} atoms and rank 0 has {len(numbers)}. With distributed=True, give every "
                     "rank the same structure."
                 )
-            if not is_same and not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    "The atoms of rank %d differ from rank 0's. All ranks get the results for rank 0's, so only its "
-                    "trajectory is right. Give random numbers, such as a thermostat's, the same seed on every rank.",
-                    rank,
+            if not is_same:
+                raise InputError(
+                    f"The atoms of rank {rank} differ from rank 0's, but with distributed=True all ranks calculate one "
+                    "structure. Give random numbers, such as a thermostat's, the same seed on every rank, as with "
+                    "rng=np.random.default_rng(0)."
                 )
         return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc)
 

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch_runstats import RunningStats
 
+import hvdtrain
 from hvdtrain.distributed import batchnorm, devices, runstats, threads
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine, start
 from hvdtrain.distributed.gradients import FlatGradientSum, GradientSum
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.sampler import assign_by_cost
 from hvdtrain.runtime import tensor_files
+from hvdtrain.runtime.agreement import require_equal
 from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.formats import Format
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
@@ -39,7 +41,10 @@ def join_ranks(
     ranks = HorovodRanks(engine, devices.claim_device(device, engine.local_rank, engine.local_size))
 
     host, cores = socket.gethostname(), usable_cores()
-    places = engine.gather({"host": host, "cores": cores, "gpu": devices.gpu_identity(ranks.device)})
+    gpu = devices.gpu_identity(ranks.device)
+    places = engine.gather({"host": host, "cores": cores, "gpu": gpu, "version": hvdtrain.__version__})
+    versions = [{"the version of hvdtrain": place.get("version", "an earlier one")} for place in places]
+    require_equal(versions, "Install the same version on every host.")
     devices.refuse_shared_gpus([place["gpu"] for place in places])
     threads.use_threads(threads.thread_share(cores, [place["cores"] for place in places if place["host"] == host]))
     return ranks

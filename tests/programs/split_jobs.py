@@ -37,7 +37,7 @@ def dynamics(calculator):
 def calculated(model, rank):
     calculator, results = hvdtrain.Calculator(model, "cpu", distributed=True), {}
     for name, atoms in awkward_structures().items():
-        atoms.positions[0] += 0.1 * rank  # only rank 0's count
+        atoms.positions[0] += 5e-7 * min(rank, 1)  # as if by rounding; only rank 0's count
         calculator.calculate(atoms, ["stresses"])
         results[name] = {key: np.asarray(values).tolist() for key, values in calculator.results.items()}
     atoms = awkward_structures()["cluster"]

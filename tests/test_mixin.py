@@ -78,9 +78,18 @@ def test_any_order_of_passes_sums_and_steps_matches_one_process_without_a_warnin
 
 
 @pytest.mark.parametrize("name", careless_loops.WRONG)
-def test_a_silent_mistake_gets_one_warning(results, name):
-    (warning,) = (warning for result in results for warning in result["loops"][name]["warnings"])
-    assert ("before you clip" if "clip" in name else "BalancedBatchSampler") in warning
+def test_a_silent_mistake_is_refused_on_every_rank(results, name):
+    for result in results:
+        assert ("before you clip" if "clip" in name else "BalancedBatchSampler") in result["loops"][name]["refusal"]
+
+
+def test_samplers_with_different_plans_are_refused(results):
+    for result in results:
+        assert "seed is 0 on ranks 0, 1, but 1 on rank 2" in result["other seeds"]
+
+
+def test_a_step_on_a_share_of_the_batch_without_distribute_is_refused(results):
+    assert "would learn from its own share of the data alone" in results[0]["undistributed"]
 
 
 def test_steps_without_distribute_get_one_warning(results):

@@ -69,6 +69,7 @@ class Engine:
         self.batch_norm_layers: list[Any] = []  # in the same order on all ranks
         self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
         self.has_summed_optimizer = False  # now or earlier
+        self.divides_batches = False  # whether a user's training loop has taken its share of a batch
         self._numbers = itertools.count()
 
     def new_name(self, prefix: str) -> str:

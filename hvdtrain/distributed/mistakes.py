@@ -1,4 +1,4 @@
-"""Warnings for the mistakes with which a user's loop runs on several ranks, and silently learns something else."""
+"""Stopping the mistakes with which a user's loop would run on several ranks, and silently learn something else."""
 
 import atexit
 import logging
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hvdtrain.distributed.engine import Engine
+from hvdtrain.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,11 @@ _SHARE_THE_DATA = "give each rank its share of each batch with hvdtrain.Balanced
 
 @cache  # a program may make several trainers
 def watch_for_undistributed_steps(engine: Engine) -> None:
-    """Warn if optimizers take steps in a job that has distributed none."""
+    """Look out for steps in a job that has distributed no optimizer.
+
+    They are refused if the ranks divide the batches. Otherwise each rank gets what one process would, which is only
+    a waste, and earns a warning.
+    """
     watch = _StepCount(engine)
     register_optimizer_step_pre_hook(watch.count)
     atexit.register(watch.after_a_short_run)
@@ -34,6 +39,11 @@ class _StepCount:
         self._engine, self._steps = engine, 0
 
     def count(self, *_: Any) -> None:
+        if self._engine.divides_batches and not self._engine.has_summed_optimizer:
+            raise InputError(
+                f"No optimizer was passed to distribute(), so each of the {self._engine.size} ranks would learn from "
+                "its own share of the data alone. Call self.distribute(model, optimizer) before the first step."
+            )
         self._steps += 1
         if self._steps == _STEPS_BEFORE_DISTRIBUTE:
             self._warn()
@@ -79,12 +89,14 @@ class GradientWatch:
         self._after_pass.clear()
         self._steps_left -= 1
         rows = np.reshape(summed_reports, (-1, 3))
-        if mistake := self._mistake(rows[np.isfinite(rows).all(axis=1) & (rows[:, 1] > 0)]):
+        mistake = self._mistake(rows[np.isfinite(rows).all(axis=1) & (rows[:, 1] > 0)])
+        if mistake:
             self._steps_left = 0
-            if self._engine.rank == 0:
-                log.warning("%s", mistake)
-        for hook in () if self._steps_left else self._hooks:
-            hook.remove()
+        if not self._steps_left:
+            for hook in self._hooks:
+                hook.remove()
+        if mistake:
+            raise InputError(mistake)  # on every rank, since all judge the same sums
 
     def _mistake(self, rows: np.ndarray) -> str | None:
         changed, before, after = rows.T
@@ -97,7 +109,7 @@ class GradientWatch:
             return (
                 "The gradients were changed before they were summed over the ranks. If that was clipping, each rank "
                 "clipped its own part, and the result depends on the number of ranks. Call "
-                "self.reduce_gradients(optimizer) before you clip."
+                "self.reduce_gradients(optimizer) before you clip or change them."
             )
         if self._equal_steps == _EQUAL_STEPS:
             return (

@@ -1,12 +1,15 @@
 """Global batches that depend only on the seed and the epoch, divided between ranks by cost."""
 
 import heapq
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from hvdtrain.distributed.engine import Engine
 from hvdtrain.distributed.launchers import detect_launch
+from hvdtrain.runtime.agreement import require_equal
 
 T = TypeVar("T")
 
@@ -63,9 +66,27 @@ class BalancedBatchSampler:
         Divide a sum of losses by a count over those indices, and step the optimizer even without a batch.
         """
         self.set_epoch(epoch, start)
+        self._require_one_plan()
         batches = iter(loader)
         for indices, share in self._plan():
             yield next(batches) if len(share) else None, indices
+
+    def _require_one_plan(self) -> None:
+        """Ranks with different plans would repeat some samples and miss others."""
+        engine = Engine.current
+        if engine is None:
+            return
+        plan = {
+            "the number of samples": len(self._costs),
+            "the checksum of the samples' costs": zlib.crc32(self._costs.tobytes()),
+            "the sampler's batch_size": int(self._batch_size),
+            "the sampler's shuffle": bool(self._shuffle),
+            "the sampler's seed": int(self._seed) if self._shuffle else None,
+            "the epoch": int(self._epoch),
+            "the first step": int(self._start),
+        }
+        require_equal(engine.gather(plan), "Give BalancedBatchSampler the same data and arguments on every rank.")
+        engine.divides_batches = True
 
     def _plan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         count = len(self._costs)

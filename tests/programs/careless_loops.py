@@ -6,6 +6,8 @@ import logging
 import numpy as np
 import torch
 
+import hvdtrain
+
 INPUTS = torch.randn(4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
 # `first` is a pass that only one rank makes, and `by_hand` writes a gradient without autograd.
@@ -62,10 +64,24 @@ def run(ranks, script):
         "halved_copy": lambda: setattr(weights, "grad", weights.grad / 2),
         "step": optimizer.step,
     }
-    with recorded_warnings() as warnings:
+    try:
         for word in script.split():
             actions[word]()
-    return {"weights": weights.tolist(), "flags": repr(flags), "warnings": warnings}
+    except hvdtrain.InputError as error:
+        return {"refusal": str(error)}
+    return {"weights": weights.tolist(), "flags": repr(flags)}
+
+
+def sampled_steps(seed):
+    """The refusal of a loop that shares its batches and steps an optimizer, if there is one."""
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.01)
+    sampler = hvdtrain.BalancedBatchSampler(np.ones(6), batch_size=6, seed=seed)
+    try:
+        for _ in sampler.steps(sampler, epoch=0):
+            optimizer.step()
+    except hvdtrain.InputError as error:
+        return str(error)
+    return None
 
 
 def gathered(ranks):

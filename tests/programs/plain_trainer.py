@@ -68,6 +68,8 @@ def main(output):
     result = {"threads": torch.get_num_threads(), "before": trainer.state()}
     with careless_loops.recorded_warnings() as result["bare"]:
         PlainTrainer(seed=20)  # takes 21 steps
+    result["other seeds"] = careless_loops.sampled_steps(seed=trainer.rank // 2)
+    result["undistributed"] = careless_loops.sampled_steps(seed=0)
     trainer.distribute(trainer.model, trainer.optimizer, trainer.schedule, trainer.ema)
     result["broadcast"] = trainer.state()
 

@@ -13,6 +13,7 @@ from ase.data import atomic_masses, atomic_numbers
 
 from hvdtrain.deploy.calculator import Calculator
 from hvdtrain.deploy.lammps_library import Lammps
+from hvdtrain.deploy.lammps_refusals import OVERLAY
 from hvdtrain.distributed.failures import end_rank, failing_together
 from hvdtrain.runtime.errors import ExplainedError, InputError, show
 
@@ -29,6 +30,7 @@ class Forces:
     def __init__(self, lammps: Lammps, calculator: Calculator, elements: Sequence[str] | None) -> None:
         self._lammps, self._calculator, self._chosen = lammps, calculator, elements
         self._numbers: np.ndarray | None = None  # by type; masses may be set after the fix
+        self.expects_no_others = False  # whether the next call must find that nothing else has given forces
 
     def __call__(self, step: int, tags: np.ndarray, positions: np.ndarray, forces: np.ndarray) -> None:
         try:
@@ -52,6 +54,12 @@ class Forces:
         lammps = self._lammps
         if lammps.units() not in _ENERGY_UNITS:
             raise InputError(f"The input has `units {lammps.units()}`, which is not converted. Use metal or real.")
+        if self.expects_no_others and lammps.forces(len(positions)).any():
+            raise InputError(
+                "Another potential adds its forces to the model's, perhaps one that a restart file brought. Switch it "
+                f"off, as with `bond_style zero` or `pair_style none`. {OVERLAY}"
+            )
+        self.expects_no_others = False
         if self._numbers is None:
             self._numbers = np.array([atomic_numbers[symbol] for symbol in self._elements()])
         cell, pbc = lammps.box()

@@ -48,7 +48,7 @@ class Lammps:
         return self._call("extract_setting", name)
 
     def has(self, kind: str, name: str) -> bool:
-        """`kind` is `fix` or `variable`."""
+        """`kind` is `compute`, `fix` or `variable`."""
         return bool(self._call("has_id", kind, name))
 
     def last_fix(self) -> str:
@@ -78,6 +78,11 @@ class Lammps:
     def types(self, atoms: int) -> np.ndarray:
         types = self._call("extract_atom", "type", returns=POINTER(c_int))
         return np.ctypeslib.as_array(types, (atoms,)) if atoms else np.zeros(0, dtype=int)
+
+    def forces(self, atoms: int) -> np.ndarray:
+        """What has been added to the forces so far in this step."""
+        rows = self._call("extract_atom", "f", returns=_Rows)
+        return np.ctypeslib.as_array(rows[0], (atoms, 3)) if atoms else np.zeros((0, 3))
 
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """The cell's vectors as rows, and its periodicity."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.deploy.lammps_library import Lammps
+from hvdtrain.deploy.lammps_refusals import SCREENED
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.text import USER_TEXT
 
@@ -16,7 +17,7 @@ _ANSWER, _JUMP = "hvdtrain_answer", "hvdtrain_jump"  # LAMMPS variables
 _MOST_OPEN_FILES = 16  # as in LAMMPS
 _QUOTED = r'''""".*?"""|"[^"]*"|'[^']*\''''
 # The commands whose arguments are read here or by the driver. Others go to LAMMPS as they were written.
-_EXPANDED = ("include", "jump", "label", "next", "if", "pair_style")
+_EXPANDED = ("include", "jump", "label", "next", "if", "run", "partition", *SCREENED)
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,23 @@ class Script:
             return text
         self._lammps.execute(f'variable {_ANSWER} string "<{text} >"')  # the brackets keep spaces from being trimmed
         return self._lammps.variable(_ANSWER)[1:-2]
+
+
+def inner_commands(words: list[str]) -> Iterator[list[str]]:
+    """The words of the commands that LAMMPS may run by itself as part of this one, at any depth."""
+    match words:
+        case ["run", *arguments] if "every" in arguments:
+            commands = [_words(text) for text in arguments[arguments.index("every") + 2 :]]
+        case ["if", _, "then", *branches]:
+            conditions = {place + 1 for place, word in enumerate(branches) if word == "elif"}
+            commands = [_words(text) for place, text in enumerate(branches) if place not in conditions]
+        case ["partition", _, _, *command]:
+            commands = [command]
+        case _:
+            commands = []
+    for command in filter(None, commands):
+        yield command
+        yield from inner_commands(command)
 
 
 def _noting_jump(jump: re.Match[str]) -> str:

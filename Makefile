@@ -31,8 +31,8 @@ peers: .venv-mace/ready
 
 # mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
 .venv-mace/ready: .venv/ready
-	.venv/bin/pip install --quiet -c constraints.txt nequip pandas phonopy pyarrow pyspark sevenn tensorboard torch-ema \
-		torch-geometric triton wandb
+	.venv/bin/pip install --quiet -c constraints.txt cclib dpdata nequip pandas phonopy pyarrow pyspark sevenn \
+		tensorboard torch-ema torch-geometric triton wandb
 	test -d .venv-mace || .venv/bin/python -m venv .venv-mace
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"

@@ -70,6 +70,18 @@ ESPRESSO = """     Program PWSCF v.7.2 starts on  1Jan2024
 """
 
 
+def espresso_header(name="Fe1", mass=55.845, potential="Fe", electrons="14.00"):
+    """With the table of species, of which the first is given."""
+    species = f"""     number of electrons       =        {electrons}
+
+     atomic species   valence    mass     pseudopotential
+        {name:<6}         8.00 {mass:11.5f}     {potential:<2}( 1.00)
+        O              6.00    15.99900     O ( 1.00)
+
+"""
+    return ESPRESSO.replace("Fe1", name).replace("     site n.", f"{species}     site n.")
+
+
 def espresso_step(n, accuracy="0.00000003"):
     return f"""!    total energy              =     {-n:.8f} Ry
      estimated scf accuracy    <       {accuracy} Ry

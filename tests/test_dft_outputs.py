@@ -12,6 +12,7 @@ from ase.units import Bohr, GPa, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers
+from hvdtrain.data.folders import search_folder
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.sources import find_sources
 from tests import dft_samples as make
@@ -59,8 +60,12 @@ def assert_like_ase(frames, images):
     for frame, atoms in zip(frames, images, strict=True):
         own = {"numbers": frame.numbers, "positions": frame.positions, "cell": frame.cell, "pbc": frame.pbc * 1}
         labels = {key: value for key, value in (frame.values | frame.arrays).items() if key in atoms.calc.results}
-        free = {key: value for key, value in atoms.calc.results.items() if key == "free_energy"}
-        assert_close(own | labels, expected(atoms) | free, 1e-10)
+        wanted = expected(atoms)
+        if "free_energy" in atoms.calc.results:
+            wanted["energy"] = wanted["free_energy"] = atoms.calc.results["free_energy"]
+        assert_close(own | labels, wanted, 1e-10)
+        if "energy_sigma_0" in frame.values:
+            assert_close(frame.values["energy_sigma_0"], atoms.calc.results["energy"], 1e-10)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,8 @@ def test_outcar_labels_without_pv_or_predictions_or_steps_that_lack_positions(re
     steps[3] = steps[3].replace(" POSITION", make.outcar_ml_step() + " POSITION")
     frames = read(make.OUTCAR + "".join(steps), "OUTCAR", {"CONTCAR": "damaged\n"})
     assert [frame.numbers.tolist() for frame in frames] == [[12, 1]] * 2
-    assert_close(frames[1].values, {"energy": -3, "free_energy": -3.5, "stress": STRESS, "total_charge": 1})
+    labels = {"energy": -3.5, "free_energy": -3.5, "energy_sigma_0": -3, "stress": STRESS, "total_charge": 1}
+    assert_close(frames[1].values, labels)
     assert (frames[1].positions[1, 0], frames[1].arrays["forces"][0, 0]) == (1.3, 0.03)
     with pytest.raises(FrameError, match="no finished DFT step"):
         read(make.OUTCAR + make.outcar_ml_step())
@@ -206,7 +212,7 @@ def test_ml_ab(read):
     assert (frame.numbers.tolist(), frame.positions[1, 0], frame.arrays["forces"][1, 0]) == ([12, 1], 1.2, -0.02)
 
 
-def test_a_vasp_folder_gives_each_step_once(tmp_path):
+def test_the_files_taken_from_a_vasp_folder(tmp_path):
     refit = make.OUTCAR + "   ML_MODE = refit\n"
     files = {
         **{"a/vasprun.xml.gz": "<modeling>", "a/OUTCAR": make.OUTCAR, "a/OUTCAR.old": make.OUTCAR},
@@ -217,7 +223,10 @@ def test_a_vasp_folder_gives_each_step_once(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     taken = [str(source.path.relative_to(tmp_path)) for source in find_sources([str(tmp_path)])]
-    assert taken == ["a/OUTCAR.old", "a/vasprun.xml.gz", "b/OUTCAR", "c/ML_ABN"]
+    outputs = ["a/OUTCAR.old", "a/vasprun.xml.gz", "b/OUTCAR"]
+    assert taken == sorted(outputs + [name for name in files if "ML_AB" in name])
+    under_old_rules = [str(path.relative_to(tmp_path)) for path in search_folder(tmp_path, old_rules=True)[0]]
+    assert under_old_rules == [*outputs, "c/ML_ABN"]
 
 
 @pytest.mark.parametrize(

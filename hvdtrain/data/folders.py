@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from hvdtrain.data import readers
-from hvdtrain.data.readers import deepmd
+from hvdtrain.data.readers import deepmd, vasp_runs
 
 _NEVER_DATA = ("vaspout.h5", "vaspwave.h5", "vaspin.h5")  # VASP 6 writes them beside its text output
 
 
-def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+def search_folder(folder: Path, old_rules: bool = False) -> tuple[list[Path], list[Path]]:
     """What to read, in a fixed order, and the files that were passed over."""
     taken: list[Path] = []
     skipped: list[Path] = []
@@ -30,6 +30,8 @@ def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
             if (kind and kind.distinctive) or readers.format_by_name(entry):
                 data.add(entry)
                 repeats.update(kind.supersedes(entry) if kind else ())
+                if kind and old_rules:
+                    repeats.update(vasp_runs.hidden_under_old_rules(entry, kind.name))
         for entry in entries:
             if entry.is_dir():
                 visit(entry)

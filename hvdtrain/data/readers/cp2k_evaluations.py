@@ -8,7 +8,7 @@ import numpy as np
 from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, GPa, Hartree, bar
 
-from hvdtrain.data.findings import Finding
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers import output_text
 from hvdtrain.data.readers.output_text import Lines, numbers
@@ -26,7 +26,25 @@ _MARKS = re.compile(
     r"|(?P<energy>ENERGY\| Total FORCE_EVAL)|(?P<forces>ATOMIC FORCES in|FORCES\| Atomic forces)"
     r"|(?P<stress>(NUMERICAL )?STRESS TENSOR \[|STRESS\| (Analytical|Numerical) stress tensor)"
     r"|(?P<step>MD\| Step number|STEP NUMBER +=)|(?P<lengths>MD\| Cell lengths \[bohr|CELL LNTHS\[bohr)"
+    r"|(?P<restraints>(DOF\| )?Number of [Ii]nt(ra|er)molecular restraints:? +[1-9])|(?P<bias>METADYN\|)"
+    r"|(?P<field>Electric field interaction energy:)|(?P<embedded>QM/MM Electrostatic energy:)"
+    r"|(?P<constrained>CDFT SCF iter|Mulliken restraint energy:)"
 )
+_FINDINGS = {
+    "restraints": Finding(Kind.OTHER_SURFACE, "have restraints in their energy and forces, so they are left out"),
+    "bias": Finding(Kind.OTHER_SURFACE, "have the bias of metadynamics in their labels, so they are left out"),
+    "field": output_text.applied("an external electric field"),
+    "embedded": output_text.applied("the external charges of QM/MM"),
+    "constrained": Finding(Kind.OTHER_SURFACE, "have constrained charges or spins, so they are left out"),
+}
+_GHOSTS = Finding(Kind.OTHER_SURFACE, "have ghost atoms, which only lend their basis, so they are left out")
+_FIXED_ATOMS = Finding(
+    Kind.OTHER_SURFACE,
+    "have forces of exactly zero, which CP2K writes for fixed atoms in place of the true ones, so their forces are "
+    "left out",
+    ("forces",),
+)
+_ROUNDING = 1e-8 * Hartree / Bohr  # of the forces with the fewest decimals
 _ATOM = re.compile(r" *\d+ +\d+ +[A-Za-z]\S* +(\d+)([ -].*)")
 _FORCE = re.compile(r" *(?:FORCES\| +\d+|\d+ +\d+ +[A-Za-z]\S*)([ -].*)")
 _STRESS = re.compile(r" *(?:STRESS\| +)?[XYZxyz]( +[-\d*N].*)")
@@ -53,9 +71,13 @@ class Evaluation:
     energy: float | None = None
     forces: np.ndarray | None = None
     stress: np.ndarray | None = None
+    findings: tuple[Finding, ...] = ()
 
     def frame(self, findings: list[Finding]) -> RawFrame:
         assert self.positions is not None and self.cell is not None
+        findings = [*findings, *self.findings]
+        if self.forces is not None and _has_fixed_atoms(self.forces):
+            findings.append(_FIXED_ATOMS)
         return output_text.step_frame(
             self.elements,
             self.positions,
@@ -69,6 +91,19 @@ class Evaluation:
             total_charge=self.charge,
             spin_multiplicity=self.multiplicity,
         )
+
+
+def _has_fixed_atoms(forces: np.ndarray) -> bool:
+    """Whether whole atoms, or some of their coordinates, have had their forces set to zero."""
+    if not np.isfinite(forces).all():
+        return False
+    moved = forces.any(axis=1)
+    if moved.any() and not moved.all():
+        return True
+    # Symmetry also makes components vanish, as in a flat molecule, but then their sum over the atoms vanishes too.
+    has_zero = (forces == 0).any(axis=0)
+    unbalanced = np.abs(forces.sum(axis=0)) > _ROUNDING * len(forces)
+    return bool((has_zero & unbalanced).any())
 
 
 @dataclass
@@ -124,6 +159,8 @@ def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
     word = line.split()[-1]
     if mark == "end":
         run.ended = True
+    elif mark in _FINDINGS:
+        _note_finding(coming, _FINDINGS[mark])
     elif mark == "run_type":
         run.kind = word
     elif mark == "ensemble":
@@ -148,6 +185,13 @@ def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
         atoms = lines.rows(_ATOM)
         coming.elements = [int(atom[1]) for atom in atoms]
         coming.positions = np.array([numbers(atom[2], 3) for atom in atoms]) * _factor(f"[{word}]", _LENGTHS)
+        if any(numbers(atom[2])[3:4] == [0] for atom in atoms):  # the charge of the core
+            _note_finding(coming, _GHOSTS)
+
+
+def _note_finding(evaluation: Evaluation, finding: Finding) -> None:
+    if finding not in evaluation.findings:
+        evaluation.findings += (finding,)
 
 
 def _with_more_digits(cell: np.ndarray, parameters: list[float]) -> np.ndarray:

@@ -41,6 +41,6 @@ def _frames(path: Path) -> Iterator[RawFrame]:
 FORMAT = FileFormat(
     "CP2K output",
     lambda head: cp2k_evaluations.BANNER.search(head.text),
-    lambda path, settings: output_text.at_least_one(_frames(path), _NO_STEP),
+    lambda path, settings: output_text.checked(_frames(path), settings, _NO_STEP),
     order=output_text.AFTER_XYZ,
 )

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 from ase.units import Bohr, Hartree
 
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
-from hvdtrain.data.readers import cp2k_files, output_text
+from hvdtrain.data.readers import cp2k_files, output_species, output_text
 from hvdtrain.data.readers.cp2k_evaluations import Evaluation, evaluations
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.output_text import CutShort, Lines
@@ -34,12 +35,10 @@ _NO_CELL = (
     "CP2K's positions come without their cell. Put the run's PROJECT-1.cell (MOTION/PRINT/CELL) or, if the cell is "
     "fixed, its output beside them, and PROJECT-frc-1.xyz for the forces."
 )
-_FEWER_CELLS = Finding(Kind.NOTE, "follow steps that are left out, since no file has their cell")
-_FIXED_ATOMS = Finding(
-    Kind.OTHER_SURFACE,
-    "have atoms with a force of exactly zero, which CP2K writes for fixed atoms in place of the true force",
-    ("forces",),
+_NO_OUTPUT = Finding(
+    Kind.NOTE, "are taken as converged and unrestrained; put CP2K's output beside them to have that checked"
 )
+_FEWER_CELLS = Finding(Kind.NOTE, "follow steps that are left out, since no file has their cell")
 
 
 @dataclass
@@ -106,6 +105,7 @@ class _Outputs:
     def __init__(self, paths: list[Path], keep_forces: bool) -> None:
         self._by_energy: dict[int, list[Evaluation]] = defaultdict(list)
         self._common: Evaluation | None = None
+        self.elements: list[int] = []
         for path in paths:
             # The output of a killed run ends anywhere, and its last step is not in the trajectory.
             with _beside(path), suppress(CutShort), output_text.lines_of(path, "CP2K") as lines:
@@ -120,7 +120,9 @@ class _Outputs:
         )
         if evaluation.cell is None or common.cell is None or not np.array_equal(evaluation.cell, common.cell):
             common.cell = None
+        common.findings = tuple(dict.fromkeys(common.findings + evaluation.findings))
         self._common = common
+        self.elements = evaluation.elements or self.elements
 
     def of(self, block: _Block) -> Evaluation:
         """What they say of this step, or else of all steps."""
@@ -130,12 +132,13 @@ class _Outputs:
         return same[0] if same else self._common or Evaluation()
 
 
-def _frames(path: Path) -> Iterator[RawFrame]:
+def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     if not cp2k_files.is_positions(path):
         raise FrameError(_NOT_POSITIONS)
     forces = _Forces(file) if (file := cp2k_files.sibling(path, "frc")) else None
     cells = _Cells(cp2k_files.sibling(path, "cell"))
-    outputs = _Outputs(cp2k_files.outputs_of(path), keep_forces=forces is None)
+    output_files = cp2k_files.outputs_of(path)
+    outputs = _Outputs(output_files, keep_forces=forces is None)
     energies: dict[int, list[float]] = defaultdict(list)
     findings: list[Finding] = []
     framed = False
@@ -149,15 +152,25 @@ def _frames(path: Path) -> Iterator[RawFrame]:
             continue
         energies[block.step].append(block.energy)
         if not step.elements or len(step.elements) != len(block.names):  # the output knows a kind's true element
-            step.elements = [output_text.element(name) for name in block.names]
+            step.elements = _elements(block.names, outputs.elements, settings)
         step.forces = forces.of(block) if forces else step.forces
-        moved = np.zeros(0) if step.forces is None else step.forces.any(axis=1)
-        if np.any(moved) and not np.all(moved):
-            findings.append(_FIXED_ATOMS)
+        if not output_files:
+            findings.append(_NO_OUTPUT)
         yield step.frame(findings)
         findings, framed = [], True
     if forces and framed:
         forces.check_used()
+
+
+def _elements(names: list[str], in_output: list[int], settings: ReadingConfig) -> list[int]:
+    """The atoms of a step that no output describes."""
+    if settings.old_rules:
+        return [output_text.element(name) for name in names]
+    if len(in_output) == len(names):
+        return in_output
+    cure = "Put the run's output beside it, which has the element of each kind."
+    by_name = {name: output_species.identify(name, None, "", cure) for name in dict.fromkeys(names)}
+    return [by_name[name] for name in names]
 
 
 def _blocks(path: Path) -> Iterator[_Block]:
@@ -191,7 +204,7 @@ def _beside(path: Path) -> Iterator[None]:
 FORMAT = FileFormat(
     "CP2K trajectory",
     lambda head: re.match(r"\s*\d+[ \t]*\r?\n" + _TITLE, head.text, re.MULTILINE),
-    lambda path, settings: output_text.at_least_one(_frames(path), _NO_CELL),
+    lambda path, settings: output_text.checked(_frames(path, settings), settings, _NO_CELL),
     companions=cp2k_files.companions,
     supersedes=cp2k_files.companions,
 )

@@ -1,6 +1,6 @@
 """What a reader says of its format. Any module of this folder that has a `FORMAT` is a reader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,5 +38,9 @@ class FileFormat:
     """Other files that are read with this one. They count as its content, and are not read by themselves."""
     supersedes: Callable[[Path], list[Path]] = _nothing
     """Files beside this one that a search of their folder passes over, since they repeat it or hold no frames."""
+    overlapping: Callable[[Path], list[Path]] = _nothing
+    """Files beside this one that may have some of its frames. If they are read too, those frames come from them."""
+    mark_repeats: Callable[[Iterable[RawFrame], Iterable[RawFrame]], Iterator[RawFrame]] | None = None
+    """Given this file's frames and those of the overlapping files, it yields the first, with a finding on repeats."""
     packages: tuple[str, ...] = ()
     """The libraries that parse it. Prepared data is rebuilt when one of them changes."""

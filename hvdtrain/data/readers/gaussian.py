@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +30,19 @@ _NO_STEP = (
     "it holds no geometry with an energy: the job was cut short or aborted, or printed too little (#T). Repeat it "
     "with #N or #P, or leave the file out."
 )
-_OTHER_LEVEL = Finding(Kind.OTHER_SURFACE, "come from another method or basis set than the file's first job")
-_EXCITED = Finding(Kind.OTHER_SURFACE, "are of an excited state")
+_OTHER_LEVEL = Finding(
+    Kind.OTHER_SURFACE,
+    "come from another level of theory than the file's first job, so they are left out; to use them, "
+    "put their job in a file of its own",
+)
+_EXCITED = Finding(Kind.OTHER_SURFACE, "are of an excited state, so they are left out")
+_APPLIED = {
+    re.compile(r"\bfield\b"): output_text.applied("an external electric field (Field)"),
+    re.compile(r"\bcharge\b"): output_text.applied("external point charges (Charge)"),
+}
+_DISPERSION = re.compile(r"\bemp\w*[ =(]+(\w+)")
+_SOLVENT = re.compile(r"\bscrf(?: *=? *\(([^)]*)\)| *= *(\S+))?")
+_DEFAULT_SOLVENT = {"pcm", "iefpcm", "solvent", "water", "read"}
 _ROTATED = (
     "its forces are in the input orientation, but its positions are not printed in that one (only in the standard "
     "orientation, if at all). Repeat the job with NoSymm or Geom=PrintInputOrient."
@@ -53,6 +64,10 @@ class _Job:
     basis: str = ""
     state: tuple[int, ...] = ()  # charge and multiplicity
     step: _Step = field(default_factory=_Step)
+    dispersion: str = ""
+    solvent: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    previous: "_Job | None" = None  # whose checkpoint it may read
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
@@ -60,9 +75,10 @@ def _frames(path: Path) -> Iterator[RawFrame]:
     held, first_level = None, None
     try:
         for frame, level in _steps(path):
-            first_level = first_level or level
-            if level != first_level and not frame.unconverged:
-                frame.findings.append(_OTHER_LEVEL)
+            if not frame.unconverged and _EXCITED not in frame.findings:
+                first_level = first_level or level
+                if level != first_level:
+                    frame.findings.append(_OTHER_LEVEL)
             if held and _repeats(held, frame):
                 held = held if held.arrays else frame
                 continue
@@ -93,7 +109,7 @@ def _steps(path: Path) -> Iterator[tuple[RawFrame, str]]:
                 aborted = mark == "job" and "Normal" not in line
                 if not aborted or step.unconverged or step.energies.is_final(job.route):
                     yield from _finished(job, lines, lines.number)
-                job = _Job() if mark == "job" else _Job(job.route)
+                job = _following(job) if mark == "job" else replace(job, state=(), step=_Step())
             elif mark in ("input", "standard"):
                 if step.energies.ground is not None or mark == "input" or mark in step.tables:
                     yield from _finished(job, lines, 0)
@@ -113,6 +129,31 @@ def _steps(path: Path) -> Iterator[tuple[RawFrame, str]]:
         yield from _finished(job, lines, 0)
 
 
+def _following(job: _Job) -> _Job:
+    if not job.route:  # several lines mark the end of one job
+        return _Job(previous=job.previous)
+    return _Job(previous=replace(job, previous=None))
+
+
+def _note_level(job: _Job) -> None:
+    """What the route adds to the method, and what it takes over from the job before."""
+    previous = job.previous or _Job()
+    inherits_all = "genchk" in job.route  # as the frequency job after an optimisation does
+    if inherits_all or re.search(r"chkbas|checkbas|readbas|rdbas", job.route):
+        job.basis = previous.basis
+    if dispersion := _DISPERSION.search(job.route):
+        job.dispersion = dispersion[1]
+    elif inherits_all:
+        job.dispersion = previous.dispersion
+    if solvent := _SOLVENT.search(job.route):
+        options = set(re.findall(r"[\w-]+", solvent[1] or solvent[2] or ""))
+        if options & {"check", "checkpoint", "chk"}:
+            job.solvent = previous.solvent
+        else:
+            job.solvent = " ".join(["solvent", *sorted(options - _DEFAULT_SOLVENT)])
+    job.findings = [finding for keyword, finding in _APPLIED.items() if keyword.search(job.route)]
+
+
 def _note(job: _Job, mark: str, lines: Lines) -> None:
     step, line = job.step, lines.line
     if mark == "route" and not job.route:
@@ -120,6 +161,7 @@ def _note(job: _Job, mark: str, lines: Lines) -> None:
             job.route += line[1:].rstrip("\n").lower()
             line = lines.take()
         job.route = re.sub(r"[^\s#]*//", "opt ", job.route)  # A//B optimises with B, and A follows as a job of its own
+        _note_level(job)
     elif mark == "state":  # that of the whole system comes before those of fragments
         job.state = job.state or tuple(map(int, re.findall(r"-?\d+", line)[:2]))
     elif mark == "basis":
@@ -162,20 +204,23 @@ def _finished(job: _Job, lines: Lines, last_line: int) -> Iterator[tuple[RawFram
     if forces is not None or not step.unconverged:
         energy = step.energies.label(job.route, forces is not None)
     charge, multiplicity = job.state or (None, None)
+    findings = list(job.findings)
+    if energy != step.energies.ground:
+        findings.append(_EXCITED)
     frame = output_text.step_frame(
         atoms[:, 0],
         atoms[:, 1:],
         np.vstack([vectors, np.zeros((3 - len(vectors), 3))]),
         np.arange(3) < len(vectors),
         step.unconverged,
-        [_EXCITED] if energy != step.energies.ground else [],
+        findings,
         energy=energy,
         forces=forces,
         total_charge=charge,
         spin_multiplicity=multiplicity,
     )
     lines.whole = last_line or lines.number - 1
-    yield frame, f"{step.energies.method}/{job.basis}"
+    yield frame, f"{step.energies.method}/{job.basis}/{job.dispersion}/{job.solvent}"
 
 
 FORMAT = FileFormat(
@@ -183,6 +228,6 @@ FORMAT = FileFormat(
     lambda head: re.search(
         r"^ *(Entering Gaussian System|Entering Link 1 = |Gaussian \d\d: +\S+-G\d\d)", head.text, re.MULTILINE
     ),
-    lambda path, settings: output_text.at_least_one(_frames(path), _NO_STEP),
+    lambda path, settings: output_text.checked(_frames(path), settings, _NO_STEP),
     order=output_text.AFTER_XYZ,
 )

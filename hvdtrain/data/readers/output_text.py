@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 from ase.data import atomic_numbers
 
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame
 from hvdtrain.data.readers import opening
@@ -29,6 +30,10 @@ _LAST_TWO_NUMBERS = re.compile(r"\.(\d+)[^.]*\.(\d+)\s*$")
 
 class CutShort(FrameError):
     """The file ends inside a frame."""
+
+
+class _Applied(Finding):
+    """Something outside the atoms acted on them throughout a run, for which `checked` refuses the file."""
 
 
 class Lines:
@@ -54,7 +59,7 @@ class Lines:
     def marks(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:
         """For each line that starts with one of the pattern's named groups, that name and the line."""
         for line in self:
-            if found := pattern.match(line.lstrip(" \ufeff")):
+            if line != "\n" and (found := pattern.match(line.lstrip(" \ufeff"))):
                 yield found.lastgroup or "", line
 
     def take(self) -> str:
@@ -85,6 +90,12 @@ class Lines:
             rows.append(found)
         self._again = True
         return rows
+
+    def peek(self) -> str:
+        """The next line, which stays to be read; empty at the end of the file."""
+        line = next(self, "")
+        self._again = bool(line)
+        return line
 
     def table(self, rows: int, columns: int = 3) -> np.ndarray:
         return np.array([numbers(self.take(), columns) for _ in range(rows)])
@@ -179,6 +190,23 @@ def step_frame(
         unconverged=unconverged,
         findings=findings,
     )
+
+
+def applied(influence: str) -> Finding:
+    """The finding for a run under a field or forces from outside, such as "an external electric field"."""
+    return _Applied(Kind.OTHER_SURFACE, f"were computed with {influence}")
+
+
+def checked(frames: Iterator[RawFrame], settings: ReadingConfig, problem: str) -> Iterator[RawFrame]:
+    """A file's frames. It is refused with `problem` if it has none, and also if anything was `applied` to them."""
+    for frame in at_least_one(frames, problem):
+        influences = [finding.text for finding in frame.findings if isinstance(finding, _Applied)]
+        if influences and not settings.old_rules:
+            raise FrameError(
+                f"its energy and forces {influences[0]}, so they do not follow from the atoms alone, which are all "
+                "that a model sees. Compute these structures again without that, or leave the file out."
+            )
+        yield frame
 
 
 def at_least_one(frames: Iterator[RawFrame], problem: str) -> Iterator[RawFrame]:

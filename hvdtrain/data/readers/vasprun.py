@@ -10,8 +10,10 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 import numpy as np
 
+from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.findings import Finding
 from hvdtrain.data.frames import RawFrame
-from hvdtrain.data.readers import output_text, vasp_runs
+from hvdtrain.data.readers import output_text, vasp_runs, vasp_settings
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.output_text import Lines, numbers
 
@@ -26,26 +28,32 @@ class _Run:
     parameters: dict[str, str] = field(default_factory=dict)
     elements: list[int] = field(default_factory=list)
     valence: float | None = None
+    findings: list[Finding] = field(default_factory=list)
 
     def number(self, name: str, default: float) -> float:
         text = self.parameters.get(name, "*")
         return default if "*" in text else float(text)
 
 
-def _frames(path: Path) -> Iterator[RawFrame]:
+def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     with output_text.lines_of(path, "VASP") as lines:
         run = _Run()
+        incar = vasp_settings.Settings()
         for section in _sections(lines):
+            if section.tag in ("incar", "parameters"):
+                for item in section.iter():
+                    incar.note(item.get("name", ""), item.text or "")
             if section.tag == "parameters":
                 # The first of each name: the NELM of response functions comes after that of the SCF loop.
                 run = _Run({item.get("name", ""): item.text or "" for item in reversed(list(section.iter("i")))})
+                run.findings, incar = incar.findings(), vasp_settings.Settings()
             elif section.tag == "atominfo":
                 atoms = section.iterfind("array[@name='atoms']/set/rc")
                 run.elements = [_element(row.findtext("c", "").strip()) for row in atoms]
                 if types := section.findall("array[@name='atomtypes']/set/rc"):
                     run.valence = sum(float(row[0].text or "") * float(row[3].text or "") for row in types)
             elif section.tag == "calculation" and _is_dft_step(section):
-                yield _frame(run, section)
+                yield _frame(run, section, settings)
                 lines.whole = lines.number
 
 
@@ -90,7 +98,7 @@ def _is_dft_step(step: Element) -> bool:
     return all(step.find(part) is not None for part in ("scstep/energy", "structure", "energy"))
 
 
-def _frame(run: _Run, step: Element) -> RawFrame:
+def _frame(run: _Run, step: Element, settings: ReadingConfig) -> RawFrame:
     cell = _table(step, "structure/crystal/varray[@name='basis']", 3)
     fractions = _table(step, "structure/varray[@name='positions']", len(run.elements))
     if cell is None or fractions is None:
@@ -101,7 +109,7 @@ def _frame(run: _Run, step: Element) -> RawFrame:
     # The step's own e_fr_energy has the dispersion correction, but also PV. Its e_0_energy is wrong before VASP 6.1.
     free_energy = _energy(step.findall("energy")[0], "e_fr_energy")
     free_energy -= run.number("PSTRESS", 0) * _VASP_KBAR * abs(np.linalg.det(cell))
-    energy = math.inf if math.isinf(last) else free_energy + (_energy(loop[-1], "e_0_energy") - last)
+    at_sigma_0 = math.inf if math.isinf(last) else free_energy + (_energy(loop[-1], "e_0_energy") - last)
     pressure = _table(step, "varray[@name='stress']", 3)
     electrons = run.number("NELECT", 0)
     return output_text.step_frame(
@@ -112,8 +120,8 @@ def _frame(run: _Run, step: Element) -> RawFrame:
         unconverged=vasp_runs.ran_out(
             len(loop), run.number("NELM", math.inf), np.round(changes, 8).tolist(), run.number("EDIFF", 0)
         ),
-        energy=energy,
-        free_energy=free_energy,
+        findings=run.findings,
+        **vasp_runs.energy_labels(free_energy, at_sigma_0, settings),
         forces=_table(step, "varray[@name='forces']", len(run.elements)),
         stress=None if pressure is None else vasp_runs.stress_from_kbar(pressure.ravel()[[0, 4, 8, 1, 5, 2]].tolist()),
         total_charge=round(run.valence - electrons, 2) if run.valence and electrons else None,
@@ -153,8 +161,8 @@ def _numbers(text: str, count: int) -> list[float]:
 FORMAT = FileFormat(
     "VASP vasprun.xml",
     lambda head: "<modeling>" in head.text and head.text.lstrip().startswith("<"),
-    lambda path, settings: output_text.at_least_one(_frames(path), vasp_runs.NO_DFT_STEP),
+    lambda path, settings: output_text.checked(_frames(path, settings), settings, vasp_runs.NO_DFT_STEP),
     order=output_text.AFTER_XYZ,
     file_names=r"^vasprun\.xml$",
-    supersedes=lambda path: vasp_runs.repeated_by_output(path, "outcar"),
+    supersedes=lambda path: vasp_runs.beside(path, "outcar"),
 )

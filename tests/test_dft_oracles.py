@@ -45,7 +45,8 @@ def assert_like_dpdata(frames, path, kind):
             stress = np.array(frame.values["stress"])
             stress = voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress
             virial = -stress * abs(np.linalg.det(frame.cell))
-            assert_near(rotation.T @ virial @ rotation, system["virials"][step])
+            # The tensor in vasprun.xml is symmetric only up to the noise in its last digits.
+            np.testing.assert_allclose(rotation.T @ virial @ rotation, system["virials"][step], rtol=1e-6, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ def test_real_files_against_dpdata(real_data, name, kind):
     assert_like_dpdata(converged_frames(path), path, kind)
 
 
+@pytest.mark.filterwarnings("ignore:The following structures were unconverged")
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

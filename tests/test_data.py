@@ -143,16 +143,6 @@ def test_atomic_units(write, frames):
     assert_close(stored(train), [expected(frames[0])], 1e-6)
 
 
-@pytest.mark.parametrize(("label", "factor", "key"), [("forces", 23, "energy"), ("stress", 160, "stress")])
-def test_magnitudes_that_suggest_other_units_warn(check, write, frames, caplog, label, factor, key):
-    check(write(frames))
-    assert "WARNING" not in caplog.text
-    for atoms in frames:
-        (atoms.info | atoms.arrays)[label] *= factor
-    check(write(frames))
-    assert f"set data.units.{key}" in caplog.text
-
-
 def test_suspicious_and_shared_frames_are_shown(check, write, frames, caplog):
     frames[1].positions[0] = frames[1].positions[1] + 0.2
     frames[2].arrays["forces"][0, 0] = 500
@@ -250,7 +240,7 @@ def test_reference_energies_from_the_config_a_file_or_a_fit(write, frames):
 
 
 def test_reference_energies_far_from_the_data_are_flagged(check, write, frames, caplog):
-    check(write(frames), "data.reference_energies={Cu: -4000, Au: -3}")
+    check(write(frames), "data.reference_energies={Cu: -4000, Au: -3}", "data.units.energy=eV")
     assert "reference energies are far from the data" in caplog.text
 
 
@@ -305,7 +295,7 @@ def test_common_remarks_do_not_hide_a_warning_about_units(check, write, frames, 
     for number, atoms in enumerate(frames):
         path = write([atoms], f"{number}.xyz")
         path.write_text(path.read_text().rstrip())
-    check(tmp_path / "*.xyz")
+    check(tmp_path / "*.xyz", "data.units.energy=eV")
     assert "5.xyz: forces are typically" in caplog.text and "3 more files" in caplog.text
 
 
@@ -318,15 +308,16 @@ def test_reference_energies_that_the_compositions_leave_open_are_named(check, wr
     assert "do not determine the reference energies of H, O. " in caplog.text
 
 
-def test_stated_units_are_followed_unless_the_config_says_otherwise(check, write, frames, caplog):
+def test_stated_units_are_followed_unless_their_entry_in_per_file_says_otherwise(check, write, frames, caplog):
     for atoms in frames:
         atoms.info |= {"Energy-Unit": "meV", "forces_unit": "eV/nm", "stress-unit": "GPa"}
     in_ev, stated = expected(frames[0]), stored(load(write(frames)).train)[0]
     for name, factor in {"energy": 1e-3, "forces": 0.1, "stress": units.GPa}.items():
         assert_close(stated[name], in_ev[name] * factor)
-    report = check(write(frames), "data.units.forces=eV/A")["train"]
+    report = check(write(frames), "data.per_file={a.xyz: {units: {forces: eV/A}}}")["train"]
     assert report["forces_rms"] == pytest.approx(np.sqrt(np.mean([atoms.arrays["forces"] ** 2 for atoms in frames])))
-    assert "forces unit as eV/nm, but are read in eV/A" in caplog.text and "energy in meV, stress in GPa" in caplog.text
+    assert "forces unit as eV/nm, but the config has them read in eV/A" in caplog.text
+    assert "energy in meV, stress in GPa" in caplog.text
 
 
 @pytest.mark.parametrize(("key", "values"), [("charge", (0, -1)), ("spin", (1, 3))])

@@ -100,6 +100,7 @@ def mptrj_text(frames):
     return json.dumps({"mp-1": {"0": first}, "mp-2": dict(enumerate(others))})
 
 
+ATOMIC_UNITS = {"energy": "Hartree", "length": "Bohr"}
 # By format, how it is written and which labels it lacks.
 TEXTS = {
     "mptrj": (mptrj_text, ()),
@@ -118,9 +119,10 @@ def test_text_reads_alike_whatever_its_encoding_compression_and_blocks(tmp_path,
     monkeypatch.setattr(json_stream, "_BLOCK", 7)
     frames, (write, lacking), path = crystals(), TEXTS[kind], tmp_path / "nameless"
     text, windows = write(frames), write(frames).replace("\n", "\r\n")
+    settings = TYPE_MAP | ({"units": ATOMIC_UNITS} if kind == "n2p2" else {})
     for content in (text.encode(), windows.encode("utf-8-sig"), windows.encode("utf-16"), gzip.compress(text.encode())):
         path.write_bytes(content)
-        assert_close(read(path, **TYPE_MAP)[0], [expected(atoms, **dict.fromkeys(lacking)) for atoms in frames])
+        assert_close(read(path, **settings)[0], [expected(atoms, **dict.fromkeys(lacking)) for atoms in frames])
 
 
 @pytest.mark.parametrize("kind", TEXTS)
@@ -189,20 +191,19 @@ def test_mtps_old_stress_unconverged_frames_and_types(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "energy", "length", "assumed"),
+    ("given", "energy", "length"),
     [
-        ({}, 1, 1, "Hartree and Bohr"),
-        ({"energy": "Hartree"}, 1, 1, "Hartree and Bohr"),
-        ({"energy": "eV"}, units.Hartree, units.Bohr, "eV and Angstrom"),
-        ({"energy": "eV", "length": "Bohr"}, units.Hartree, 1, None),
+        (ATOMIC_UNITS, 1, 1),
+        ({"energy": "eV"}, units.Hartree, units.Bohr),
+        ({"energy": "eV", "length": "Bohr"}, units.Hartree, 1),
     ],
 )
-def test_n2p2_obeys_the_configs_units_and_says_what_it_assumes(tmp_path, given, energy, length, assumed):
+def test_n2p2_obeys_the_configs_units(tmp_path, given, energy, length):
     (path := tmp_path / "input.data").write_text(n2p2_text(frames := crystals()))
     found, remarks = read(path, units=given, keys={"energy": "of_another_file"})
     for name, factor in {"energy": energy, "positions": length, "cell": length, "forces": energy / length}.items():
         assert_close([frame[name] * factor for frame in found], list(stack(frames, name)))
-    assert assumed in remarks if assumed else not remarks
+    assert not remarks
 
 
 def test_runner_2_names_its_columns(tmp_path):
@@ -286,14 +287,6 @@ def test_ases_json_is_a_container_whatever_its_start_and_the_case_of_its_name(tm
     assert found[0]["energy"] == pytest.approx(atoms.info["energy"]) and not remarks
 
 
-def test_ases_other_formats_are_read_with_a_notice(tmp_path):
-    atoms = crystals(1)[0]
-    ase.io.write(path := tmp_path / "a.xsf", [on_calculator(atoms)] * 2)
-    found, remarks = read(path)
-    assert_close(found, [expected(atoms, energy=None, stress=None)] * 2)
-    assert "as xsf" in remarks and "unchecked" in remarks
-
-
 MISREAD = {
     "a.xsf": (b"# total energy = -1.0 eV\n\nATOMS\nH 0 0 0 1 0 0\n", "ænet"),
     "a.r": (b'<fpmd:simulation xmlns:fpmd="x">\n', "Qbox's Hartree"),
@@ -345,4 +338,4 @@ def test_real_dump_and_n2p2_equal_ase(outputs):
     assert_close(read(path, **TYPE_MAP)[0], list(map(expected, images)))
     if "runnerdata" in ase.io.formats.ioformats:  # not in the oldest ASE that is supported
         path = outputs / "n2p2/input.data"
-        assert_close(read(path)[0], list(map(expected, ase.io.read(path, ":", "runnerdata"))))
+        assert_close(read(path, units=ATOMIC_UNITS)[0], list(map(expected, ase.io.read(path, ":", "runnerdata"))))

@@ -1,4 +1,5 @@
 import json
+import re
 
 import ase.io
 import numpy as np
@@ -87,5 +88,6 @@ def test_predictions_are_scored_against_their_labels_with_the_keys_that_the_refu
 ):
     first = evaluate(capsys, unbroken, files / "a.xyz", "--predictions", tmp_path / "out.xyz")
     assert main(["evaluate", str(unbroken), str(tmp_path / "out.xyz")]) == 2
-    again = evaluate(capsys, unbroken, tmp_path / "out.xyz", "--set", capsys.readouterr().err.split("'")[-2])
+    keys = re.search(r"data\.keys=\{(.*?)\}", capsys.readouterr().err)[1]
+    again = evaluate(capsys, unbroken, tmp_path / "out.xyz", "--set", f"data.keys={{{keys}, stress: label_stress}}")
     harness.assert_close(*({key: scores[key] for key in first if "_rmse" in key} for scores in (again, first)))

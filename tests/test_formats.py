@@ -316,7 +316,8 @@ def test_a_labels_own_weight_in_a_trajectory(tmp_path):
 def test_an_npz_with_a_cell_in_capitals_is_periodic_and_a_short_label_is_refused(tmp_path):
     arrays = dict(zip("RzEF", md17_arrays(trajectory(3)), strict=True)) | {"CELL": 4 * np.eye(3), "PBC": [1, 1, 0]}
     np.savez(tmp_path / "a.npz", **arrays)
-    assert load(tmp_path / "a.npz").train.column("pbc").tolist() == [[True, True, False]] * 3
+    train = load(tmp_path / "a.npz", units={"energy": "kcal/mol"}).train
+    assert train.column("pbc").tolist() == [[True, True, False]] * 3
     np.savez(tmp_path / "a.npz", **arrays, stress=np.zeros((2, 6)))
     with pytest.raises(InputError, match="stress does not have a numeric row for each"):
         load(tmp_path / "a.npz")

@@ -8,6 +8,7 @@ import pytest
 from ase import units
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from hvdtrain import InputError
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers
 from hvdtrain.data.frames import FrameError
@@ -65,6 +66,26 @@ def test_comp6s_gradients_under_the_name_of_forces(real_data, tmp_path, sign):
     found, remarks = read(path)
     assert_close([frame["forces"] for frame in found], list(stack(frames, "forces")))
     assert ("sign is reversed" in remarks) == (sign < 0)
+    with pytest.raises(InputError, match="their sign is wrong"):
+        load(path, loss={"energy": 0}, keys={"forces": "forces" if sign < 0 else "-forces"})
+
+
+def test_a_sign_that_neither_the_layout_nor_the_bonds_settle_is_refused(tmp_path):
+    frames = crystals(periodic=False)
+    for name, group_name in {"like-comp6.h5": "set/molecule", "flat.h5": "molecule"}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            group = file.create_group(group_name)
+            group.update(species=np.array(list(frames[0].symbols), "S"), coordinates=stack(frames, "positions"))
+            group.update(energies=stack(frames, "energy"), forces=stack(frames, "forces") / units.Hartree)
+    with pytest.raises(InputError, match=r"like-comp6.h5: .*do not settle the sign.*forces: -forces"):
+        load(tmp_path / "like-comp6.h5")
+    for name, settings, sign in [
+        ("like-comp6.h5", {"keys": {"forces": "forces"}}, 1),
+        ("like-comp6.h5", {"keys": {"forces": "-forces"}}, -1),
+        ("flat.h5", {"units": {"energy": "kcal/mol", "forces": "eV/A"}}, 1),  # meant for other files
+    ]:
+        forces = [frame["forces"] for frame in stored(load(tmp_path / name, **settings).train)]
+        assert_close(forces, list(sign * stack(frames, "forces")))
 
 
 def write_deepmd(group, frames, names=("coord", "box", "energy", "force", "virial")):

@@ -95,9 +95,11 @@ def test_the_metrics_of_mixed_batches_equal_those_of_each_heads_calculator(run, 
     assert {head: own["frames"] for head, own in harness.records(run)[0]["heads"].items()} == {"pbe": 6, ODD: 5}
 
 
-def test_one_head_has_no_metrics_of_its_own_and_evaluates_frames_of_any(unbroken, run, caplog):
+def test_one_head_has_no_metrics_of_its_own_and_evaluates_frames_of_another_if_asked(unbroken, run, caplog, capsys):
     assert not any("heads" in record for record in harness.records(unbroken))
-    assert main(["evaluate", str(unbroken), str(run.parent / "valid-a.xyz")]) == 0
+    assert main(["evaluate", str(unbroken), str(run.parent / "valid-a.xyz")]) == 2
+    assert "has the head 'pbe', but the model has only default" in capsys.readouterr().err
+    assert main(["evaluate", str(unbroken), str(run.parent / "valid-a.xyz"), "--head", "Default"]) == 0
     assert "Frames of the head pbe are evaluated with the head default" in caplog.text
 
 

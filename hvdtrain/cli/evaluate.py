@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         ranks = ranks_for(config, config.device)
         scores = saved_model.evaluate(model, config, ranks, arguments.predictions, arguments.head)
     if ranks.is_writer:
-        print(json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores), flush=True)
+        text = json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores)
+        print(text.encode(errors="backslashreplace").decode(), flush=True)  # a file's name need not be UTF-8
     ranks.gather(None)
     return 0

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
                 selection.Member.of(SavedModel.read(path, arguments.trust_code), path, arguments.head)
                 for path in arguments.models
             ]
-            config = saved_model.settings_for(models[0].model, arguments.pool, arguments.set)
+            config = saved_model.settings_for(models[0].model, arguments.pool, arguments.set, arguments.labelled)
         ranks = ranks_for(config, config.device)
         selection.select(models, config, arguments.labelled, arguments.count, arguments.output, ranks)
         ranks.gather(None)

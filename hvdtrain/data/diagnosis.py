@@ -13,16 +13,13 @@ from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.findings import findings_in
 from hvdtrain.data.labels import ELECTRONIC_STATE
+from hvdtrain.data.plausibility import doubts_about, median
 from hvdtrain.data.sources import matches
 from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.text import counted
-from hvdtrain.targets import FORCES, STRESS
 
-# Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.
-_TYPICAL_FORCE = 10.0  # eV/Å; room-temperature molecules give about 25 in kcal/mol/Å
-_TYPICAL_STRESS = 0.5  # eV/Å³
-_TYPICAL_CLOSEST_PAIR = (0.4, 4.0)  # Å
+_SPARSE = 4.0  # Å between the closest atoms of a typical frame
 _LARGEST_BINDING_ENERGY = 15.0  # eV/atom
 # Limits for single frames.
 _CLOSE_PAIR = 0.5  # Å
@@ -37,7 +34,7 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     yield from about_files(dataset.stores)
     stores = [*dataset.stores, *([dataset.replay.store] if dataset.replay else [])]
     for pattern in config.data.per_file:
-        if not any(matches(path, pattern) for store in stores for path in store.paths):
+        if config.data.old_rules and not any(matches(path, pattern) for store in stores for path in store.paths):
             yield f"data.per_file has the pattern {pattern}, which matches no file."
     if len(keys := dataset.train.store.head_keys) > 1 and not config.data.use_head_key:
         yield (
@@ -114,8 +111,8 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
     for head, own in frames.by_head().items():
         energies = np.array(statistics.reference_energies(head))
         labelled, residuals = reference_energies.residuals(own, statistics.elements, energies)
-        deviations = np.abs(residuals - _median(residuals))
-        outliers.append(labelled.rows[deviations > max(_ENERGY_OUTLIER, 10 * _median(deviations))])
+        deviations = np.abs(residuals - median(residuals))
+        outliers.append(labelled.rows[deviations > max(_ENERGY_OUTLIER, 10 * median(deviations))])
     found["an energy far from the others'"] = np.sort(np.concatenate(outliers))
     return {problem: rows for problem, rows in found.items() if len(rows)}
 
@@ -164,18 +161,10 @@ def _about_each_file(frames: FrameSet) -> Iterator[tuple[Path, str]]:
     for path, notes in zip(frames.store.paths, frames.store.notes, strict=True):
         for finding, count in findings_in(notes).items():
             yield path, finding.about(count)
-    for path, own in frames.by_file():
-        closest = own.column("closest_pair")
-        forces = np.sqrt(own.column("force_squares") / (3 * own.column("atoms")))[own.has(FORCES)]
-        if (typical := _median(forces)) > _TYPICAL_FORCE:
-            yield path, f"forces are typically {typical:.3g} eV/Å. If they are in kcal/mol/Å, set data.units.energy."
-        stress = [np.abs(chunk.column("stress")).max(axis=1) for chunk in own.having(STRESS).chunks()]
-        if (typical := _median(np.concatenate([[], *stress]))) > _TYPICAL_STRESS:
-            yield path, f"stress is typically {typical:.3g} eV/Å³. If it is in GPa or kbar, set data.units.stress."
-        typical = _median(closest[np.isfinite(closest)])
-        if typical < _TYPICAL_CLOSEST_PAIR[0] or typical > _TYPICAL_CLOSEST_PAIR[1]:
+    for doubt in doubts_about(frames.store):
+        yield doubt.path, f"{doubt.problem}. Check data.units.{doubt.setting}."
+    for path, in_file in frames.by_file():
+        closest = in_file.column("closest_pair")
+        typical = median(closest[np.isfinite(closest)])
+        if typical > _SPARSE:
             yield path, f"the closest atoms are typically {typical:.3g} Å apart. Check data.units.length."
-
-
-def _median(values: np.ndarray) -> float:
-    return float(np.median(values)) if len(values) else np.nan

@@ -21,8 +21,8 @@ class Kind(Enum):
     """These labels are not those of the energy surface that the rest describe: a constraint changed them, or another
     method or state gave them. They are left out, and so is a frame that then has no label."""
     UNKNOWN_UNIT = auto()
-    """Neither the format, the file nor the config gives a unit, or a sign. The file is refused. If the finding names
-    labels, the positions are known, and the file can still be used where no labels are needed."""
+    """Neither the format, the file nor the config gives a unit, a sign or an element. The file is refused. If the
+    finding names labels, the structure is known, and the file can still be used where no labels are needed."""
     PREDICTED = auto()
     """A model made the labels. The file is refused, unless the config marks it as predicted."""
 

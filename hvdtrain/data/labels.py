@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.config.schema import ReadingConfig, UnitsConfig
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.file_units import UNIT_KEYS, FileUnits, file_units
 from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
+from hvdtrain.data.heads import usual_spelling
 from hvdtrain.data.neighbours import cell_volume
 from hvdtrain.targets import STRESS, TARGETS, Target, with_prefixes
 
@@ -39,15 +40,14 @@ _GPUMD_MISSING_VIRIAL = -1e6
 _LARGEST_COORDINATE = 1e8
 _ATOMIC_NUMBERS = frozenset(range(1, 119))
 _PLAIN_DECIMAL = re.compile(r"-?[0-9]{1,20}\.[0-9]*")
-_UNKNOWN_UNITS = (
-    "state no unit and are read as eV, but such files are often in others (MD17 and rMD17 in kcal/mol); set "
-    "data.units.energy to the right one"
-)
-
+PREDICTION_MARK = "predicted_for"  # the key by which hvdtrain knows its own predictions
 _LEAVING_OUT = (Kind.UNUSABLE_LABEL, Kind.OTHER_SURFACE)
 _TARGET_NAMES = tuple(target.name for target in TARGETS)
 _NO_VIRIAL = Finding(
     Kind.UNUSABLE_LABEL, "have a virial of -1e6, GPUMD's mark for none, so it is left out", (STRESS.name,)
+)
+ZERO_STRESS = Finding(
+    Kind.UNUSABLE_LABEL, "have a stress of exactly zero, which stands for none, so it is left out", (STRESS.name,)
 )
 _NO_CELL = Finding(
     Kind.UNUSABLE_LABEL, "have a stress or virial but no periodic cell, so it is left out", (STRESS.name,)
@@ -63,12 +63,12 @@ class Labeller:
         self._matches: dict[tuple, dict[str, list[str]]] = {}
         self._uses: Counter[tuple] = Counter()
         self._units: dict[tuple, FileUnits] = {}
-        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("units", *ELECTRONIC_STATE)}
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("units", "named", *ELECTRONIC_STATE)}
         self._findings: Counter[Finding] = Counter()
 
     def notes(self) -> dict[str, Counter[str]]:
-        """Frame counts: of the keys `present`, of those taken for each label, of `findings`, of the `units`
-        that the file states, and of each charge and spin."""
+        """Frame counts: of the keys `present`, of those taken for each label, of `findings`, of the `units` that the
+        file states, of the quantities whose unit is `named` by anyone, and of each charge and spin."""
         notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
         for signature, count in self._uses.items():
             notes["present"].update(dict.fromkeys((*signature[0], *signature[1]), count))
@@ -84,12 +84,13 @@ class Labeller:
         if (keys := self._matches.get(signature)) is None:
             keys = self._matches[signature] = self._match(raw)
         self._uses[signature] += 1
-        factors = self._factors(raw, keys)
-        findings = list(raw.findings)
+        units = self._file_units(raw, keys)
+        factors = units.factors
+        findings = [*raw.findings, *units.findings]
         if raw.remark:
             findings.append(Finding(Kind.NOTE, raw.remark))
-        if raw.units_unknown and not (self._settings.units.energy or "energy_unit" in keys):
-            findings.append(Finding(Kind.NOTE, _UNKNOWN_UNITS))
+        if PREDICTION_MARK in raw.values:
+            findings += self._about_predictions(keys)
         findings = self._in_force(findings, keys)
         self._findings.update(findings)
         unwanted = _labels_left_out(findings)
@@ -111,8 +112,9 @@ class Labeller:
             if value is not None and weight and (volume or not target.needs_cell):
                 labels[target.name] = value
         config_type, head = (str(raw.values[keys[key][0]]) if key in keys else "" for key in ("config_type", "head"))
+        head = head.strip() if self._settings.old_rules else usual_spelling(head.strip())
         frame = Frame(
-            raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged, head.strip()
+            raw.numbers, positions, cell, raw.pbc, volume, labels, weights, config_type, raw.unconverged, head
         )
         if unwanted and not (labels or left_out or self._settings.old_rules):
             frame.lost_labels = left_out = True
@@ -132,6 +134,22 @@ class Labeller:
                 finding = replace(finding, kind=Kind.NOTE, text=text)
             result.append(finding)
         return result
+
+    def _about_predictions(self, keys: dict[str, list[str]]) -> list[Finding]:
+        """In a file of predictions, the model's values are those under the targets' own names."""
+        predicted = tuple(name for name in _TARGET_NAMES if name in keys.get(name, ()))
+        if not predicted:
+            return []
+        named = [getattr(self._settings.keys, name) or "" for name in _TARGET_NAMES]
+        if any(key.startswith("label_") for key in named) and not self._settings.old_rules:
+            text = f"have only a model's prediction for their {' and '.join(predicted)}, so that is left out"
+            return [Finding(Kind.UNUSABLE_LABEL, text, predicted)]
+        text = (
+            f"hold a model's predictions, as their key {PREDICTION_MARK} shows. The labels that it was compared with, "
+            "if any, are read with 'data.keys={energy: label_energy, forces: label_forces}', to which "
+            "`stress: label_stress` adds their stress"
+        )
+        return [Finding(Kind.PREDICTED, text, predicted)]
 
     def _match(self, raw: RawFrame) -> dict[str, list[str]]:
         matches = {}
@@ -153,16 +171,17 @@ class Labeller:
                 matches.pop(other, None)
         return matches
 
-    def _factors(self, raw: RawFrame, keys: dict[str, list[str]]) -> dict[str, float]:
-        stated = tuple((name, str(raw.values[keys[f"{name}_unit"][0]])) for name in UNIT_KEYS if f"{name}_unit" in keys)
-        if (units := self._units.get(case := (raw.standard, stated))) is None:
-            units = self._units[case] = file_units(
-                UnitsConfig() if raw.standard else self._settings.units, dict(stated)
-            )
-        if stated:
+    def _file_units(self, raw: RawFrame, keys: dict[str, list[str]]) -> FileUnits:
+        stated = {name: str(raw.values[keys[f"{name}_unit"][0]]) for name in UNIT_KEYS if f"{name}_unit" in keys}
+        case = (raw.standard, *stated.items())
+        if case not in self._units:
+            self._units[case] = file_units(ReadingConfig() if raw.standard else self._settings, stated)
+        units = self._units[case]
+        if units.taken:
             self._counts["units"].update(units.taken)
-            self._findings.update(Finding(Kind.NOTE, text) for text in units.remarks)
-        return units.factors
+        if raw.standard or units.known:
+            self._counts["named"].update(UNIT_KEYS.keys() if raw.standard else sorted(units.known))
+        return units
 
     def _note_electronic_state(self, raw: RawFrame, keys: dict[str, list[str]]) -> None:
         for name in ELECTRONIC_STATE.keys() & keys.keys():
@@ -187,6 +206,10 @@ class Labeller:
             return None, "stress"
         if volume < 1e-9:
             self._findings[_NO_CELL] += 1
+            return None, "stress"
+        only_zeros = not any(tensor.any() for tensor in (stress, virial) if tensor is not None)
+        if only_zeros and not self._settings.old_rules:
+            self._findings[ZERO_STRESS] += 1
             return None, "stress"
         if virial is not None:
             virial = _voigt(virial) * (-factors["virial"] / volume)

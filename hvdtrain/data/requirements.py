@@ -2,15 +2,48 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import DataConfig, LossConfig
+from hvdtrain.data import reference_energies
 from hvdtrain.data.findings import Kind, findings_in
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.plausibility import doubts_about, median
 from hvdtrain.data.sources import is_marked_predicted, settings_for
+from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
+
+_IMPOSSIBLE_BINDING_ENERGY = 50.0  # eV/atom; no atom is bound by more than about 10
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+
+def require_frames(store: Store, name: str) -> None:
+    """Refuses files of which no frame remains. `name` is what the user calls them, such as `data.train`."""
+    if len(store.frames()):
+        return
+    if len(store.usable()):
+        raise InputError(f"{name} holds only isolated atoms. Add the frames to use.")
+    for path, notes in zip(store.paths, store.notes, strict=True):
+        for finding, frames in findings_in(notes).items():
+            if finding.kind in (Kind.OTHER_SURFACE, Kind.UNUSABLE_LABEL) and store.index["lost_labels"].any():
+                raise InputError(f"No frame of {name} has a label that can be used. {path}: {finding.about(frames)}")
+    raise InputError(
+        f"No SCF cycle converged in {store.paths[0]} or any other file of {name}. Repeat those calculations, or set "
+        "data.keep_unconverged: true."
+    )
+
+
+def require_understood(stores: Sequence[Store], data: DataConfig, keys_must_exist: bool = True) -> None:
+    """All that files must satisfy for their labels to be used."""
+    for store in dict.fromkeys(stores):
+        require_known_labels(store, data)
+        if not data.old_rules:
+            _require_plausible_units(store)
+            _require_decoded_names(store)
+    _require_named_keys(stores, data, keys_must_exist)
 
 
 def require_known_labels(store: Store, data: DataConfig) -> None:
@@ -26,10 +59,59 @@ def require_known_labels(store: Store, data: DataConfig) -> None:
                 )
 
 
-def require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool = True) -> None:
+def _require_plausible_units(store: Store) -> None:
+    for doubt in doubts_about(store):
+        if not doubt.is_named:
+            raise InputError(
+                f"{doubt.path} states no unit, and {doubt.problem}. Set data.units.{doubt.setting} to the right unit, "
+                f"or to {doubt.usual_unit} if these numbers are meant. data.per_file can do so for this file alone."
+            )
+
+
+def _require_decoded_names(store: Store) -> None:
+    """Bytes that are not UTF-8 all become one character, so two names that differ only in them would be merged."""
+    rows = store.usable().rows
+    groups = {
+        "head": (store.heads, store.head_of(rows)),
+        "config_type": (store.config_types, store.index["config_type"][rows]),
+    }
+    for key, (names, places) in groups.items():
+        garbled = np.array([_UNDECODED in name for name in names], dtype=bool)[places]
+        if garbled.any():
+            first = garbled.argmax()
+            raise InputError(
+                f"{store.locate(rows[first])}: its {key} {names[places[first]]!r:.80} is not in the encoding UTF-8, "
+                "so it cannot be told from similar names. Save the file as UTF-8. If it is in Latin-1, "
+                "`iconv -f latin1 -t utf8` converts it."
+            )
+
+
+def require_plausible_energies(train: FrameSet, statistics: Statistics, data: DataConfig) -> None:
+    """Refuses a file whose energies are in no named unit, and far from what the reference energies add up to."""
+    if data.old_rules:
+        return
+    notes_of = dict(zip(train.store.paths, train.store.notes, strict=True))
+    for head, of_head in train.by_head().items():
+        energies = np.array(statistics.reference_energies(head))
+        for path, frames in FrameSet(train.store, np.sort(of_head.rows)).by_file():
+            if "energy" in notes_of[path]["named"]:
+                continue
+            residuals = reference_energies.residuals(frames, statistics.elements, energies)[1]
+            typical = median(np.abs(residuals))
+            if typical > _IMPOSSIBLE_BINDING_ENERGY:
+                raise InputError(
+                    f"{path} states no unit, and the reference energies typically leave {typical:,.0f} eV/atom of its "
+                    "energies, far more than any bond. All files and data.reference_energies must share a level of "
+                    "theory. Correct that, or set data.units.energy to the file's unit, which may be eV."
+                )
+
+
+def require_named_keys(stores: Sequence[Store], data: DataConfig) -> None:
+    require_understood(stores, data)
+
+
+def _require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool) -> None:
     """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
-    for store in stores:
-        require_known_labels(store, data)
     files = [
         (path, notes)
         for store in stores

@@ -5,13 +5,16 @@ import glob
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.config.schema import DataConfig, ReadingConfig
+from hvdtrain.config.schema import DataConfig, KeysConfig, PerFileConfig, ReadingConfig, UnitsConfig
+from hvdtrain.config.units import unit_factor
 from hvdtrain.data import readers
+from hvdtrain.data.file_units import FileSettings
 from hvdtrain.data.folders import search_folder
+from hvdtrain.data.heads import usual_spelling
 from hvdtrain.data.readers import deepmd
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
@@ -45,17 +48,54 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
 
 
 def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
-    """The general settings, overridden by the first entry of data.per_file that matches `path`."""
-    general = {name: getattr(data, name) for name in ReadingConfig.model_fields}
-    for pattern, special in data.per_file.items():
-        if matches(path, pattern):
-            own = {name: value for name, value in special if name in general and value != _unset(name)}
-            return ReadingConfig.model_construct(**general | own)
-    return ReadingConfig.model_construct(**general)
+    """How a file is read. Each setting comes from the first matching entry of data.per_file that has it.
+
+    The entries' keys take the place of all general keys, and their units that of all general units.
+    """
+    settings = {name: getattr(data, name) for name in ReadingConfig.model_fields}
+    entries = {pattern: entry for pattern, entry in data.per_file.items() if matches(path, pattern)}
+    if data.old_rules:
+        entries = dict(list(entries.items())[:1])
+    keys: dict[str, str] = {}
+    for entry in reversed(entries.values()):
+        keys |= entry.keys.model_dump(exclude_none=True)
+        if entry.type_map is not None:
+            settings["type_map"] = entry.type_map
+    if keys:
+        settings["keys"] = KeysConfig(**keys)
+    units = _units_of_entries(path, entries)
+    if units:
+        settings["units"] = UnitsConfig(**units)
+    if units and not data.old_rules:
+        return FileSettings.model_construct(**settings)
+    return ReadingConfig.model_construct(**settings)
+
+
+def _units_of_entries(path: Path, entries: Mapping[str, PerFileConfig]) -> dict[str, str]:
+    """An entry that is overruled in one unit describes other files, so it is open whether its other units hold."""
+    units: dict[str, str] = {}
+    for pattern, entry in entries.items():
+        offered = entry.units.model_dump(exclude_none=True)
+        overruled = [name for name in offered if name in units and not _is_same_unit(name, units[name], offered[name])]
+        added = [name for name in offered if name not in units]
+        if overruled and added:
+            raise InputError(
+                f"{path} takes its {overruled[0]} unit from an earlier entry of data.per_file than {pattern}, so it "
+                f"is open whether its {added[0]} is in {offered[added[0]]}. Give units.{added[0]} in the earlier entry."
+            )
+        units = offered | units
+    return units
+
+
+def _is_same_unit(quantity: str, first: str, second: str) -> bool:
+    return unit_factor(quantity, first) == unit_factor(quantity, second)
 
 
 def head_for(path: Path, data: DataConfig) -> str | None:
-    return next((own.head for pattern, own in data.per_file.items() if own.head and matches(path, pattern)), None)
+    for pattern, entry in data.per_file.items():
+        if entry.head and matches(path, pattern):
+            return entry.head if data.old_rules else usual_spelling(entry.head)
+    return None
 
 
 def weight_for(path: Path, data: DataConfig) -> float:
@@ -73,6 +113,25 @@ def matches(path: Path, pattern: str) -> bool:
     forms = (str(wanted), str(wanted).replace("**/", ""))  # as in a glob, ** may stand for no folder
     names = (path.name, *map(str, (path, *path.parents[:-1])))
     return path == wanted or any(fnmatch.fnmatchcase(name, form) for name in names for form in forms)
+
+
+def require_matching_patterns(patterns: Sequence[str], files: Sequence[str]) -> None:
+    """Refuses a pattern of data.per_file that matches none of `files`, which are paths, globs or folders."""
+    if not patterns:
+        return
+    paths = []
+    for file in files:
+        named = _paths_named(file)
+        if not named:
+            return  # reading it will say so, unless it is a replay file that a resumed run no longer needs
+        for path in named:
+            paths += _data_in(path, quiet=True) if path.is_dir() else [path]
+    for pattern in patterns:
+        if not any(matches(path, pattern) for path in paths):
+            raise InputError(
+                f"data.per_file has the pattern {pattern}, which matches no file that is read, such as {paths[0]}. A "
+                "pattern is compared with a file's name and with its path as it was given. Correct or remove it."
+            )
 
 
 def hash_blocks(source: Source) -> list[tuple[Path, int]]:
@@ -105,15 +164,15 @@ def _size(path: Path) -> int:
         return 0  # its reader says why
 
 
-def _unset(name: str) -> object:
-    return ReadingConfig.model_fields[name].default
+def _paths_named(pattern: str) -> list[Path]:
+    literal = user_path(pattern)
+    if os.path.lexists(literal):  # a name may itself hold [ or *
+        return [literal]
+    return sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207
 
 
 def _expand(pattern: str) -> Iterator[Path]:
-    literal = user_path(pattern)
-    paths = [literal]
-    if not os.path.lexists(literal):  # a name may itself hold [ or *
-        paths = sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207
+    paths = _paths_named(pattern)
     if not paths:
         what = "No file matches" if glob.has_magic(pattern) else "There is no file"
         raise InputError(f"{what} {pattern}. Relative paths start at the working directory, {Path.cwd()}.")
@@ -126,14 +185,14 @@ def _expand(pattern: str) -> Iterator[Path]:
             yield path
 
 
-def _data_in(folder: Path) -> list[Path]:
+def _data_in(folder: Path, quiet: bool = False) -> list[Path]:
     try:
         taken, skipped = search_folder(folder)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not taken:
         raise InputError(f"The folder {folder} holds no data in a known format. Name the files themselves.")
-    if skipped:
+    if skipped and not quiet:
         names = ", ".join(str(path.relative_to(folder)) for path in skipped[:5])
         log.info(
             "%s: passed over %s, as not data or as repeating other files: %s",

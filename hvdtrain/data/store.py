@@ -7,8 +7,9 @@ A store is a folder. `index.bin` has a row per frame, with all that planning and
 import hashlib
 import json
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -60,11 +61,11 @@ class Store:
     ) -> "Store":
         tables = {name: np.memmap(folder / f"{name}.bin", row, "r").view(np.ndarray) for name, row in TABLES.items()}
         store = cls(folder, paths, json.loads((folder / "about.json").read_text()), tables, hashes, keep_unconverged)
-        store._require_known_lengths()
+        store._require_known_structures()
         return store
 
-    def _require_known_lengths(self) -> None:
-        """Frames are of no use for anything if even their positions have no known unit."""
+    def _require_known_structures(self) -> None:
+        """Frames are of no use for anything if even the unit of their positions, or their elements, are unknown."""
         for path, notes in zip(self.paths, self.notes, strict=True):
             for finding, frames in findings_in(notes).items():
                 if finding.kind is Kind.UNKNOWN_UNIT and not finding.labels:
@@ -78,6 +79,10 @@ class Store:
         self._file_heads, self._key_heads = (
             np.array([places[head] if head else -1 for head in heads]) for heads in (by_file, by_key)
         )
+
+    def rename_heads(self, new_name: Callable[[str], str]) -> None:
+        """Different heads must keep different names."""
+        self.heads = [new_name(head) for head in self.heads]
 
     def head_of(self, rows: np.ndarray) -> np.ndarray:
         """Positions in `heads`."""
@@ -105,7 +110,8 @@ class Store:
     def locate(self, row: int) -> str:
         """The file and frame, as messages name them. Frames count from 0, as in ASE."""
         file = self.file_of(row)
-        return f"{self.paths[file]}, frame {row - self.file_starts[file]}"
+        name = os.fsencode(self.paths[file]).decode(errors="backslashreplace")  # it need not be UTF-8
+        return f"{name}, frame {row - self.file_starts[file]}"
 
     def atom_rows(self, rows: np.ndarray) -> np.ndarray:
         """Where the atoms of these frames are in `numbers` and `atoms`."""

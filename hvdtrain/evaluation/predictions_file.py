@@ -8,6 +8,7 @@ import numpy as np
 from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from hvdtrain.data.labels import PREDICTION_MARK
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.potential import Prediction
 from hvdtrain.targets import DEFAULT_HEAD, STRESS, TARGETS
@@ -18,7 +19,7 @@ def holds_predictions(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(65_536)
-    return not start or b" predicted_for=" in start
+    return not start or f" {PREDICTION_MARK}=".encode() in start
 
 
 def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[int, str]]:
@@ -43,7 +44,7 @@ def as_extended_xyz(frames: FrameSet, prediction: Prediction) -> Iterator[tuple[
             },
             "config_type": store.config_types[entry["config_type"]],
             "head": (head := store.heads[store.head_of(frame.rows)[0]]) != DEFAULT_HEAD and head,
-            "predicted_for": store.locate(row),
+            PREDICTION_MARK: store.locate(row),
             "pbc": " ".join("FT"[int(periodic)] for periodic in entry["pbc"]),
         }
         header = " ".join(f"{key}={quoted(str(value))}" for key, value in entries.items() if value)

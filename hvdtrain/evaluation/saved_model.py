@@ -12,9 +12,10 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.cache import DataCache
-from hvdtrain.data.heads import chosen_head, require_known_heads, usual_head
-from hvdtrain.data.requirements import keys_present, require_known_elements, require_named_keys
-from hvdtrain.data.sources import settings_for as reading_of
+from hvdtrain.data.heads import as_in_model, chosen_head, require_known_heads, usual_head, usual_spelling
+from hvdtrain.data.inherited_settings import inheritable
+from hvdtrain.data.requirements import keys_present, require_frames, require_known_elements, require_understood
+from hvdtrain.data.sources import require_matching_patterns
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.metrics import Metrics
@@ -27,7 +28,7 @@ from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import atomic_writer
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.targets import DEFAULT_HEAD, TARGETS
+from hvdtrain.targets import DEFAULT_HEAD
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,10 @@ _MAY_BE_SET = (
 )
 
 
-def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[str]) -> Config:
-    """Files are read with the keys and units of the model's training data, unless `overrides` say otherwise."""
-    content = {"output": "unused", "dtype": model.recipe.dtype, "data": model.reading | {"train": list(files)}}
-    config = load_config(content, overrides)
+def settings_for(
+    model: SavedModel, files: Sequence[str], overrides: Sequence[str], more_files: Sequence[str] = ()
+) -> Config:
+    """How `files`, and any `more_files`, are read: with the model's names for keys and heads, and with `overrides`."""
     given = load_config({"output": "unused", "data": {"train": "unused"}}, overrides).model_dump(exclude_unset=True)
     given["data"].pop("train")
     keys = [key.partition("=")[0] for key in overrides if key.partition("=")[0] not in ("data", "model", "training")]
@@ -53,7 +54,16 @@ def settings_for(model: SavedModel, files: Sequence[str], overrides: Sequence[st
     for key in keys:
         if not f"{key}.".startswith(tuple(f"{known}." for known in _MAY_BE_SET)):
             raise InputError(f"--set {key} has no effect on a saved model. It can set {', '.join(_MAY_BE_SET)}.")
-    return config
+    entries = given["data"].get("per_file", {})
+    require_matching_patterns(list(entries), [*files, *more_files])
+
+    inherited = inheritable(model.reading)
+    for pattern, entry in inherited.pop("per_file").items():  # after the user's, which therefore win
+        entries[pattern] = entry | entries.get(pattern, {})
+    content = {"output": "unused", "dtype": model.recipe.dtype, "data": inherited | {"train": list(files)}}
+    content = load_config(content, overrides).model_dump(exclude_unset=True)
+    content["data"]["per_file"] = entries
+    return load_config(content)
 
 
 def evaluate(
@@ -61,9 +71,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """With `head`, all frames go through that one. Otherwise each goes through its own."""
     if head is not None:
-        chosen_head(model.recipe.heads, head, "The model", "--head")
+        head = chosen_head(model.recipe.heads, head, "The model", "--head")
     frames, device = _frames(model, config, ranks, head), ranks.device
-    _require_labels(frames, config, predicting=output is not None)
+    _require_labels(frames, predicting=output is not None)
     if output is not None and ranks.is_writer:
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
@@ -89,33 +99,20 @@ def evaluate(
     return metrics.breakdown(ranks)
 
 
-def _require_labels(frames: FrameSet, config: Config, predicting: bool) -> None:
-    """Without labels, or with a model's own predictions for labels, the errors would mean nothing."""
-    store, unlabelled = frames.store, []
-    notes = dict(zip(store.paths, store.notes, strict=True))
-    for path, own in frames.by_file():
-        keys = reading_of(path, config.data).keys
-        guessed = [t.name for t in TARGETS if t.name in notes[path][t.name] and getattr(keys, t.name) is None]
-        if guessed and "predicted_for" in notes[path]["present"]:
-            chosen = ", ".join(
-                f"{t.name}: label_{t.name}" for t in TARGETS if f"label_{t.name}" in notes[path]["present"]
-            )
-            raise InputError(
-                f"{path} holds a model's predictions as {', '.join(guessed)}, and not labels. Evaluate the files that "
-                "it was made from, or name every key that you mean, as in "
-                f"--set 'data.keys={{{chosen or 'energy: energy, forces: forces'}}}'."
-            )
-        unlabelled += [] if own.column("labelled").any() else [path]
+def _require_labels(frames: FrameSet, predicting: bool) -> None:
+    """Without labels the errors would mean nothing."""
+    unlabelled = [path for path, in_file in frames.by_file() if not in_file.column("labelled").any()]
     if unlabelled and not predicting:
+        notes = frames.store.notes[frames.store.paths.index(unlabelled[0])]
         problem = (
-            f"No frame of {unlabelled[0]} has a label. {keys_present([notes[unlabelled[0]]])} Name the right ones, as "
+            f"No frame of {unlabelled[0]} has a label. {keys_present([notes])} Name the right ones, as "
             "in --set data.keys.energy=KEY, or ask for --predictions."
         )
         if not frames.column("labelled").any():
             raise InputError(problem)
         log.warning("%s", problem)
     if not len(frames):
-        raise InputError(f"{store.paths[0]} has no frame to evaluate, only unconverged ones or isolated atoms.")
+        require_frames(frames.store, "the input")
 
 
 def _require_free(output: Path, inputs: Sequence[Path]) -> None:
@@ -129,13 +126,18 @@ def _require_free(output: Path, inputs: Sequence[Path]) -> None:
 def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -> FrameSet:
     data, heads = config.data, model.recipe.heads
     if chosen := data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True):
-        log.info("Reading with %s. The model's own settings apply unless --set changes them.", chosen)
-    store = DataCache(data, model.recipe.cutoff, ranks).open(data.train, usual_head(heads) or DEFAULT_HEAD)
-    if head := head or (heads[0] if len(heads) == 1 else None):
+        log.info("Reading with %s. Keys and heads are the model's unless --set changes them.", chosen)
+    store = DataCache(data, model.recipe.cutoff, ranks).open(
+        data.train, usual_spelling(usual_head(heads) or DEFAULT_HEAD)
+    )
+    if head is None:
+        _require_one_default(heads)
+        store.rename_heads(lambda name: as_in_model(name, heads))
+    else:
         _give_one_head(store, head)
     cure = "Choose the head for all frames with --head."
     require_known_heads(store.frames(), heads, "the model", cure)
-    require_named_keys([store], data, must_exist=False)
+    require_understood([store], data, keys_must_exist=False)
     require_known_elements(store.frames(), model.recipe.elements)
     for warning in diagnosis.about_files([store]):
         log.warning("%s", warning)
@@ -146,7 +148,14 @@ def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -
     return usable[known[usable.rows] & (usable.head_index(heads) >= 0)]
 
 
+def _require_one_default(heads: Sequence[str]) -> None:
+    """An older model can have both `default` and `Default`, which frames no longer tell apart."""
+    alike = [head for head in heads if usual_spelling(head) == DEFAULT_HEAD]
+    if len(alike) > 1:
+        raise InputError(f"The model has the heads {' and '.join(alike)}. Choose one with --head.")
+
+
 def _give_one_head(store: Store, head: str) -> None:
-    if others := [other for other in store.frames().by_head() if other not in (head, DEFAULT_HEAD)]:
+    if others := [other for other in store.frames().by_head() if other not in (usual_spelling(head), DEFAULT_HEAD)]:
         log.warning("Frames of the head %s are evaluated with the head %s.", ", ".join(others[:10]), head)
     store.assign_heads([head] * len(store.paths))

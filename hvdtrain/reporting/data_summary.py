@@ -65,7 +65,7 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
         log.info("Also present, and not used: %s. data.keys chooses.", ", ".join(unused))
     log.info("Units, where neither the format nor the file fixes them: %s.", _describe_units(config.data.units))
     if stated := dict.fromkeys(unit for store in dataset.stores for notes in store.notes for unit in notes["units"]):
-        log.info("Some files state their own units, which are followed: %s.", ", ".join(stated))
+        log.info("Some files have units of their own, which are followed: %s.", ", ".join(stated))
     for pattern, settings in config.data.per_file.items():
         if settings.units != UnitsConfig():
             log.info("Units of %s: %s.", pattern, _describe_units(settings.units))

@@ -8,44 +8,78 @@ import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.file_units import file_units
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.conversions import from_symbols, joined
+from hvdtrain.data.readers.conversions import from_symbols
 from hvdtrain.data.readers.hdf5_tree import Group, rows_together, stated_unit, whole, words
 
 MARK = "coordinates"
 
 _USUAL_ENERGIES = ("energies", "energy", "wb97x_dz.energy")  # the last is the level on which ANI-1x was trained
 _SAMPLED_FRAMES, _LARGEST_SAMPLED, _FEWEST_BONDS = 300, 1000, 100
-_GRADIENTS = (
+_CLEAR_CORRELATION = 0.6
+_REVERSED = Finding(
+    Kind.NOTE,
     "have gradients under the name of forces, as COMP6's first release does (stretched C-H bonds would push "
-    "outwards), so their sign is reversed"
+    "outwards), so their sign is reversed",
+)
+_CURE = "Give this file `keys: {forces: forces}` in data.per_file if they are forces, or `keys: {forces: -forces}`"
+_UNKNOWN_SIGN = Finding(
+    Kind.UNKNOWN_UNIT,
+    "have the layout of COMP6's first release, whose `forces` are gradients, and of other files, whose are not. Their "
+    f"C-H bonds do not settle the sign. {_CURE}",
+    ("forces",),
+)
+_WRONG_SIGN = Finding(
+    Kind.UNKNOWN_UNIT,
+    "have forces that would push stretched C-H bonds outwards, so their sign is wrong. Put a minus before the name in "
+    "data.keys.forces, or remove the one that is there",
+    ("forces",),
 )
 
 
 def frames(root: Group, settings: ReadingConfig) -> Iterator[RawFrame]:
     names = sorted({name for group in root.holding(MARK) for name in group})
-    keys, remark = _label_keys(names, settings)
+    keys, findings = _label_keys(names, settings)
     found = (frame for group in root.holding(MARK) for frame in _conformers(group, keys, settings))
     if not (sample := list(islice(found, _SAMPLED_FRAMES))) and keys:
         raise FrameError(f"{' and '.join(keys.values())} hold no number. Choose another level with data.keys.energy.")
-    reverse = _holds_gradients(sample)
+    could_be_comp6 = keys.get("forces") == "forces" and any(map(_is_like_comp6, root.holding(MARK)))
+    sign, about_sign = _sign_of_forces(sample, could_be_comp6, settings)
     for frame in chain(sample, found):
-        if reverse:
-            frame.arrays = {key: -forces for key, forces in frame.arrays.items()}
-        frame.remark = joined(remark, frame.remark, _GRADIENTS if reverse else None)
+        frame.arrays = {key: sign * forces for key, forces in frame.arrays.items()}
+        frame.findings += findings + about_sign
         yield frame
 
 
-def _label_keys(names: list[str], settings: ReadingConfig) -> tuple[dict[str, str], str | None]:
+def _is_like_comp6(group: Group) -> bool:
+    """Its first release has the molecules within a group for the set, each with one list of symbols."""
+    if group.name.count("/") < 2 or "species" not in group:
+        return False
+    return group["species"].ndim <= 1 and group["species"].dtype.kind in "SOU"
+
+
+def _sign_of_forces(sample: list[RawFrame], could_be_comp6: bool, settings: ReadingConfig) -> tuple[int, list[Finding]]:
+    """The config or the layout gives the sign. Where neither does, the bonds must leave no doubt."""
+    by_bonds, named = _sign_by_bonds(sample), settings.keys.forces or ""
+    if settings.old_rules or (could_be_comp6 and not named):
+        if by_bonds is None:
+            return 1, [_UNKNOWN_SIGN] if could_be_comp6 else []
+        return by_bonds, [_REVERSED] if by_bonds < 0 else []
+    sign = -1 if named.startswith("-") else 1
+    return sign, [_WRONG_SIGN] if by_bonds == -sign else []
+
+
+def _label_keys(names: list[str], settings: ReadingConfig) -> tuple[dict[str, str], list[Finding]]:
     """By label, the arrays of one level of theory for the whole file. ANI-1x has several, as `level.energy`."""
     by_lower_case = {name.lower(): name for name in names}
-    wanted = settings.keys.energy or "", settings.keys.forces or ""
+    wanted = settings.keys.energy or "", (settings.keys.forces or "").removeprefix("-")
     for key in wanted:
         if "." in key and key.lower() not in by_lower_case:  # any other may be meant for another file
             raise FrameError(f"it has no {key}, but {', '.join(names):.800}. Correct data.keys.")
     energy, forces = (by_lower_case.get(key.lower()) for key in wanted)
-    levels, remark = [name for name in names if name.endswith(".energy")], None
+    levels, findings = [name for name in names if name.endswith(".energy")], []
     if energy is None and forces and "." in forces:
         energy = forces.rpartition(".")[0] + ".energy"
     elif energy is None:
@@ -56,16 +90,17 @@ def _label_keys(names: list[str], settings: ReadingConfig) -> tuple[dict[str, st
                 f'`data.keys: {{energy: "{levels[0]}"}}`.'
             )
         if others := [level for level in levels if level != energy]:
-            remark = f"are read at the level {energy}; data.keys.energy can choose {', '.join(others)}"
+            text = f"are read at the level {energy}; data.keys.energy can choose {', '.join(others)}"
+            findings.append(Finding(Kind.NOTE, text))
     level = "".join(energy.rpartition(".")[:2])
     forces = forces or next((level + name for name in ("forces", "force") if level + name in names), "")
-    return {label: key for label, key in (("energy", energy), ("forces", forces)) if key in names}, remark
+    return {label: key for label, key in (("energy", energy), ("forces", forces)) if key in names}, findings
 
 
 def _conformers(group: Group, keys: dict[str, str], settings: ReadingConfig) -> Iterator[RawFrame]:
     tables = {label: group[key] for label, key in ({"length": MARK} | keys).items() if key in group}
     stated = {quantity: unit for quantity, table in tables.items() if (unit := stated_unit(table))}
-    units = file_units(settings.units, {"energy": "Hartree", "length": "Angstrom"} | stated)
+    units = file_units(settings, {"energy": "Hartree", "length": "Angstrom"} | stated, complete=True)
     species = "atomic_numbers" if "atomic_numbers" in group else "species"
     shared: dict[str, Any] = {}
     for name, rank in {species: 1, "cell": 2, "pbc": 1}.items():  # the dimensions if all conformers share it
@@ -75,7 +110,7 @@ def _conformers(group: Group, keys: dict[str, str], settings: ReadingConfig) -> 
             else:
                 shared[name] = _numbers(whole(group[name])) if name == species else whole(group[name])
     tables |= {name: group[name] for name in ("charge", "total_charge") if name in group and group[name].ndim == 1}
-    conventions, remark = {label: (key.lower(),) for label, key in keys.items()}, joined(*units.remarks)
+    conventions = {label: (key.lower(),) for label, key in keys.items()}
     for row in rows_together(tables):
         # NaN stands for a conformer that was not computed at this level.
         labels = {
@@ -97,7 +132,7 @@ def _conformers(group: Group, keys: dict[str, str], settings: ReadingConfig) -> 
             arrays=arrays,
             standard=True,
             conventions=conventions,
-            remark=remark,
+            findings=list(units.findings),
         )
 
 
@@ -105,8 +140,8 @@ def _numbers(species: np.ndarray) -> np.ndarray:
     return from_symbols(words(species)) if species.dtype.kind in "SOU" else whole_numbers("species", species)
 
 
-def _holds_gradients(sample: list[RawFrame]) -> bool:
-    """Nothing in COMP6's files marks them, but true forces pull a long C-H bond in and push a short one out."""
+def _sign_by_bonds(sample: list[RawFrame]) -> int | None:
+    """1 for forces, which pull a long C-H bond in and push a short one out, -1 for gradients, and None if in doubt."""
     lengths, pushes = [], []
     for frame in sample:
         for forces in frame.arrays.values():
@@ -118,5 +153,8 @@ def _holds_gradients(sample: list[RawFrame]) -> bool:
                 lengths += distances[bonded].tolist()
                 pushes += ((bonds * forces[hydrogen, None]).sum(axis=2)[bonded] / distances[bonded]).tolist()
     if len(lengths) < _FEWEST_BONDS or not (np.std(lengths) > 1e-3 and np.std(pushes) > 0):
-        return False
-    return bool(np.corrcoef(lengths, pushes)[0, 1] > 0.6)
+        return None
+    correlation = np.corrcoef(lengths, pushes)[0, 1]
+    if not abs(correlation) > _CLEAR_CORRELATION:
+        return None
+    return -1 if correlation > 0 else 1

@@ -12,6 +12,7 @@ from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers import opening
 from hvdtrain.data.readers.ase_others import explained, from_atoms
+from hvdtrain.data.readers.conversions import about_calculator
 from hvdtrain.data.readers.file_format import FileFormat, Head
 
 _MAGICS = {"db": rb"SQLite format 3\x00", "aselmdb": rb"(?s).{16}\xde\xc0\xef\xbe"}
@@ -35,7 +36,9 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
             for row in database.select():
                 atoms = row.toatoms()
                 atoms.info = {**units, **row.data, **row.key_value_pairs}
-                yield from_atoms(atoms, standard=False)
+                frame = from_atoms(atoms, standard=False)
+                frame.findings += about_calculator(row.get("calculator", ""))
+                yield frame
         finally:
             getattr(database, "close", lambda: None)()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.frames import RawFrame
 from hvdtrain.data.readers.ase_others import explained, from_atoms, images
+from hvdtrain.data.readers.conversions import about_calculator
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.opening import require_uncompressed
 
@@ -14,7 +15,10 @@ from hvdtrain.data.readers.opening import require_uncompressed
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     require_uncompressed(path, "traj")
     with explained("traj"):
-        yield from (from_atoms(atoms, standard=False) for atoms in images(path, "traj"))
+        for atoms in images(path, "traj"):
+            frame = from_atoms(atoms, standard=False)
+            frame.findings += about_calculator(getattr(atoms.calc, "name", ""))
+            yield frame
 
 
 FORMAT = FileFormat(

@@ -1,14 +1,22 @@
-"""From a file's symbols, types and units to ours, for the readers of data sets."""
+"""From a file's symbols, types and calculators to ours, for the readers of data sets."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from ase.data import atomic_numbers
 
-from hvdtrain.config.units import unit_factor
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError
 
-ZERO_STRESS = "have a stress of exactly zero, which stands for none in this format, so it is left out"
+# How the names begin that ASE records for the calculators of machine-learned potentials.
+_MODELS = ("hvdtrain", "mace", "nequip", "sevennet", "chgnet", "m3gnet", "mattersim", "fairchem", "orbcalculator")
+
+
+def about_calculator(name: str) -> list[Finding]:
+    """What the name of the calculator, in one of ASE's containers, says of a frame's labels."""
+    if not str(name).lower().startswith(_MODELS):
+        return []
+    return [Finding(Kind.PREDICTED, f"hold a model's predictions, from the calculator {name!r:.60}")]
 
 
 def are_symbols(names: Sequence[str]) -> bool:
@@ -35,14 +43,3 @@ def from_types(types: np.ndarray, first: int, type_map: list[str] | None) -> np.
             f"{first + len(type_map) - 1}. List an element for each type from {first} on."
         )
     return from_symbols(type_map)[types - first]
-
-
-def stated_factor(quantity: str, unit: str, where: str) -> float:
-    try:
-        return unit_factor(quantity, unit)
-    except ValueError as error:
-        raise FrameError(f"{where} has the unit {unit!r:.60}, which {error}. Correct it in the file.") from None
-
-
-def joined(*remarks: str | None) -> str | None:
-    return "; and ".join(filter(None, remarks)) or None

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.file_units import defined_units
 from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.labels import ZERO_STRESS
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.conversions import ZERO_STRESS, from_symbols, from_types, stated_factor
+from hvdtrain.data.readers.conversions import from_symbols, from_types
 from hvdtrain.data.readers.file_format import FileFormat, Head
 from hvdtrain.data.readers.json_stream import JsonStream
 from hvdtrain.data.readers.opening import open_text
@@ -33,7 +35,7 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     for key, record in _members(path):
         if key == "Data":
             try:
-                yield _frame(shared | record, settings.type_map)
+                yield _frame(shared | record, settings)
             except (LookupError, ValueError, TypeError, OverflowError) as error:
                 raise FrameError(
                     f"it is not in FitSNAP's layout ({type(error).__name__}: {error!s:.100}). Correct or remove it."
@@ -55,16 +57,18 @@ def _members(path: Path) -> Iterator[tuple[str, Any]]:
             raise FrameError("something follows its Dataset. Keep each Dataset in a file of its own.")
 
 
-def _frame(record: dict[str, Any], type_map: list[str] | None) -> RawFrame:
+def _frame(record: dict[str, Any], settings: ReadingConfig) -> RawFrame:
     found = {}
     for key, (quantity, usual) in _UNITS.items():
         if record.get(key) is not None:
             unit = re.sub(r"(?<=[a-z])per(?=[a-z])", "/", str(record.get(f"{key}Style", usual)).lower())
             unit = re.sub(r"^bars$", "bar", unit)
-            found[key] = np.array(record[key], dtype=float) * stated_factor(quantity, unit, f"{key}Style")
+            # The sign of its stress is the layout's, whatever the config's unit says.
+            factor = abs(defined_units(settings, {quantity: unit}).factors[quantity])
+            found[key] = np.array(record[key], dtype=float) * factor
     types = [str(name) for name in record["AtomTypes"]]
     if all(map(str.isdecimal, types)):
-        numbers = from_types(whole_numbers("AtomTypes", np.array(types, dtype=float)), 1, type_map)
+        numbers = from_types(whole_numbers("AtomTypes", np.array(types, dtype=float)), 1, settings.type_map)
     else:
         numbers = from_symbols(types)
     cell = found.get("Lattice", np.zeros(9)).reshape(3, 3)
@@ -76,7 +80,7 @@ def _frame(record: dict[str, Any], type_map: list[str] | None) -> RawFrame:
     if "Stress" in found and found["Stress"].any():
         frame.values["stress"] = -found["Stress"].reshape(3, 3)  # a pressure, as in LAMMPS
     elif "Stress" in found:
-        frame.remark = ZERO_STRESS
+        frame.findings.append(ZERO_STRESS)
     return frame
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from ase.data import atomic_masses
 
-from hvdtrain.config.schema import ReadingConfig, UnitsConfig
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.file_units import file_units
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.conversions import are_symbols, from_symbols, from_types, joined
+from hvdtrain.data.readers.conversions import are_symbols, from_symbols, from_types
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.text_tables import columns, lines_of, require_width, table
 
@@ -23,28 +24,39 @@ _UNIT_STYLES = {
 }
 _MASS_TOLERANCE = 0.1  # u
 _CUT_SHORT = "the file is cut short. Remove this frame."
-_NO_STYLE = "state no units and are read in eV/Å, as in `units metal`; for `units real` set data.units.energy: kcal/mol"
-_NO_BOUNDARY = "state no boundary conditions and are read as periodic"
-_NO_NEWLINE = "end the file without a newline; check that the last number is whole"
-_ALL_CARBON = "name every type C, as LAMMPS does without `dump_modify element`; if that is wrong, set data.type_map"
+_NO_STYLE = Finding(
+    Kind.UNKNOWN_UNIT,
+    "state no units. Set data.units.energy to eV for `units metal` or to kcal/mol for `units real`, or write the dump "
+    "with `dump_modify units yes`",
+    ("forces",),
+)
+_NO_BOUNDARY = Finding(Kind.NOTE, "state no boundary conditions and are read as periodic")
+_NO_NEWLINE = Finding(Kind.NOTE, "end the file without a newline; check that the last number is whole")
+_FROM_MASSES = Finding(Kind.NOTE, "take their elements from their masses; data.type_map overrides that")
+_CARBON_OVERRULED = Finding(Kind.NOTE, "name every atom C, LAMMPS's default, so data.type_map is followed")
+_ALL_CARBON = Finding(
+    Kind.UNKNOWN_UNIT,
+    "have several types that are all named C, as LAMMPS names them without `dump_modify element`. List the element of "
+    "each type in data.type_map",
+)
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     lines = lines_of(path)
-    factors, about_units = _units(None, settings.units)
+    factors, about_units = _units(None, settings)
     count, box, begun = None, None, False
     for line in lines:
         begun = True
         match line.split():
             case ["ITEM:", "UNITS"]:  # only before the first frame
-                factors, about_units = _units(_take(lines, 1)[0].strip(), settings.units)
+                factors, about_units = _units(_take(lines, 1)[0].strip(), settings)
             case ["ITEM:", "NUMBER", "OF", "ATOMS"]:
                 count = _count(_take(lines, 1)[0].strip())
             case ["ITEM:", "BOX", "BOUNDS", *words]:
                 box = _box(words, [row.split() for row in _take(lines, 3)])
             case ["ITEM:", "ATOMS", *header] if count is not None and box is not None:
                 frame = _frame(header, _take(lines, count), box, factors, settings.type_map)
-                frame.remark = joined(about_units if frame.arrays else None, frame.remark)
+                frame.findings += about_units
                 yield frame
                 count, box, begun = None, None, False
             case ["ITEM:", *words] if not {"ATOMS", "ENTRIES"} & set(words):  # TIME, TIMESTEP
@@ -70,14 +82,17 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _units(style: str | None, given: UnitsConfig) -> tuple[dict[str, float], str | None]:
+def _units(style: str | None, settings: ReadingConfig) -> tuple[dict[str, float], list[Finding]]:
+    given = settings.units
     if style and style not in _UNIT_STYLES and not (given.energy and given.length):
         raise FrameError(
             f"it is in `units {style:.20}`, and only metal, real and electron are converted. Write it in one of "
             "those, or set data.units.energy and data.units.length."
         )
-    units = file_units(given, _UNIT_STYLES.get(style or "", {}))
-    return units.factors, joined(*units.remarks) if style or given.energy or given.forces else _NO_STYLE
+    units = file_units(settings, _UNIT_STYLES.get(style or "", {}), complete=style in _UNIT_STYLES)
+    if style or given.energy or given.forces:
+        return units.factors, units.findings
+    return units.factors, [_NO_STYLE]
 
 
 def _box(words: list[str], rows: list[list[str]]) -> tuple[np.ndarray, np.ndarray | None]:
@@ -113,7 +128,11 @@ def _frame(
             break
     else:
         raise FrameError("it has no positions. Write it with `dump custom` and the columns id type x y z fx fy fz.")
-    numbers, about_elements = _elements(header, atoms, type_map)
+    numbers, findings = _elements(header, atoms, type_map)
+    if pbc is None:
+        findings.append(_NO_BOUNDARY)
+    if not lines[-1][-1].isspace():
+        findings.append(_NO_NEWLINE)
     forces = columns(("fx", "fy", "fz"), header, atoms)
     return RawFrame(
         numbers=numbers,
@@ -122,13 +141,13 @@ def _frame(
         pbc=np.ones(3, bool) if pbc is None else pbc,
         arrays={} if forces is None else {"forces": forces * factors["forces"]},
         standard=True,
-        remark=joined(
-            about_elements, _NO_BOUNDARY if pbc is None else None, None if lines[-1][-1].isspace() else _NO_NEWLINE
-        ),
+        findings=findings,
     )
 
 
-def _elements(header: list[str], atoms: list[list[str]], type_map: list[str] | None) -> tuple[np.ndarray, str | None]:
+def _elements(
+    header: list[str], atoms: list[list[str]], type_map: list[str] | None
+) -> tuple[np.ndarray, list[Finding]]:
     named = {
         name: [atom[place] for atom in atoms]
         for place, name in enumerate(header)
@@ -139,14 +158,13 @@ def _elements(header: list[str], atoms: list[list[str]], type_map: list[str] | N
     symbols = next((named[name] for name in ("element", "typelabel", "type") if are_symbols(named.get(name, "?"))), [])
     maybe_unset = numbered and set(named.get("element", ())) == {"C"}
     if symbols and not (maybe_unset and type_map):
-        return from_symbols(symbols), _ALL_CARBON if maybe_unset and set(types) != {"1"} else None
+        return from_symbols(symbols), [_ALL_CARBON] if maybe_unset and set(types) != {"1"} else []
     if not (numbered and type_map) and (masses := columns(("mass",), header, atoms)) is not None:
         distinct, places = np.unique(masses.ravel(), return_inverse=True)
         gaps = np.abs(distinct[:118, None] - atomic_masses[1:119])
         if len(distinct) <= 118 and (gaps.min(axis=1) < _MASS_TOLERANCE).all():
-            return gaps.argmin(axis=1)[
-                places
-            ] + 1, "take their elements from their masses; data.type_map overrides that"
+            elements = gaps.argmin(axis=1) + 1
+            return elements[places], [_FROM_MASSES]
     if not numbered:
         raise FrameError(
             "it has neither elements nor numbered types. Write it with the column `type` and set data.type_map, or "
@@ -154,7 +172,7 @@ def _elements(header: list[str], atoms: list[list[str]], type_map: list[str] | N
         )
     numbers = from_types(whole_numbers("type", np.array(types, dtype=float)), 1, type_map)
     overruled = maybe_unset and (numbers != 6).any()
-    return numbers, "name every atom C, LAMMPS's default, so data.type_map is followed" if overruled else None
+    return numbers, [_CARBON_OVERRULED] if overruled else []
 
 
 FORMAT = FileFormat(

@@ -3,22 +3,25 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
+from hvdtrain.data.labels import ZERO_STRESS
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.conversions import ZERO_STRESS, from_types
+from hvdtrain.data.readers.conversions import from_types
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.text_tables import columns, lines_of, lines_until, require_width, table
 
 _KEYWORDS = ("size", "supercell", "atomdata", "energy", "plusstress", "stress", "virial", "feature", "features")
 _VOIGT = ("xx", "yy", "zz", "yz", "xz", "xy")
-_OLD_STRESS = (
+_OLD_STRESS = Finding(
+    Kind.UNUSABLE_LABEL,
     "have `Stress:` or `Virial:`, whose sign and scale depend on what wrote them, so it is left out; rename it to "
-    "`PlusStress:` if it is in eV and positive under compression"
+    "`PlusStress:` if it is in eV and positive under compression",
+    ("stress",),
 )
 
 _Fields = dict[str, list[list[str]]]  # by keyword, the rest of its line and then the lines below it
@@ -68,16 +71,22 @@ def _frame(fields: _Fields, type_map: list[str] | None) -> RawFrame:
     types = columns(("type",), header, atoms)
     numbers = from_types(np.zeros(len(atoms), int) if types is None else whole_numbers("type", types), 0, type_map)
 
-    values: dict[str, Any] = {"energy": _number("Energy", fields["energy"])} if "energy" in fields else {}
-    remark = _OLD_STRESS if fields.keys() & {"stress", "virial"} else None
-    if "plusstress" in fields:
-        virial = _virial(*fields["plusstress"])
-        values, remark = (values | {"virial": virial}, None) if virial.any() else (values, ZERO_STRESS)
+    is_periodic = np.arange(3) < len(vectors) if cell.any() else np.zeros(3, bool)
+    frame = RawFrame(numbers, positions, cell, is_periodic, standard=True)
+    frame.unconverged = ["EFS_by", "VASP_not_converged"] in fields.get("feature", [])
+    if "energy" in fields:
+        frame.values["energy"] = _number("Energy", fields["energy"])
     forces = columns(("fx", "fy", "fz"), header, atoms)
-    arrays = {} if forces is None else {"forces": forces}
-    unconverged = ["EFS_by", "VASP_not_converged"] in fields.get("feature", [])
-    structure = numbers, positions, cell, np.arange(3) < len(vectors) * cell.any()
-    return RawFrame(*structure, values, arrays, standard=True, unconverged=unconverged, remark=remark)
+    if forces is not None:
+        frame.arrays["forces"] = forces
+    if "plusstress" in fields:
+        frame.values["virial"] = _virial(*fields["plusstress"])
+        if not frame.values["virial"].any():
+            del frame.values["virial"]
+            frame.findings.append(ZERO_STRESS)
+    elif fields.keys() & {"stress", "virial"}:
+        frame.findings.append(_OLD_STRESS)
+    return frame
 
 
 def _number(name: str, rows: list[list[str]]) -> float:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdtrain.config.schema import ReadingConfig, UnitsConfig
+from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.config.units import unit_factor
 from hvdtrain.data.file_units import file_units
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.readers.conversions import from_symbols
 from hvdtrain.data.readers.file_format import FileFormat, Head
@@ -18,30 +19,37 @@ _USUAL_COLUMNS = ["position(3)", "element", "charge", "atom_energy", "forces(3)"
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    factors, remark = _units(settings.units)
+    factors, findings = _units(settings)
     lines = lines_of(path)
     for line in lines:
         keyword, *rest = line.partition("#")[0].split() or [""]
         if keyword == "begin":
-            yield _frame(rest, lines, factors, remark)
+            yield _frame(rest, lines, factors, findings)
         elif keyword in ("atom", "lattice", "energy", "end"):
             raise FrameError(f"{line.strip()!r:.80} has no line `begin` before it. Correct it.")
 
 
-def _units(given: UnitsConfig) -> tuple[dict[str, float], str | None]:
-    """Atomic units are the custom. If data.units names only one of energy and length, the other is taken to match."""
-    atomic = all(
-        unit is None or unit_factor(quantity, unit) == unit_factor(quantity, "a.u.")
-        for quantity, unit in (("energy", given.energy), ("length", given.length))
-    )
-    energy = given.energy or ("Hartree" if atomic else "eV")
-    length = given.length or ("Bohr" if atomic else "Angstrom")
-    remark = f"state no units and are read in {energy} and {length}; set data.units.energy and data.units.length"
-    factors = file_units(given, {"energy": energy, "length": length}).factors
-    return factors, None if given.energy and given.length else remark
+def _units(settings: ReadingConfig) -> tuple[dict[str, float], list[Finding]]:
+    """The config must give them. Only beside energies that are not in atomic units do lengths default to Å."""
+    given = settings.units
+    cure = "Set data.units.energy and data.units.length. The usual pairs are Hartree with Bohr, and eV with Angstrom"
+    findings = []
+    if not given.length and _is_atomic("energy", given.energy, ("Hartree", "Rydberg")):
+        findings.append(Finding(Kind.UNKNOWN_UNIT, f"state no units, and n2p2 has no fixed ones. {cure}"))
+    elif not given.energy:
+        findings.append(Finding(Kind.UNKNOWN_UNIT, f"state no energy unit. {cure}", ("energy", "forces")))
+    assumed = {}
+    if settings.old_rules and _is_atomic("energy", given.energy, ("Hartree",)):
+        assumed = {"energy": "Hartree", "length": "Bohr"} if _is_atomic("length", given.length, ("Bohr",)) else {}
+    return file_units(settings, assumed).factors, findings
 
 
-def _frame(begin: list[str], lines: Iterator[str], factors: dict[str, float], remark: str | None) -> RawFrame:
+def _is_atomic(quantity: str, unit: str | None, atomic_units: tuple[str, ...]) -> bool:
+    """Whether the unit is one of these, or could be, since it is not given."""
+    return unit is None or any(unit_factor(quantity, unit) == unit_factor(quantity, name) for name in atomic_units)
+
+
+def _frame(begin: list[str], lines: Iterator[str], factors: dict[str, float], findings: list[Finding]) -> RawFrame:
     rows: dict[str, list[list[str]]] = {"atom": [], "lattice": [], "energy": [], "charge": []}
     for keyword, *rest in lines_until("end", "begin", lines):
         rows.get(keyword, []).append(rest)
@@ -57,7 +65,7 @@ def _frame(begin: list[str], lines: Iterator[str], factors: dict[str, float], re
         cell=cell * factors["length"],
         pbc=np.full(3, cell.any()),
         standard=True,
-        remark=remark,
+        findings=list(findings),
     )
     if rows["energy"]:
         frame.values["energy"] = table("energy", [row[:1] for row in rows["energy"]], 1) * factors["energy"]

@@ -1,5 +1,10 @@
-"""The .npz archives of MD17 and rMD17."""
+"""The .npz archives of MD17, rMD17 and sGDML.
 
+Many programs save these arrays in units of their own, so the names of the arrays do not settle the unit. Only rMD17's
+whole layout does, which keeps the values of MD17 beside its own, and so do sGDML's `e_unit` and `r_unit`.
+"""
+
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,19 +13,26 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
 from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.readers.arrays import StoredArray, whole_numbers
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.opening import require_uncompressed
 from hvdtrain.runtime.text import USER_TEXT
-from hvdtrain.targets import is_per_atom_key
+from hvdtrain.targets import TARGETS, is_per_atom_key
 
 _POSITIONS = ("R", "coords", "positions")
 _NUMBERS = ("z", "Z", "nuclear_charges", "atomic_numbers")
 _UNITS = {"e_unit": "energy_unit", "r_unit": "length_unit"}
 _CONVENTIONS = {"energy": ("e", "energies"), "forces": ("f",)}
 _LABELS = {key for table in (CONVENTIONAL_KEYS, _CONVENTIONS) for keys in table.values() for key in keys}
+_RMD17_ARRAYS = {"coords", "nuclear_charges", "energies", "forces", "old_energies"}
+_RMD17_UNITS = {"energy_unit": "kcal/mol", "length_unit": "Angstrom"}
+_NO_UNIT = (
+    "state no energy unit, and .npz files come in several. Set data.units.energy, for this file alone in "
+    "data.per_file if need be. MD17 and rMD17 are published in kcal/mol"
+)
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
@@ -33,10 +45,10 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
             stored = {n[:-4]: StoredArray(n[:-4], stack.enter_context(archive.open(n))) for n in archive.namelist()}
         except (RuntimeError, NotImplementedError) as error:  # encrypted, or an unknown compression
             raise FrameError(f"the archive cannot be opened ({error}). Save it with numpy.savez.") from None
-        yield from _frames(stored)
+        yield from _frames(stored, settings)
 
 
-def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
+def _frames(stored: dict[str, StoredArray], settings: ReadingConfig) -> Iterator[RawFrame]:
     stored = {key.lower() if key.lower() in ("cell", "pbc") else key: array for key, array in stored.items()}
     positions, numbers = (next((key for key in keys if key in stored), "") for keys in (_POSITIONS, _NUMBERS))
     shapes = ", ".join(f"{key} {array.shape}" for key, array in stored.items())
@@ -55,6 +67,7 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
         key: stored.pop(key).whole() for key, rank in single.items() if key in stored and len(stored[key].shape) <= rank
     }
     units = {_UNITS[key]: _text(stored.pop(key).whole()) for key in _UNITS if key in stored}
+    units = {key: unit for key, unit in units.items() if unit.strip()}
     for key, array in stored.items():
         needed = key in single or key.lower() in _LABELS
         if needed and not (array.shape[:1] == (count,) and array.is_numeric):
@@ -67,9 +80,27 @@ def _frames(stored: dict[str, StoredArray]) -> Iterator[RawFrame]:
         pbc = row.pop("pbc", cell.any())
         if cell.dtype.kind not in "iuf" or pbc.size not in (1, 3):
             raise FrameError(f"cell must be 3×3 numbers and pbc three switches: {shapes}. Correct them.")
+        is_rmd17 = not (units or settings.old_rules) and _is_rmd17(row)
         structure = whole_numbers(numbers, row.pop(numbers)), row.pop(positions), cell, np.resize(pbc, 3).astype(bool)
         arrays = {key: row.pop(key) for key in list(row) if _is_per_atom(key, row[key].shape, atoms)}
-        yield RawFrame(*structure, row | units, arrays, conventions=_CONVENTIONS, units_unknown=True)
+        frame = RawFrame(*structure, row | units, arrays, conventions=_CONVENTIONS)
+        if is_rmd17:
+            frame.values |= _RMD17_UNITS
+        elif not (settings.units.energy or "energy_unit" in units):
+            frame.findings.append(Finding(Kind.UNKNOWN_UNIT, _NO_UNIT, _labels_without_unit(settings)))
+        yield frame
+
+
+def _is_rmd17(row: dict[str, np.ndarray]) -> bool:
+    if not row.keys() >= _RMD17_ARRAYS:
+        return False
+    # The two energies are totals of one molecule. If they are far apart, one was converted or shifted afterwards.
+    energy, old_energy = (float(np.sum(row[key])) for key in ("energies", "old_energies"))
+    return math.isclose(energy, old_energy, rel_tol=0.5)
+
+
+def _labels_without_unit(settings: ReadingConfig) -> tuple[str, ...]:
+    return tuple(target.name for target in TARGETS if not getattr(settings.units, target.name, None))
 
 
 def _is_per_atom(key: str, shape: tuple[int, ...], atoms: int) -> bool:

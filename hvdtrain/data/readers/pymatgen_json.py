@@ -11,8 +11,11 @@ import numpy as np
 from ase import units
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.config.units import unit_factor
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import FrameError, RawFrame
-from hvdtrain.data.readers.conversions import ZERO_STRESS, from_symbols
+from hvdtrain.data.labels import ZERO_STRESS
+from hvdtrain.data.readers.conversions import from_symbols
 from hvdtrain.data.readers.file_format import FileFormat, Head
 from hvdtrain.data.readers.json_stream import JsonStream
 from hvdtrain.data.readers.opening import open_text
@@ -22,6 +25,12 @@ _FROM_OUTCAR_ORDER = [0, 1, 2, 4, 5, 3]  # xx yy zz xy yz xz
 # The corrected energy has shifts for phase diagrams that the forces know nothing of.
 _MPTRJ_ENERGIES = ("uncorrected_total_energy", "corrected_total_energy")
 _CONVENTIONS = {"energy": _MPTRJ_ENERGIES[:1]}
+_UNSTATED_STRESS = Finding(
+    Kind.UNUSABLE_LABEL,
+    "have `outputs.stress`, whose unit and sign the file does not state, so it is left out. If it is as VASP prints "
+    "it, in kbar of pressure and in the order xx yy zz xy yz xz, `data.units.stress: -kbar` reads it",
+    ("stress",),
+)
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
@@ -29,7 +38,7 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
         if (layout := _layout(record)) is None:
             raise FrameError("this record is no frame of MPtrj, MatPES or mlearn, as the first one is. Remove it.")
         try:
-            yield _frame(layout, record)
+            yield _frame(layout, record, settings)
         except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
             raise FrameError(
                 f"it is not in {layout}'s layout ({type(error).__name__}: {error!s:.100}). Correct or remove it."
@@ -67,8 +76,9 @@ def _layout(record: Any) -> str | None:
     return "mlearn" if isinstance(record.get("outputs"), dict) and "forces" in record["outputs"] else None
 
 
-def _frame(layout: str, record: dict[str, Any]) -> RawFrame:
+def _frame(layout: str, record: dict[str, Any], settings: ReadingConfig) -> RawFrame:
     frame = _structure(record["structure"])
+    stress_factor = _KBAR_OF_PRESSURE
     if layout == "MPtrj":
         values = {name: record.get(name) for name in _MPTRJ_ENERGIES}
         forces, stress, frame.conventions = record.get("force"), record.get("stress"), _CONVENTIONS
@@ -78,15 +88,21 @@ def _frame(layout: str, record: dict[str, Any]) -> RawFrame:
         outputs = record["outputs"]
         values = {"energy": outputs.get("energy"), "config_type": record.get("group")}
         forces, stress = outputs["forces"], outputs.get("virial_stress")
+        if stress is None and outputs.get("stress") is not None:
+            if settings.units.stress and not settings.old_rules:
+                stress, stress_factor = outputs["stress"], unit_factor("stress", settings.units.stress)
+            else:
+                frame.findings.append(_UNSTATED_STRESS)
         if stress is not None and not np.any(stress):
-            stress, frame.remark = None, ZERO_STRESS
+            stress = None
+            frame.findings.append(ZERO_STRESS)
         elif np.shape(stress) == (6,):
             stress = np.array(stress)[_FROM_OUTCAR_ORDER]
     frame.values |= {name: value for name, value in values.items() if value is not None}
     if forces is not None:
         frame.arrays["forces"] = np.array(forces, dtype=float)
     if stress is not None:
-        frame.values["stress"] = np.array(stress, dtype=float) * _KBAR_OF_PRESSURE
+        frame.values["stress"] = np.array(stress, dtype=float) * stress_factor
     return frame
 
 

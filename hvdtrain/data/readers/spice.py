@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.file_units import defined_units
 from hvdtrain.data.frames import RawFrame
 from hvdtrain.data.readers.arrays import whole_numbers
-from hvdtrain.data.readers.conversions import stated_factor
 from hvdtrain.data.readers.hdf5_tree import Group, rows_together, stated_unit, whole, words
 
 MARK = "conformations"
@@ -22,10 +22,7 @@ _CONVENTIONS = {"energy": ("dft_total_energy",)}
 def frames(root: Group, settings: ReadingConfig) -> Iterator[RawFrame]:
     for molecule in root.holding(MARK):
         tables = {name: molecule[name] for name in _QUANTITIES if name in molecule}
-        factors = {
-            name: stated_factor(_QUANTITIES[name], stated_unit(table) or "a.u.", table.name)
-            for name, table in tables.items()
-        }
+        factors = {name: _factor(_QUANTITIES[name], stated_unit(table), settings) for name, table in tables.items()}
         numbers = whole_numbers("atomic_numbers", whole(molecule["atomic_numbers"]))
         shared: dict[str, Any] = {}
         if "smiles" in molecule:
@@ -38,6 +35,10 @@ def frames(root: Group, settings: ReadingConfig) -> Iterator[RawFrame]:
             arrays = {"forces": -values.pop(_GRADIENT)} if _GRADIENT in values else {}
             structure = numbers, positions, np.zeros((3, 3)), np.zeros(3, bool)
             yield RawFrame(*structure, values | shared, arrays, standard=True, conventions=_CONVENTIONS)
+
+
+def _factor(quantity: str, unit: str | None, settings: ReadingConfig) -> float:
+    return defined_units(settings, {quantity: unit or "a.u."}).factors[quantity]
 
 
 def _formal_charge(smiles: str) -> int:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,9 +9,9 @@ import numpy as np
 from ase.units import Bohr, Hartree
 
 from hvdtrain.data.frames import RawFrame
-from hvdtrain.data.readers import abinit_variables, opening, output_text, steps
+from hvdtrain.data.readers import abinit_variables, output_text, steps
 from hvdtrain.data.readers.abinit_variables import DataSet, Echo
-from hvdtrain.data.readers.file_format import FileFormat
+from hvdtrain.data.readers.file_format import FileFormat, Head
 from hvdtrain.data.readers.output_text import Lines, last_number, numbers
 from hvdtrain.data.readers.steps import Step
 
@@ -134,23 +133,15 @@ def _table(lines: Lines, rows: int, columns: int = 3) -> np.ndarray:
     return np.array([numbers(_BARE_EXPONENT.sub("E", lines.take()), columns) for _ in range(rows)])
 
 
-def _logs(path: Path) -> list[Path]:
-    """The log of the same run, which repeats the main output."""
-    if path.suffix not in (".abo", ".out"):
-        return []
-    logs = []
-    for file in (path.with_suffix(".log"), path.with_name("log")):
-        with suppress(*opening.READ_ERRORS):
-            if re.search(_BANNER.encode(), opening.head(file)):
-                logs.append(file)
-    return logs
+def _is_main_output(head: Head) -> bool:
+    """The log has the same banner. It repeats some of the steps, and leaves others out."""
+    return bool(re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE)) and "Build Information" not in head.text
 
 
 FORMAT = FileFormat(
     "ABINIT output",
-    lambda head: re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE),
+    _is_main_output,
     lambda path, settings: output_text.at_least_one(_frames(path), steps.NO_STEP),
     order=output_text.AFTER_XYZ,
     file_names=r"\.abo$",
-    supersedes=_logs,
 )

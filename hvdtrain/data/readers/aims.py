@@ -169,6 +169,8 @@ def _read_geometry(step: Step, lines: Lines) -> None:
 
 def _note_result(run: _Run, step: Step, mark: str, lines: Lines) -> None:
     if mark == "converged":
+        if run.starts_again:
+            step.unconverged = False
         run.converged, run.starts_again = True, False
     elif mark == "again":
         run.starts_again = True

@@ -4,8 +4,9 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -75,20 +76,33 @@ def _format_name(path: Path) -> str:
 
 
 def _structures(path: Path, text: str, name: str, settings: ReadingConfig) -> list[Atoms]:
-    from ase.io import formats, iread
+    from ase.io import iread
 
     options: dict[str, Any] = {}
     if name == "lammps-data" and settings.type_map:
         options["Z_of_type"] = {kind: atomic_numbers[symbol] for kind, symbol in enumerate(settings.type_map, 1)}
     elif name == "castep-cell":
         options["calculator_args"] = {"keyword_tolerance": 3}  # or ASE would try to run CASTEP
-    source: Any = str(path.absolute())
-    if formats.ioformats[name].acceptsfd:  # ASE itself reads neither a byte order mark nor UTF-16
-        source = io.BytesIO(text.encode()) if formats.ioformats[name].isbinary else io.StringIO(text)
-        source.name = str(path.absolute())
-    with explained(name), warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+    with _as_utf8(path, text, name) as source, explained(name), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return list(iread(source, ":", name, parallel=False, do_not_split_by_at_sign=True, **options))
+        with redirect_stdout(io.StringIO()):
+            return list(iread(source, ":", name, parallel=False, do_not_split_by_at_sign=True, **options))
+
+
+@contextmanager
+def _as_utf8(path: Path, text: str, name: str) -> Iterator[Any]:
+    """What to give ASE in place of the path, since it reads neither a byte order mark nor UTF-16."""
+    from ase.io.formats import ioformats
+
+    if ioformats[name].acceptsfd:
+        stream: Any = io.BytesIO(text.encode()) if ioformats[name].isbinary else io.StringIO(text)
+        stream.name = str(path.absolute())  # a POSCAR of VASP 4 takes its elements from the POTCAR beside it
+        yield stream
+    else:
+        with TemporaryDirectory() as folder:
+            copy = Path(folder, "structure")
+            copy.write_text(text, "utf-8")
+            yield str(copy)
 
 
 def _results(atoms: Atoms) -> set[str]:

@@ -24,9 +24,10 @@ _BINARY = {
 # Patterns for the start of a file, and the whole message. ASE's conversion of most of these would be wrong.
 _WITH_REASON = {
     r"<-- E\s*$": _WITH_CASTEP_FILE,
+    r"^\.Version \S+ of ABINIT": "it is ABINIT's log. Name the run's main output, its .abo or .out file, instead.",
     r":simulation xmlns:": f"it is not read, and ASE takes Qbox's Hartree and Bohr for eV and Å. {_AS_EXTXYZ}",
     r"&{44}$": f"it is not read, and ASE takes Dacapo's cell for not periodic. {_AS_EXTXYZ}",
-    r"(?i:^#[ \t]*total energy)": (
+    r"(?i:\A#[ \t]*total energy)": (
         f"it is ænet's XSF, which is not read. ASE drops its energy and takes its eV/Å for Hartree/Å. {_AS_EXTXYZ}"
     ),
     r"GAMESS VERSION|^ \$DATA": (

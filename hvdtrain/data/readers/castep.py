@@ -147,8 +147,8 @@ def _find_step_of_table(run: _Run, lines: Lines) -> Iterator[RawFrame]:
     if run.step is None or not run.printed:
         return
     final = _new_step(run)
-    before = np.concatenate([run.step.cell, run.step.positions])  # type: ignore[arg-type]
-    after = np.concatenate([final.cell, final.positions])  # type: ignore[arg-type]
+    before = np.concatenate([run.step.cell, run.step.positions])
+    after = np.concatenate([final.cell, final.positions])
     if before.shape != after.shape or not np.allclose(before, after, rtol=0, atol=1e-4):
         yield from steps.finished(run.step, lines)
         run.step = final

@@ -55,8 +55,8 @@ _NOT_READ_BY_ASE = {
 
 def refuse_by_content(content: bytes, text: str) -> None:
     """Raises FrameError if the start of a file shows it to be the output of a program that has no reader."""
-    for pattern, message in _BINARY.items():
-        if re.match(pattern, content):
+    for magic, message in _BINARY.items():
+        if re.match(magic, content):
             raise FrameError(message)
     for pattern, message in _WITH_REASON.items():
         if re.search(pattern, text, re.MULTILINE):

@@ -31,12 +31,12 @@ def free_atoms(*symbols):
 
 @pytest.fixture
 def train(tmp_path):
-    def train(name, frames, base=None, validated=True):
+    def train(name, frames, base=None, validated=True, overrides=()):
         validation = [str(samples.write(tmp_path / f"{name}-validation.xyz", [rattled(frames[0])]))]
         data = {"train": samples.write(tmp_path / f"{name}.xyz", frames), "validation": validation if validated else 0}
         model = {"init_from": str(base)} if base else samples.TINY_MODEL
         config = {"output": tmp_path / name, "data": data, "model": model | {"kernels": "torch"}}
-        return hvdtrain.train(config, ["training.epochs=1", "optimizer.name=adam", "optimizer.lr=1e-9"]).model
+        return hvdtrain.train(config, ["training.epochs=1", "optimizer.name=adam", *overrides]).model
 
     return train
 
@@ -101,3 +101,10 @@ def test_a_head_borrows_the_reference_energy_of_an_element_that_it_lacks(train, 
 
 def test_a_model_of_an_earlier_release_says_that_it_recorded_none(caveats):
     assert caveats(Path(__file__).parent / "formats/v3/run") == {"unrecorded": []}
+
+
+def test_predicted_labels_no_forces_and_a_network_that_moves_lone_atoms(train, caveats):
+    overrides = ["data.per_file={odd.xyz: {predicted: true}}", "model.options={first_self_connection: true}"]
+    model = train("odd", crystals(MIXED) + free_atoms("Cu", "Au"), overrides=[*overrides, "loss.forces=0"])
+    assert caveats(model) == {"predicted_labels": [], "no_force_labels": [], "inexact_free_atoms": []}
+    assert hvdtrain.Calculator(model, "cpu", "torch").get_potential_energy(Atoms("Cu")) != pytest.approx(-1, abs=1e-6)

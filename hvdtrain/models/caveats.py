@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 # These names are part of the model format.
 Kind = Literal[
     "no_free_atoms",
+    "inexact_free_atoms",
     "undetermined_reference",
     "borrowed_reference",
     "other_zero_of_energy",
@@ -14,6 +15,7 @@ Kind = Literal[
     "mixed_charge",
     "mixed_spin",
     "unconverged_labels",
+    "predicted_labels",
     "not_retrained",
     "distant_core",
     "no_validation",
@@ -25,6 +27,10 @@ _TEXTS: dict[Kind, str] = {
     "no_free_atoms": (
         "Training had no free atoms of {elements}, so the energies of lone atoms, and dissociation and cohesive "
         "energies, mean nothing. If you need them, add isolated atoms and stretched bonds to data.train."
+    ),
+    "inexact_free_atoms": (
+        "This network can give a lone atom another energy than its reference energy. For dissociation and cohesive "
+        "energies, subtract the free atoms' energies that you gave, and not the model's."
     ),
     "undetermined_reference": (
         "The training frames left the reference energies of {elements} undetermined, so energies cannot be compared "
@@ -49,6 +55,7 @@ _TEXTS: dict[Kind, str] = {
         "structure."
     ),
     "unconverged_labels": "It was trained on frames whose SCF cycle had not converged.",
+    "predicted_labels": "Some of its labels were another model's predictions, so it also has that model's errors.",
     "not_retrained": (
         "Fine-tuning had no frames with {elements}, so the model may have forgotten them. Check it before you use it "
         "for those elements."

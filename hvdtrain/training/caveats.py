@@ -7,6 +7,7 @@ from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.sources import is_marked_predicted
 from hvdtrain.data.statistics import FITTED, HeadStatistics
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.caveats import Caveat, Kind, caveat
@@ -19,6 +20,8 @@ from hvdtrain.training.reference_shifts import ANOTHER_ZERO_OF_ENERGY
 
 _SAME_FREE_ATOM = 0.1  # eV; the most that fine-tuning may move a reference energy that is still a free atom's
 _MIXED: dict[str, Kind] = {"total charge": "mixed_charge", "spin": "mixed_spin"}
+# These outlast fine-tuning, since the weights have learnt from those labels.
+_OF_LABELS: tuple[Kind, ...] = ("mixed_charge", "mixed_spin", "unconverged_labels", "predicted_labels")
 
 
 def caveats_of_run(recipe: Recipe, dataset: Dataset, config: Config, fine_tuned: bool) -> list[Caveat]:
@@ -27,7 +30,10 @@ def caveats_of_run(recipe: Recipe, dataset: Dataset, config: Config, fine_tuned:
     for head, frames in dataset.train.by_head().items():
         if not fine_tuned:
             found += _of_new_head(head, frames, dataset, config)
-        found += _of_labels(head, frames)
+        found += _of_labels(head, frames, config)
+        has_free_atoms = set(dataset.statistics.heads[head].reference_sources) != {FITTED}
+        if has_free_atoms and not _is_silent_on_lone_atoms(recipe):
+            found.append(caveat("inexact_free_atoms", head))
     if not len(dataset.validation):
         found.append(caveat("no_validation"))
     return [item for place, item in enumerate(found) if item not in found[:place]]
@@ -69,7 +75,7 @@ def caveats_of_fine_tuning(
         for kind, symbols in concerned.items():
             if symbols:
                 found.append(caveat(kind, head, sorted(symbols, key=model.elements.index)))
-        for kind in ("mixed_charge", "mixed_spin", "unconverged_labels"):  # the weights have learnt from those frames
+        for kind in _OF_LABELS:
             if kind in earlier:
                 found.append(caveat(kind, head))
     return found
@@ -139,7 +145,12 @@ def _missing_labels(head: str, frames: FrameSet, config: Config) -> Iterator[Cav
         yield caveat("no_force_labels", head)
 
 
-def _of_labels(head: str, frames: FrameSet) -> Iterator[Caveat]:
+def _is_silent_on_lone_atoms(recipe: Recipe) -> bool:
+    """Whether the network adds nothing to a lone atom's reference energy. Isolated atoms are not trained on."""
+    return not (recipe.architecture.runs_users_code or recipe.settings.get("first_self_connection"))
+
+
+def _of_labels(head: str, frames: FrameSet, config: Config) -> Iterator[Caveat]:
     store = frames.store
     files = np.unique(store.file_of(frames.rows))
     for name, kind in _MIXED.items():
@@ -150,6 +161,8 @@ def _of_labels(head: str, frames: FrameSet) -> Iterator[Caveat]:
             yield caveat(kind, head)
     if frames.column("unconverged").any():
         yield caveat("unconverged_labels", head)
+    if any(is_marked_predicted(store.paths[file], config.data) for file in files):
+        yield caveat("predicted_labels", head)
 
 
 def _elements(frames: FrameSet) -> list[str]:

@@ -59,7 +59,7 @@ class DataCache:
         copies = self.compare(patterns)
         names = [[member.name for member in source.members] for source in copies.sources if source.path.is_dir()]
         settings = [settings_for(path, data) for path in copies.paths]
-        choices = [self._cutoff, data.keep_unconverged, data.skip_unreadable, data.old_rules]
+        choices: list[Any] = [self._cutoff, data.keep_unconverged, data.skip_unreadable, data.old_rules]
         choices += [setting.model_dump() for setting in settings]
         folder = self._root / digest([copies.parsers, copies.hashes, names, choices])[:32]
         require_agreement(self._ranks, {f"the digest of the settings for {copies.paths[0]}": folder.name})

@@ -61,9 +61,20 @@ def test_a_budget_without_room_for_an_epoch_says_so(sample_data, tmp_path, epoch
     assert "has no room for one" in caplog.text
 
 
-def test_the_clock_leaves_out_the_warm_up():
-    clock = budget._Clock(1)
-    clock._steps = [0, 50, 60, 61, 62, 63, 64, 65, 66]
-    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(110)
-    clock._epochs = [60, 63, 66]
-    assert clock.seconds_per_epoch(3, 0.1) == pytest.approx(3)
+def test_start_up_does_not_use_the_budget_and_the_warm_up_fits_the_epochs(sample_data, tmp_path, epochs_take):
+    epochs_take(0.001)  # reading the data alone takes longer than this whole budget
+    config = samples.config(sample_data, tmp_path / "run", training={"budget": "0.005s"}) | {"schedule": {}}
+    assert hvdtrain.train(config).step == 4 * 6
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["schedule"]["warmup_steps"] == 4
+
+
+def test_the_clock_leaves_out_compiling_and_slow_moments():
+    """Each tenth step takes 11 s and the others 1 s, but for the first one and for a third of the rehearsal."""
+    clock = budget._Clock(200)
+    usual = [1] * 9 + [11]
+    clock._steps = [500, *usual[1:], *usual * 2, *[5 * step for step in usual * 3], *usual * 3]
+    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(220) and not clock.has_seen_enough()
+    clock._epoch_ends = [60, 9, 3, 3]
+    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(203)
+    clock._steps += usual
+    assert clock.has_seen_enough()

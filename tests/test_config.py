@@ -1,11 +1,13 @@
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
 
 from hvdtrain import InputError
-from hvdtrain.config.loading import as_yaml, load_config
+from hvdtrain.config import other_trainers
+from hvdtrain.config.loading import all_keys, as_yaml, load_config
 from hvdtrain.config.reference import key_tables
 from hvdtrain.config.units import unit_factor
 from hvdtrain.config.values import seconds
@@ -153,3 +155,38 @@ def test_the_commented_config_shows_the_defaults(tmp_path):
     minimal = load_config(configs / "minimal.yaml").model_dump()
     for path in (configs / "commented.yaml", tmp_path / "all.yaml"):
         assert load_config(path).model_dump() == minimal
+
+
+@pytest.mark.parametrize(
+    ("text", "command", "hints"),
+    [
+        (
+            "name: a\nmodel: MACE\ntrain_file: a.xyz\nr_max: 5.0\nmax_L: 1\nE0s: average\nseed: 1\namsgrad: true\n",
+            "mace_run_train",
+            ["r_max → model.cutoff", "max_L → model.l_max", "train_file → data.train", "none for amsgrad"],
+        ),
+        (
+            "root: results\nr_max: 4.0\nnum_layers: 4\nl_max: 1\ndataset_file_name: a.xyz\nn_train: 100\n",
+            "nequip-train",
+            ["r_max → model.cutoff", "num_layers → model.layers", "dataset_file_name → data.train"],
+        ),
+        (
+            "run: [train]\ndata:\n  split_dataset: {file_path: a.xyz}\ntrainer: {max_epochs: 5}\n"
+            "training_module:\n  model:\n    r_max: ${cutoff_radius}\n",
+            "nequip-train",
+            ["model.r_max → model.cutoff", "file_path → data.train", "trainer.max_epochs → training.epochs"],
+        ),
+    ],
+)
+def test_another_trainers_config_is_recognised(load, text, command, hints):
+    with pytest.raises(InputError, match=f"is a config of {command}") as error:
+        load(text)
+    assert all(hint in str(error.value) for hint in hints)
+
+
+def test_another_trainers_key_gets_ours_and_all_of_those_exist(load):
+    with pytest.raises(InputError, match=r"key for that is model\.cutoff"):
+        load(BASE + "model: {r_max: 5}\n")
+    known = {".".join(path) for path, _ in all_keys()}
+    for ours in (*other_trainers._MACE.keys.values(), *other_trainers._NEQUIP.keys.values()):
+        assert re.match(r"model\.options|[\w.]+", ours)[0] in known

@@ -16,7 +16,6 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.data.validation_split import split_off
 from tests import harness, samples
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close
@@ -265,18 +264,6 @@ def test_an_element_that_training_lacks_is_named_with_file_and_frame(write, fram
     frames[5].symbols[2] = "Xe"
     with pytest.raises(InputError, match=r"b.xyz, frame 2: the element Xe is not in the training data"):
         load(write(frames[:3]), **{split: write(frames[3:], "b.xyz")})
-
-
-@pytest.mark.parametrize("by_geometry", [True, False])
-def test_a_split_by_fraction_keeps_rare_elements_in_training(sample_data, by_geometry):
-    frames, seen, sizes = load(sample_data / "train.xyz").train, set(), []
-    for seed in range(30):
-        train, validation = split_off(frames, 0.8, *((seed, 0) if by_geometry else (None, seed)))
-        assert list(train.first_frames_by_element()) == [3, 29, 79] and train.column("labelled").any(axis=0).all()
-        assert sorted([*train.rows, *validation.rows]) == list(range(23))
-        seen.add(tuple(train.rows)), sizes.append(len(validation))
-    assert len(seen) > 20
-    assert np.mean(sizes) == pytest.approx(18, abs=1.5) if by_geometry else set(sizes) == {18}
 
 
 def test_nothing_to_read(tmp_path):

@@ -1,5 +1,6 @@
 """What a config of two lines gets."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -10,6 +11,8 @@ import hvdtrain
 from hvdtrain import cli
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
+from hvdtrain.models.recipe import Recipe
+from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training import defaults
 from hvdtrain.training.starting_point import StartingPoint
@@ -66,44 +69,48 @@ def test_keys_that_are_set_win_and_the_rate_follows_the_optimizer(tmp_path, capl
     assert "not learnt" in caplog.text
 
 
-@pytest.mark.parametrize(("few_atoms", "cutoff", "expected"), [(41, 3.5, 5), (41, 6.5, 7), (41, 12, 8), (40, 3.5, 8)])
-def test_few_atoms_get_fewer_radial_functions(tmp_path, monkeypatch, few_atoms, cutoff, expected):
-    monkeypatch.setattr(defaults, "_FEW_ATOMS", few_atoms)
-    assert settled(tmp_path, frames_with(1, 0.1), f"model.cutoff={cutoff}")["model"]["radial_basis"] == expected
-
-
-@pytest.mark.parametrize(
-    ("periodic", "override", "larger"),
-    [
-        (False, "seed=0", True),
-        (False, "training.budget=9m", False),
-        (False, "model.layers=1", False),
-        (True, "seed=0", False),
-    ],
-)
-def test_a_long_budget_on_molecules_gets_a_model_that_converges_further(
-    tmp_path, monkeypatch, periodic, override, larger
-):
-    monkeypatch.setattr(defaults, "_VERY_FEW_ATOMS", 0)  # that rule would choose the same envelope
-    data = {"train": samples.write(tmp_path / "a.xyz", frames_with(1, 0.1, periodic))}
-    config = load_config({"output": tmp_path / "run", "data": data, "training": {"budget": "10m"}}, [override])
-    start = StartingPoint(config, None)
+def chosen(folder, frames, *overrides):
+    """The config that a run would start with."""
+    data = {"train": samples.write(folder / "a.xyz", frames), "validation": 0}
+    start = StartingPoint(load_config({"output": folder / "run", "data": data}, overrides), None)
     start.dataset(SingleProcess())
-    model = start.config.model
-    assert (model.l_max, model.options) == ((3, {"envelope_order": 3}) if larger else (2, {}))
+    return start.config
 
 
-@pytest.mark.parametrize(
-    ("limit", "override", "smooth"), [(41, "seed=0", True), (40, "seed=0", False), (41, "model.cutoff=4", False)]
-)
-def test_very_few_atoms_get_smooth_radial_functions(tmp_path, monkeypatch, limit, override, smooth):
-    monkeypatch.setattr(defaults, "_VERY_FEW_ATOMS", limit)
-    data = {"train": samples.write(tmp_path / "a.xyz", frames_with(1, 0.1)), "validation": 0}
-    start = StartingPoint(load_config({"output": tmp_path / "run", "data": data}, [override]), None)
-    start.dataset(SingleProcess())
-    model = start.config.model
-    expected = (4, [32], {"envelope_order": 3}) if smooth else (5, [64, 64], {})
-    assert (model.radial_basis, model.radial_hidden, model.options) == expected
+@pytest.mark.parametrize("override", ["model.cutoff=5.0", "training.budget=599s", "training.budget=10m", "seed=0"])
+def test_neither_the_data_nor_the_budget_chooses_the_network(tmp_path, override):
+    molecules, crystals = frames_with(1, 0.1), copper_gold_frames(60, seed=0)
+    assert chosen(tmp_path, molecules, override).model.model_dump() == chosen(tmp_path, crystals).model.model_dump()
+
+
+@pytest.mark.parametrize("name", ["nequip", "mace"])
+def test_presets_rise_in_size_and_other_keys_override_them(tmp_path, name):
+    sizes = []
+    for preset in ("fast", "balanced", "accurate"):
+        config = chosen(tmp_path, frames_with(1, 0.1), f"model.name={name}", f"model.preset={preset}")
+        sizes.append(sum(weights.numel() for weights in Recipe.from_config(config, ["Cu"], 10).build().parameters()))
+    assert sizes[0] < sizes[1] < sizes[2]
+    config = chosen(tmp_path, frames_with(1, 0.1), f"model.name={name}", "model.preset=accurate", "model.l_max=1")
+    assert config.model.l_max == 1
+
+
+@pytest.mark.parametrize("override", ["model.name=some.module:factory", "model.init_from=first"])
+def test_a_preset_that_could_have_no_effect_is_refused(tmp_path, override):
+    with pytest.raises(hvdtrain.InputError, match=r"remove model\.preset"):
+        chosen(tmp_path, frames_with(1, 0.1), "model.preset=fast", override)
+
+
+@pytest.mark.parametrize(("frames", "epochs", "batch", "warmup"), [(8, 1, 2, 0), (8, 10, 2, 8), (60, 100, 10, 20)])
+def test_the_batch_and_the_warm_up_fit_the_data(tmp_path, frames, epochs, batch, warmup):
+    config = chosen(tmp_path, copper_gold_frames(frames, seed=0), f"training.epochs={epochs}")
+    assert (config.training.batch_size, config.schedule.warmup_steps) == (batch, warmup)
+
+
+def test_the_huber_loss_of_an_imported_model_follows_the_data(tmp_path, unbroken):
+    dataclasses.replace(SavedModel.read(unbroken), origin={"source": "SevenNet"}).write(tmp_path / "imported")
+    start = frames_with(2.0, 0.1), f"model.init_from={tmp_path}/imported"
+    assert chosen(tmp_path, *start).loss.kind == "mae"
+    assert chosen(tmp_path, *start, "loss.kind=huber").loss.huber_delta == 0.6
 
 
 def test_a_resumed_run_keeps_what_was_chosen(tmp_path, monkeypatch):

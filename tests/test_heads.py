@@ -12,7 +12,6 @@ from ase import Atoms
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data.validation_split import split_off
 from hvdtrain.deploy import lammps_driver
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime import tensor_files
@@ -153,7 +152,7 @@ def test_reference_energies_by_head_and_a_split_that_keeps_each_head(tmp_path):
     dataset = load(path, reference_energies={"a": {"Cu": -1, 79: -2}})
     assert [dataset.statistics.reference_energies(head) for head in ("default", "a")] == [[-7, -2], [-1, -2]]
     for seed in range(10):
-        assert list(split_off(dataset.train.store.frames(), 0.8, seed, 0)[0].by_head()) == ["default", "a"]
+        assert list(load(path, validation=0.8, split_seed=seed).train.by_head()) == ["default", "a"]
 
 
 def test_with_one_head_frames_need_not_name_it(tmp_path):

@@ -336,3 +336,12 @@ def test_with_rank_0_frozen_another_rank_records_the_failure(config_file, run):
     job = harness.python_job(2, "tests.programs.troubled", "freeze 0", config_file(), "cluster.timeout=6s")
     job.finish(1, timeout=120)
     assert (harness.status(run)["state"], harness.status(run)["step"]) == ("failed", 2)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "validation.json", "coverage.json"])
+def test_a_finished_run_restores_a_result_that_was_cut_short(sample_data, unbroken, tmp_path, name):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / name).write_bytes((run / name).read_bytes()[:-40])
+    assert hvdtrain.train(samples.config(sample_data, run)).state == "finished"
+    harness.assert_same_run(run, unbroken, 0)
+    assert (run / name).stat().st_size == (unbroken / name).stat().st_size

@@ -4,10 +4,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import vesin
 
 import hvdtrain
-from hvdtrain.data import verlet
+from hvdtrain.data import neighbours, verlet
 from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.graph import Pairs
 from tests import harness, samples
 
 CUTOFF = 3.5
@@ -74,3 +76,18 @@ def test_a_calculator_follows_changed_atoms_and_keeps_no_graph(unbroken, searche
     assert CUTOFF + verlet.SKIN in searches() and len(searches()) < 20
     assert all(graph.pair_vectors.norm(dim=1).max() < CUTOFF for graph, _ in seen)
     assert not any(values.requires_grad for _, outputs in seen for values in outputs.values())
+
+
+@pytest.mark.parametrize("pbc", [(1, 1, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)])
+@pytest.mark.parametrize("thickness", [2.2, 3000])
+def test_a_structure_that_is_mostly_vacuum_gets_a_tree_and_the_same_pairs(pbc, thickness):
+    """A cluster lies across the corner of a sheared cell, and a gas fills the rest."""
+    random = np.random.RandomState(0)
+    cell = np.array([[thickness, 0, 0], [thickness / 3, 9000, 0], [1, 900, 9000]])
+    cluster = random.uniform(-12, 12, (1000, 3)) * [1, 2, 2]
+    positions, pbc = np.vstack([cluster, random.uniform(-1, 2, (50, 3)) @ cell]), np.array(pbc, bool)
+    with mock.patch.object(neighbours, "find_sparse_pairs", side_effect=neighbours.find_sparse_pairs) as tree:
+        ours = find_pairs(positions, cell, pbc, CUTOFF)
+    theirs = vesin.NeighborList(cutoff=CUTOFF, full_list=False).compute(positions, cell, pbc, "PD")
+    assert tree.called and len(ours.atoms) > 1000
+    np.testing.assert_allclose(described(ours), described(Pairs(*theirs)), atol=1e-9)

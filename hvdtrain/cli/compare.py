@@ -4,6 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from hvdtrain.runtime.text import visible
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="RUN_DIR", nargs="+", type=Path, help="run folders; they may still be going")
@@ -14,5 +16,5 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.reporting.comparison import compare, comparison_as_text
 
     comparison = compare(arguments.folders)
-    print(json.dumps(comparison, indent=2) if arguments.json else comparison_as_text(comparison))
+    print(json.dumps(comparison, indent=2) if arguments.json else visible(comparison_as_text(comparison)))
     return 0

@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from hvdtrain.runtime.text import visible
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a saved model, its run folder, or a file that `import` reads")
@@ -14,5 +16,5 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.reporting.model_info import info_as_text, model_info
 
     info = model_info(read_model(arguments.model, trust_code=True))  # a factory is named, and never imported
-    print(json.dumps(info, indent=2) if arguments.json else info_as_text(info))
+    print(json.dumps(info, indent=2) if arguments.json else visible(info_as_text(info)))
     return 0

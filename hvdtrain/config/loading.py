@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from hvdtrain.config.other_trainers import explain_other_trainers_config, our_key_for
 from hvdtrain.config.schema import Config, PerFileConfig, Section
 from hvdtrain.config.yaml_reader import KeyPath, read_yaml
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import USER_TEXT, shortened, visible
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 S = TypeVar("S", bound=Section)
@@ -35,18 +36,20 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Mapping):
         where, content = "config", _plain(source)
     else:
-        where, (content, lines) = str(source), read_yaml(_text_of(source), str(source))
+        where, (content, lines) = str(source), read_yaml(text_of_small_file(source), str(source))
         content = {} if content is None else content
         locations = {key: f"{where}, line {line}" for key, line in lines.items()}
         if not isinstance(content, dict):
             raise InputError(
                 f"{where} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
             )
+    if explanation := explain_other_trainers_config(content):
+        raise InputError(f"{where} {explanation}")
     for override in overrides:
         key = _apply(override, content)
         locations = {other: place for other, place in locations.items() if other[: len(key)] != key}
         for depth in range(1, len(key) + 1):
-            locations.setdefault(key[:depth], f"argument {override}")
+            locations.setdefault(key[:depth], f"argument {shortened(override)}")
     try:
         return Config.model_validate({"data": {}} | content)
     except ValidationError as error:
@@ -104,7 +107,7 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     return config
 
 
-def _text_of(source: str | os.PathLike[str]) -> str:
+def text_of_small_file(source: str | os.PathLike[str]) -> str:
     try:
         with user_path(source).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -142,25 +145,26 @@ def _plain(value: Any) -> Any:
 
 def _apply(override: str, content: dict[str, Any]) -> KeyPath:
     dotted, equals, text = override.partition("=")
+    where = f"argument {shortened(override)}"
     if not equals or not dotted:
-        raise InputError(f"The argument {override!r} must have the form KEY=VALUE, as in training.epochs=50.")
+        raise InputError(f"The {where} must have the form KEY=VALUE, as in training.epochs=50.")
     *sections, name = dotted.split(".")
     for section in sections:
         if content.get(section) is None:
             content[section] = {}
         content = content[section]
         if not isinstance(content, dict):
-            raise InputError(f"argument {override}: {section} is a value and has no keys. Set it whole.")
-    content[name] = read_yaml(text, f"argument {override}")[0]
+            raise InputError(f"{where}: {shortened(section)} is a value and has no keys. Set it whole.")
+    content[name] = read_yaml(text, where)[0]
     return (*sections, name)
 
 
 def _explain(problem: ErrorDetails, where: str, locations: dict[KeyPath, str]) -> str:
     key = tuple(map(str, problem["loc"]))
     location = next((locations[key[:depth]] for depth in range(len(key), 0, -1) if key[:depth] in locations), where)
-    name = ".".join(key)
+    name = shortened(".".join(key))
     if problem["type"] == "extra_forbidden":
-        return f"{location}: unknown key {_visible(name)}. {_suggestion(key)}"
+        return f"{location}: unknown key {name}. {_suggestion(key)}"
     if problem["type"] == "missing":
         return f"{location}: {name} is required. Add it to the config, or pass {name}=... as an argument."
     if problem["type"] == "model_type":
@@ -169,11 +173,7 @@ def _explain(problem: ErrorDetails, where: str, locations: dict[KeyPath, str]) -
         rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     quoted_number = isinstance(problem["input"], str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", problem["input"])
     cure = " Write a number without quotes." if quoted_number else ""
-    return f"{location}: {name} {rule}, but is {_visible(reprlib.repr(problem['input']))}.{cure}"
-
-
-def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return f"{location}: {name} {rule}, but is {visible(reprlib.repr(problem['input']))}.{cure}"
 
 
 def _suggestion(key: KeyPath) -> str:
@@ -184,5 +184,7 @@ def _suggestion(key: KeyPath) -> str:
     name = key[-1].lower()
     if elsewhere := [".".join(path) for path in known if name in (path[-1], ".".join(path))]:
         return f"Did you mean {' or '.join(elsewhere)}? Keys are nested by indentation."
-    nearest = difflib.get_close_matches(name, siblings, n=1, cutoff=0)[0]
+    if ours := our_key_for(key[-1]):
+        return f"hvdtrain's key for that is {ours}."
+    nearest = difflib.get_close_matches(name[:100], siblings, n=1, cutoff=0)[0]
     return f"The nearest valid name is {'.'.join((*key[:-1], nearest))}. Valid here: {', '.join(siblings)}."

@@ -104,8 +104,7 @@ class DataConfig(ReadingConfig):
     validation: float | list[str] = 0.1
     """A fraction of `train`, or files; 0 for none."""
     split_seed: Annotated[int, BeforeValidator(values.whole_number), Field(ge=0, lt=2**32)] | None = 0
-    """With a frame's geometry, decides whether that fraction [takes it](data.md#the-validation-split). Null shuffles
-    all frames by `seed` instead."""
+    """With a frame's geometry, decides whether that fraction [takes it](data.md#the-validation-split)."""
     test: Paths = []
     """Files that are each evaluated once, at the end, with the saved model."""
     per_file: dict[str, PerFileConfig] = {}
@@ -122,9 +121,10 @@ class DataConfig(ReadingConfig):
     skip_unreadable: Switch = False
     """Goes on without files that cannot be read, and names each of them."""
     reference_energies: dict[str, float] | dict[str, dict[str, float]] | str | None = None
-    """Energy in eV of each element, by symbol or atomic number; a file of one-atom frames; or `fit`. Null takes
-    training frames tagged as isolated atoms. Elements without a value are fitted by least squares. With several
-    heads, values go under each head's name, as in `{pbe: {H: -1.1}, r2scan: {H: -1.3}}`."""
+    """Energy in eV of each element, by symbol or atomic number; a JSON or YAML file of those; a file of one-atom
+    frames; or `fit`. Null takes training frames tagged as isolated atoms. Elements without a value are fitted by least
+    squares. With several heads, values go under each head's name, as in
+    `{pbe: {H: -1.1}, r2scan: {H: -1.3}}`."""
     cache: str | None = None
     """Folder for prepared data, visible to all nodes. Null is `data` in hvdtrain's cache folder."""
 
@@ -142,14 +142,15 @@ class DataConfig(ReadingConfig):
     def _energies_or_file(cls, value: Any) -> dict[str, float] | dict[str, dict[str, float]] | str | None:
         if value is None or isinstance(value, str):
             return value
-        if isinstance(value, dict) and value and all(isinstance(own, dict) for own in value.values()):
-            return {str(head): values.energies_by_element(own) for head, own in value.items()}
-        return values.energies_by_element(value)
+        return values.energies_by_element_or_head(value)
 
 
 class ModelConfig(Section):
     name: str = "nequip"
     """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
+    preset: Literal["fast", "balanced", "accurate"] | None = "balanced"
+    """The [size of the network](training.md#presets). Any other key of `model` overrides it. A model of your own and
+    one that is fine-tuned have none."""
     options: dict[str, Any] = {}
     """Keyword arguments of a factory, or the further options of [`nequip`](model.md#options) and
     [`mace`](model.md#mace)."""
@@ -158,8 +159,7 @@ class ModelConfig(Section):
     layers: Count = Field(default=4, le=32)
     """Interaction layers. For `mace` the default is 2."""
     l_max: CountOrZero = Field(default=2, le=3)
-    """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1, and for molecules with a
-    [long budget](training.md#the-defaults) it is 3."""
+    """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1."""
     features: int | list[int] = 32
     """Channels of each rotation order and parity, or a list with one number for each order, such as `[128, 64, 32]`.
     A list also sets `l_max`."""
@@ -167,8 +167,8 @@ class ModelConfig(Section):
     """Whether features of both parities are kept for each rotation order."""
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
     """Widths of the radial network's hidden layers. For `mace` the default is [64, 64, 64]."""
-    radial_basis: Count = Field(default=8, le=256)
-    """Bessel functions of the distance. The default is [lower for few frames](training.md#the-defaults)."""
+    radial_basis: Count = Field(default=6, le=256)
+    """Bessel functions of the distance."""
     radial_knots: Annotated[Count, Field(ge=8, le=1024)] | None = 64
     """The radial network is evaluated at this many distances and joined by a cubic spline. Null evaluates it for
     every pair, as nequip does, which is much slower."""
@@ -272,7 +272,7 @@ class ScheduleConfig(Section):
     name: Literal["cosine", "plateau", "constant"] = "cosine"
     """`cosine` falls over `training.epochs`; `plateau` falls when the validation loss stalls."""
     warmup_steps: CountOrZero = 20
-    """Steps over which the learning rate rises from zero."""
+    """Steps over which the learning rate rises from zero. A run of under 100 steps has a fifth of its steps."""
     floor: float = Field(default=0.001, ge=0, le=1)
     """The lowest learning rate, as a fraction of `optimizer.lr`."""
     factor: float = Field(default=0.5, gt=0, lt=1)
@@ -315,7 +315,7 @@ class LoggingConfig(Section):
 
 class TrainingConfig(Section):
     batch_size: Count = 10
-    """Frames per optimizer step, over all ranks."""
+    """Frames per optimizer step, over all ranks. With under 40 training frames, the default is a quarter of them."""
     max_edges: Count | None = None
     """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
     change the result."""

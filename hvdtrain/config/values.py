@@ -54,7 +54,7 @@ def paths(value: Any) -> list[str]:
 
 def element(symbol: Any) -> str:
     if not isinstance(symbol, str) or not atomic_numbers.get(symbol):
-        raise ValueError(f"must use chemical symbols such as H or Fe, and {symbol!r} is none")
+        raise ValueError(f"must use chemical symbols such as H or Fe, and {symbol!r:.40} is none")
     return symbol
 
 
@@ -71,6 +71,12 @@ def energies_by_element(value: Any) -> dict[str, float]:
     if len(energies) < len(value):
         raise ValueError("must name each element once, by symbol or by atomic number")
     return energies
+
+
+def energies_by_element_or_head(value: Any) -> dict[str, float] | dict[str, dict[str, float]]:
+    if isinstance(value, dict) and value and all(isinstance(energies, dict) for energies in value.values()):
+        return {str(head): energies_by_element(energies) for head, energies in value.items()}
+    return energies_by_element(value)
 
 
 def text_keys(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import yaml
 
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.text import shortened
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted with aliases expanded
@@ -53,7 +54,7 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, values, deepest, level = self.peek_event(), self._values, self._deepest, len(self._path)
         if getattr(event, "tag", None) not in (None, f"{_TAG}str"):
-            raise _Refusal(f"the tag {event.tag} is not supported. Write the plain value", event.start_mark)
+            raise _Refusal(f"the tag {shortened(event.tag)} is not supported. Write the plain value", event.start_mark)
         size, levels = int(index is not None), 0  # a key has no index
         if isinstance(event, yaml.AliasEvent) and event.anchor in self.anchors:
             size, levels = self._extents.get(self.anchors[event.anchor], (MAX_VALUES, 0))  # or it holds itself
@@ -75,7 +76,7 @@ class _Loader(yaml.SafeLoader):
         if isinstance(node, yaml.ScalarNode) and "\ufffd" in node.value:
             raise _Refusal("this is not UTF-8 text. Save the file as UTF-8", node.start_mark)
         if isinstance(node, yaml.ScalarNode) and not node.style and node.value[:1] in ("“", "‘", "„"):
-            raise _Refusal(f"{node.value} has typographic quotes. Use straight ones", node.start_mark)
+            raise _Refusal(f"{shortened(node.value)} has typographic quotes. Use straight ones", node.start_mark)
         return node
 
     def _note_key(self, key: yaml.Node) -> None:
@@ -84,7 +85,9 @@ class _Loader(yaml.SafeLoader):
         if key.value == "<<":
             return
         if first := self.lines.get(path := tuple(self._path[1:])):
-            raise _Refusal(f"{key.value} is already set on line {first}. Keep one of the two", key.start_mark)
+            raise _Refusal(
+                f"{shortened(key.value)} is already set on line {first}. Keep one of the two", key.start_mark
+            )
         self.lines[path], key.tag = key.start_mark.line + 1, f"{_TAG}str"
 
 
@@ -106,7 +109,7 @@ def read_yaml(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
         line, problem = text.count("\n", 0, error.position), f"the character {chr(error.character)!r} is not allowed."
     except yaml.MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line  # type: ignore[union-attr]
-        problem = " ".join(filter(None, (error.context, error.problem))) + "."
+        problem = shortened(" ".join(filter(None, (error.context, error.problem))), 250) + "."
         if not isinstance(error, _Refusal):
             clues = problem + "".join(text.splitlines()[max(0, line - 1) : line + 1])
             problem += " " + next(cure for clue, cure in _CURES.items() if clue in clues)

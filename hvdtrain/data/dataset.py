@@ -1,16 +1,19 @@
 """A run's data: its splits, and the statistics that the model is built from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import require_known_heads, usual_head
 from hvdtrain.data.reference_energies import given_by_head
 from hvdtrain.data.requirements import require_config_types, require_known_elements, require_labels, require_named_keys
+from hvdtrain.data.seen_frames import SeenFrames
 from hvdtrain.data.statistics import HeadStatistics, Statistics, statistics_of
 from hvdtrain.data.store import FrameSet, Store
-from hvdtrain.data.validation_split import split_off
+from hvdtrain.data.validation_split import held_out, held_out_by_old_rules
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.targets import DEFAULT_HEAD
@@ -25,6 +28,8 @@ class Dataset:
     test: FrameSet
     statistics: Statistics
     replay: FrameSet | None = None
+    taken_out: dict[str, int] = field(default_factory=dict)  # by split, how many frames it lost to another
+    seen_before: SeenFrames = field(default_factory=SeenFrames)  # by the model that the run started from
 
     @property
     def splits(self) -> dict[str, FrameSet]:
@@ -36,9 +41,14 @@ class Dataset:
 
 
 def load_dataset(
-    config: Config, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None, more_elements: Sequence[str] = ()
+    config: Config,
+    ranks: Ranks,
+    heartbeat: Callable[[], None] = lambda: None,
+    more_elements: Sequence[str] = (),
+    seen_before: SeenFrames | None = None,
 ) -> Dataset:
-    """`more_elements` are those that the model knows already."""
+    """A run's splits. `more_elements` and `seen_before` are what the model knows already."""
+    seen_before = seen_before or SeenFrames()
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train = cache.open(data.train).frames()
@@ -55,11 +65,15 @@ def load_dataset(
             "key means something else, set data.use_head_key: false."
         )
     usual = usual_head(heads) or DEFAULT_HEAD
-    if isinstance(data.validation, list):
-        validation = cache.open(data.validation, usual).frames()
-    else:
-        train, validation = split_off(train, data.validation, data.split_seed, config.seed)
     test = cache.open(data.test, usual).frames() if data.test else train[:0]
+    validation = cache.open(data.validation, usual).frames() if isinstance(data.validation, list) else train[:0]
+    taken_out = {}
+    if not data.old_rules:
+        train, validation, taken_out = _without_shared_frames(train, validation, test)
+        heads = list(train.by_head())
+    if isinstance(data.validation, float) and data.validation:
+        is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)
+        train, validation = train[~is_held_out], train[is_held_out]
     given = given_by_head(data.reference_energies, train.store, heads, lambda path: cache.open([path]))
 
     def examine() -> dict:
@@ -68,13 +82,52 @@ def load_dataset(
         require_labels(train, validation, config.loss, "loss")
         require_labels(train, validation, config.second_loss, "second_stage")
         statistics = statistics_of(train, given)
-        for held_out in (validation, test):
-            require_known_elements(held_out, list(dict.fromkeys([*statistics.elements, *more_elements])))
+        for split in (validation, test):
+            require_known_elements(split, list(dict.fromkeys([*statistics.elements, *more_elements])))
             cure = "Give its file one of those in data.per_file, or train on frames of its head too."
-            require_known_heads(held_out, heads, "data.train", cure)
+            require_known_heads(split, heads, "data.train", cure)
         return asdict(statistics)
 
     # One process computes these, so that nodes with different CPUs cannot round them differently.
     found = on_writer(ranks, examine)
     found["heads"] = {head: HeadStatistics(**own) for head, own in found["heads"].items()}
-    return Dataset(train, validation, test, Statistics(**found))
+    return Dataset(train, validation, test, Statistics(**found), taken_out=taken_out, seen_before=seen_before)
+
+
+def _without_shared_frames(
+    train: FrameSet, validation: FrameSet, test: FrameSet
+) -> tuple[FrameSet, FrameSet, dict[str, int]]:
+    """Training and validation frames that share no geometry with each other or, for training, with the test frames."""
+    kept_train = _without(train, test, "test")
+    kept_validation = validation[~_is_among(validation, kept_train)]
+    if len(validation) and not len(kept_validation):  # its files are a part of data.train that is to be held out
+        kept_train, kept_validation = _without(kept_train, validation, "validation"), validation
+    taken_out = {"train": len(train) - len(kept_train), "validation": len(validation) - len(kept_validation)}
+    return kept_train, kept_validation, taken_out
+
+
+def _without(train: FrameSet, held: FrameSet, split: str) -> FrameSet:
+    kept = train[~_is_among(train, held)]
+    if not len(kept):
+        raise InputError(
+            f"Every frame of data.train is also in data.{split}, first {train.store.locate(train.rows[0])}, so none "
+            f"is left to train on. Give data.{split} other frames, or leave it out. `hvdtrain evaluate` shows a "
+            "model's errors on its training frames."
+        )
+    return kept
+
+
+def _is_among(frames: FrameSet, others: FrameSet) -> np.ndarray:
+    return np.isin(frames.column("identity"), others.column("identity"))
+
+
+def _validation_mask(frames: FrameSet, fraction: float, config: Config, seen: SeenFrames, ranks: Ranks) -> np.ndarray:
+    seed = config.data.split_seed
+    if config.data.old_rules:
+        return held_out_by_old_rules(frames, fraction, seed, config.seed)
+    if seed is None:
+        raise InputError("data.split_seed is null, which only a run of hvdtrain 0.1 can resume with. Remove that key.")
+    # One process decides, since another CPU may round a distance to the other side of a limit.
+    return ranks.broadcast(
+        held_out(frames, fraction, seed, seen.among(frames, fraction, seed)) if ranks.is_writer else np.zeros(0, bool)
+    )

@@ -8,6 +8,7 @@ import vesin
 from ase.geometry import complete_cell, minkowski_reduce
 
 from hvdtrain.data.frames import FrameError
+from hvdtrain.data.sparse_neighbours import find_sparse_pairs
 from hvdtrain.graph import Pairs
 
 MAX_EDGES = 100_000_000
@@ -15,6 +16,8 @@ MAX_IMAGES = 200_000  # periodic copies of the cell within the cutoff
 
 _SKEWED_IMAGES = 2_000
 _ATOMS_PER_THREAD = 200  # with fewer, waking a thread costs more than it saves
+_FEW_ATOMS = 1_000  # even a quadratic search is quick for so few
+_MOST_BOXES = 300_000
 _per_thread = threading.local()
 
 
@@ -53,11 +56,22 @@ def _search(
     cell, images = _search_cell(cell, pbc, cutoff)
     if len(positions) ** 2 * images > MAX_EDGES:
         _refuse_crowding(positions, cell, pbc, cutoff)
+    if len(positions) > _FEW_ATOMS and _is_mostly_vacuum(positions, cell, pbc, cutoff):
+        cell = cell if pbc.any() else np.eye(3)
+        pairs = find_sparse_pairs(positions, cell, pbc, np.array(_heights(cell)), cutoff)
+        return list(pairs) if quantities == "PD" else [np.linalg.norm(pairs.vectors, axis=1)]
     finder = getattr(_per_thread, "finder", None)
     threads = min(threads, 1 + len(positions) // _ATOMS_PER_THREAD)
     if finder is None or (finder.cutoff, finder.n_threads) != (cutoff, threads):
         finder = _per_thread.finder = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=threads)
     return finder.compute(positions, cell, pbc, quantities)
+
+
+def _is_mostly_vacuum(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> bool:
+    """Whether the space to search has far more boxes of the cutoff's size than vesin would make."""
+    cell = cell if pbc.any() else np.eye(3)
+    extents = np.where(pbc, 1, np.ptp(positions @ np.linalg.inv(cell), axis=0)) * _heights(cell)
+    return bool(np.maximum(extents / cutoff, 1).prod() > max(_MOST_BOXES, len(positions)))
 
 
 def _search_cell(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, float]:

@@ -1,5 +1,6 @@
 """Each element's reference energy: given, from isolated atoms, or fitted. All in float64."""
 
+import glob
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
+from hvdtrain.config.loading import MAX_BYTES, text_of_small_file
+from hvdtrain.config.values import energies_by_element_or_head
+from hvdtrain.config.yaml_reader import read_yaml
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet, Store
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.files import user_path
+from hvdtrain.runtime.text import shortened
 from hvdtrain.targets import DEFAULT_HEAD, ENERGY
 
 _AGREEMENT = 1e-3  # eV, between two frames of the same isolated atom
 _LARGEST_STANDARD_ERROR = 5.0  # eV, about an atom's whole binding energy
+_OTHER_TRAINERS_WORDS = {
+    "average": "hvdtrain's word for a least-squares fit is `fit`.",
+    "estimated": "Set it to `fit`, which in fine-tuning fits them to what the first model leaves unexplained.",
+    "foundation": "`hvdtrain info MODEL` shows that model's values. Give those, or `fit`.",
+    "isolated": "Leave the key out, and training frames that are tagged as isolated atoms are used.",
+}
 
 
 class Given(NamedTuple):
@@ -24,16 +36,19 @@ def given_by_head(setting: Any, train: Store, heads: Sequence[str], read: Callab
     """What data.reference_energies, which is `setting`, gives each head."""
     if setting == "fit":
         return {head: Given({}, "") for head in heads}
+    source = "the config"
     if isinstance(setting, str):
-        return _from_atoms_by_head(read(setting).usable(), heads, setting)
+        source = setting
+        if (setting := _values_in_file(source)) is None:
+            return _from_atoms_by_head(read(source).usable(), heads, source)
     if setting is not None and not any(isinstance(own, dict) for own in setting.values()):
         if setting and len(heads) > 1:
             raise InputError(
                 f"data.reference_energies has one set of values, but the heads {', '.join(heads)} each have their own. "
                 f"Put the values under each head's name, as in {{{heads[0]}: {setting}}}."
             )
-        return {head: Given(setting, "the config") for head in heads}
-    given = {head: Given(own, "the config") for head, own in (setting or {}).items()}
+        return {head: Given(setting, source) for head in heads}
+    given = {head: Given(own, source) for head, own in (setting or {}).items()}
     for head in (head for head in given if head not in heads):
         raise InputError(f"data.reference_energies names the head {head!r}. Choose from {', '.join(heads)}.")
     isolated = (usable := train.usable())[usable.column("isolated")]
@@ -43,6 +58,26 @@ def given_by_head(setting: Any, train: Store, heads: Sequence[str], read: Callab
         _from_atoms_by_head(isolated[isolated.head_index(list(given)) < 0], heads, "isolated atoms in data.train")
         | given
     )
+
+
+def _values_in_file(name: str) -> dict[str, Any] | None:
+    """The energies by element in a JSON or YAML file, as MACE's users keep them. None if it may hold frames."""
+    path = user_path(name)
+    if not path.exists() and not glob.has_magic(name):
+        raise InputError(
+            f"data.reference_energies is {shortened(name)}, but there is no such file. "
+            + _OTHER_TRAINERS_WORDS.get(name.lower(), "Give a file, energies as in {H: -13.6, O: -2043.9}, or `fit`.")
+        )
+    if path.suffix.lower() not in (".json", ".yaml", ".yml") or not path.is_file() or path.stat().st_size > MAX_BYTES:
+        return None
+    text = text_of_small_file(path)
+    if "[" in text:  # frames need lists, and these values have none
+        return None
+    content, _ = read_yaml(text.expandtabs(), name)  # JSON may be indented with tabs
+    try:
+        return energies_by_element_or_head(content)
+    except ValueError as error:
+        raise InputError(f"{name}, the file of data.reference_energies, {error}.") from None
 
 
 def _from_atoms_by_head(atoms: FrameSet, heads: Sequence[str], source: str) -> dict[str, Given]:

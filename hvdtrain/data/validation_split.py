@@ -1,29 +1,62 @@
-"""Holding out a fraction of the training frames."""
+"""Holding out a fraction of the training frames, so that their errors are an honest measure.
+
+Frames are held out in blocks. A block is one frame, a short trajectory, or a stretch of a long one. Each block has a
+draw from 0 to 1, which comes from its geometry, and it is held out if that is below the fraction.
+"""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from hvdtrain.data.store import FrameSet
+from hvdtrain.data.trajectories import trajectory_starts
+
+_LONGEST_UNCUT = 50  # steps; most relaxations are shorter, and their last steps are all alike
+_SHORTEST_BLOCK = 10  # steps
+_MOST_BLOCKS = 30  # of one trajectory
+_FEWEST_FOR_BOTH_SIDES = 5  # frames of one config_type and head
+_MOST_GROUPS = 100  # with more, config_type names single structures and not kinds of them
 
 
-def split_off(frames: FrameSet, fraction: float, split_seed: int | None, seed: int) -> tuple[FrameSet, FrameSet]:
-    """Training and validation frames. Of each head, training keeps a frame of every element and label."""
-    if not fraction:
-        return frames, frames[:0]
-    rows = _by_shuffling(frames, fraction, seed) if split_seed is None else _by_geometry(frames, fraction, split_seed)
-    held_out = np.isin(frames.rows, rows)
-    return frames[~held_out], frames[held_out]
+def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarray | None = None) -> np.ndarray:
+    """For each frame, whether it goes to validation. `trained_on` marks the frames that a model has already seen."""
+    blocks, draws = _blocks(frames, fraction, seed)
+    groups = [*_groups_by_type(frames), *_groups_by_size(frames, fraction)]
+
+    # Training keeps a frame of every element, label and group. Those with the highest draws would mostly stay anyway.
+    order = np.argsort(-draws, kind="stable")
+    must_train = np.isin(frames.rows, _needed(frames[order]))
+    for group in groups:
+        must_train[group[draws[group].argmax()]] = True
+    is_spare = ~np.isin(blocks, blocks[must_train])
+    if trained_on is not None:
+        must_train |= trained_on
+    identities = frames.column("identity")
+    must_train = np.isin(identities, identities[must_train])
+
+    is_held = (draws < fraction) & is_spare & ~must_train
+    is_held &= ~np.isin(identities, identities[~is_held])  # copies of a frame stay together
+    for group in (*groups, np.arange(len(frames))):
+        if not is_held[group].any():
+            chosen = _closest_block(group[~must_train[group]], blocks, draws, is_spare, fraction)
+            is_held |= np.isin(identities, identities[chosen])
+    return is_held
 
 
-def _by_geometry(frames: FrameSet, fraction: float, seed: int) -> np.ndarray:
-    """If the fraction takes no frame, the one that came closest serves. More frames can only send it to training."""
-    ordered = frames[np.argsort(-_draws(frames, seed), kind="stable")]
-    identities = ordered.column("identity")
-    spare = ordered[~np.isin(identities, frames.store.index["identity"][_needed(ordered)])]
-    draws = _draws(spare, seed)
-    return spare.rows[(draws < fraction) | (draws == draws.min(initial=1))]
+def held_out_by_old_rules(frames: FrameSet, fraction: float, split_seed: int | None, seed: int) -> np.ndarray:
+    """The same for runs that began with hvdtrain 0.2, which drew each frame, or with 0.1, which shuffled them."""
+    if split_seed is None:
+        shuffled = frames[np.random.RandomState(seed).permutation(len(frames))]
+        spare_rows = shuffled.rows[~np.isin(shuffled.rows, _needed(shuffled))]
+        return np.isin(frames.rows, spare_rows[-max(1, round(fraction * len(frames))) :])
+    draws = frame_draws(frames, split_seed)
+    needed = _needed(frames[np.argsort(-draws, kind="stable")])
+    is_spare = ~np.isin(frames.column("identity"), frames.store.index["identity"][needed])
+    return is_spare & ((draws < fraction) | (draws == draws[is_spare].min(initial=1)))
 
 
-def _draws(frames: FrameSet, seed: int) -> np.ndarray:
+def frame_draws(frames: FrameSet, seed: int) -> np.ndarray:
     """A number from 0 to 1 for each frame, by SplitMix64's mixing. Runs depend on it, so it must never change."""
     values = frames.column("identity") + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -31,15 +64,57 @@ def _draws(frames: FrameSet, seed: int) -> np.ndarray:
     return (values >> np.uint64(11)) / 2.0**53
 
 
-def _by_shuffling(frames: FrameSet, fraction: float, seed: int) -> np.ndarray:
-    shuffled = frames[np.random.RandomState(seed).permutation(len(frames))]
-    return shuffled.rows[~np.isin(shuffled.rows, _needed(shuffled))][-max(1, round(fraction * len(frames))) :]
+def _blocks(frames: FrameSet, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each frame, the number of its block and that block's draw."""
+    starts = np.flatnonzero(trajectory_starts(frames))
+    lengths = np.diff(starts, append=len(frames))
+    block_counts = np.where(lengths > _LONGEST_UNCUT, np.minimum(lengths // _SHORTEST_BLOCK, _MOST_BLOCKS), 1)
+
+    first_frames = starts.repeat(lengths)
+    steps = np.arange(len(frames)) - first_frames
+    place_of_block = steps * block_counts.repeat(lengths) // lengths.repeat(lengths)
+    # With draws that are one fraction apart, the held-out blocks are evenly spaced along their trajectory.
+    draws = (frame_draws(frames, seed)[first_frames] + fraction * place_of_block) % 1
+    return first_frames + place_of_block, draws
+
+
+def _groups_by_type(frames: FrameSet) -> Iterator[np.ndarray]:
+    """The places of the frames of each head and config_type that must be on both sides."""
+    heads = frames.store.head_of(frames.rows)
+    for head in np.unique(heads):
+        places = np.flatnonzero(heads == head)
+        config_types = frames.column("config_type")[places]
+        large_types = np.flatnonzero(np.bincount(config_types) >= _FEWEST_FOR_BOTH_SIDES)
+        if 0 < len(large_types) <= _MOST_GROUPS:
+            yield from (places[config_types == config_type] for config_type in large_types)
+        elif len(places) >= _FEWEST_FOR_BOTH_SIDES:
+            yield places
+
+
+def _groups_by_size(frames: FrameSet, fraction: float) -> Iterator[np.ndarray]:
+    """The same for each range of sizes, which often tells surfaces or hot cells apart where no config_type does."""
+    octaves = np.frexp(frames.column("atoms"))[1]
+    for octave, count in enumerate(np.bincount(octaves)):
+        if count >= max(_FEWEST_FOR_BOTH_SIDES, 0.5 / fraction):
+            yield np.flatnonzero(octaves == octave)
+
+
+def _closest_block(
+    candidates: np.ndarray, blocks: np.ndarray, draws: np.ndarray, is_spare: np.ndarray, fraction: float
+) -> np.ndarray:
+    """Of the candidates, the block with the lowest draw. If training needs every block, the end of that one."""
+    if not len(candidates):
+        return candidates
+    spare = candidates[is_spare[candidates]]
+    pool = spare if len(spare) else candidates
+    block = pool[blocks[pool] == blocks[pool[draws[pool].argmin()]]]
+    return block if len(spare) else block[-math.ceil(fraction * len(block)) :]
 
 
 def _needed(ordered: FrameSet) -> list[int]:
-    """The first frame of each element and label. Validation takes from the end, so it seldom has to step around one."""
-    needed: list[int] = []
-    for own in ordered.by_head().values():
-        needed += own.first_frames_by_element().values()
-        needed += [own.rows[has.argmax()] for has in own.column("labelled").T if has.any()]
-    return needed
+    """Of each head, the rows of the first frame with each element and with each label."""
+    rows: list[int] = []
+    for frames in ordered.by_head().values():
+        rows += frames.first_frames_by_element().values()
+        rows += [frames.rows[has_label.argmax()] for has_label in frames.column("labelled").T if has_label.any()]
+    return rows

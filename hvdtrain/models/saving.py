@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from hvdtrain.models.mace.stored import stored_shapes, stored_weights
@@ -64,10 +65,14 @@ def recipe_from_3(recipe: dict[str, Any], fine_tuned: bool, lacks_caveats: bool)
     return recipe | {"core_may_be_narrow": recipe["core"] and fine_tuned, "caveats": caveats}
 
 
+def _no_frames() -> np.ndarray:
+    return np.zeros(0, np.int32)
+
+
 def _from_3(state: dict[str, Any]) -> dict[str, Any]:
     origin = state["origin"]
     recipe = recipe_from_3(state["recipe"], bool(origin.get("started_from")), lacks_caveats="source" not in origin)
-    return state | {"recipe": recipe, "weights": weights_from_3(state["weights"])}
+    return state | {"recipe": recipe, "weights": weights_from_3(state["weights"]), "trained_on": _no_frames()}
 
 
 MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3))
@@ -79,10 +84,11 @@ class SavedModel:
     weights: Mapping[str, Tensor]
     reading: dict[str, Any]  # the keys and units with which the training files were read
     origin: dict[str, Any] = field(default_factory=dict)  # where it came from, for `hvdtrain info`
+    trained_on: np.ndarray = field(default_factory=_no_frames)  # the fingerprints of `SeenFrames`
 
     def write(self, path: Path) -> None:
         state = {"recipe": asdict(self.recipe), "weights": self.weights, "reading": self.reading, "origin": self.origin}
-        write_atomically(path, tensor_files.encode(state, MODEL))
+        write_atomically(path, tensor_files.encode(state | {"trained_on": self.trained_on}, MODEL))
 
     @classmethod
     def read(cls, location: str | os.PathLike[str], trust_code: bool = False) -> "SavedModel":
@@ -112,7 +118,7 @@ class SavedModel:
                 f"{path} is built by {recipe.name} with the options {recipe.settings}, and importing that runs code. "
                 "If you trust it, pass --trust-code, or trust_code=True to Calculator."
             )
-        return cls(recipe, state["weights"], state["reading"], state["origin"])
+        return cls(recipe, state["weights"], state["reading"], state["origin"], state["trained_on"])
 
     def build(self) -> Potential:
         potential = self.recipe.build(blank=True)

@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hvdtrain.distributed.launchers import is_first_rank
+from hvdtrain.runtime.text import visible
 from hvdtrain.targets import TARGETS
 
 UNITS = {target.name: f"m{target.unit}" for target in TARGETS}
@@ -20,7 +21,7 @@ class _Console(logging.Handler):
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning or self.to_stderr else sys.stdout
         try:
-            tqdm.write(("Warning: " if warning else "") + record.getMessage(), file=stream)
+            tqdm.write(("Warning: " if warning else "") + visible(record.getMessage()), file=stream)
             stream.flush()
         except (OSError, ValueError):
             pass  # the launcher that read this pipe is gone, and the run must still be saved
@@ -60,6 +61,10 @@ def thousandths(value: float | None) -> str | None:
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
     """Columns aligned under the first row: the first to the left, the others to the right."""
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [list(map(_cell, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else visible(str(value)).replace("\n", "\\n")

@@ -2,6 +2,8 @@
 
 import sys
 
+from hvdtrain.runtime.text import visible
+
 
 class ExplainedError(Exception):
     """A failure whose message holds the cause and the cure."""
@@ -21,4 +23,4 @@ class Interruption(Exception):
 
 
 def show(message: str) -> None:
-    print(f"hvdtrain: error: {message}", file=sys.stderr, flush=True)
+    print(f"hvdtrain: error: {visible(message)}", file=sys.stderr, flush=True)

@@ -32,3 +32,16 @@ codecs.register({USER_TEXT: _CODEC}.get)
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def visible(text: str) -> str:
+    """The text with control characters spelt out, so that a name from a file cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def shortened(text: str, length: int = 80) -> str:
+    """The start of a user's text, for one line of a message."""
+    start = visible(text[:length]).replace("\n", "\\n")
+    return start + "..." if len(text) > length else start

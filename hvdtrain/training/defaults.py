@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.config.values import seconds
+from hvdtrain.data import plan
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store import FrameSet
 from hvdtrain.models.recipe import find_architecture
@@ -21,10 +21,8 @@ _RATES = {"adam": 0.03, "adamw": 0.03, "muon": 0.01, "soap": 0.035}
 _FINE_TUNING_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.01}
 _IMPORTED_RATES = _FINE_TUNING_RATES | {"soap": 0.005}
 _REPLAY_RATE = 0.002
-_FEW_ATOMS, _VERY_FEW_ATOMS = 50_000, 10_000  # in all training frames
-_LONG_BUDGET, _LONG_BUDGET_PER_ATOM = 600.0, 0.1  # seconds
-# Slower to learn, but it overfits less.
-_SMOOTH = {"model.radial_basis": 4, "model.radial_hidden": [32], "model.options": {"envelope_order": 3}}
+_FEWEST_STEPS_PER_EPOCH = 4
+_LONGEST_WARMUP = 0.2  # of all steps
 
 
 def for_reading(base: SavedModel) -> dict[str, Any]:
@@ -35,44 +33,42 @@ def for_reading(base: SavedModel) -> dict[str, Any]:
 def chosen_defaults(config: Config, dataset: Dataset, base: SavedModel | None) -> dict[str, Any]:
     """By dotted key, for the keys that the config leaves out."""
     if base is None:
-        values = _for_a_new_model(config, dataset.train) | _optimizer(config, dataset, _RATES) | _loss(config, dataset)
+        values = _for_a_new_model(config) | _optimizer(config, dataset, _RATES) | _loss(config, dataset)
     elif began_elsewhere(base.origin):
-        values = _for_an_imported_model(config)
+        values = _for_an_imported_model(config, dataset)
     else:
         values = _optimizer(config, dataset, _FINE_TUNING_RATES) | _loss(config, dataset)
     if base is not None:
         values["model.repulsive_core"] = base.recipe.core
     if not dataset.train.has(STRESS).any():
         del values["loss.stress"]
-    keys = {key: key.split(".") for key in values}
-    return {key: values[key] for key, (part, own) in keys.items() if own not in getattr(config, part).model_fields_set}
+    batch_size = max(1, len(dataset.train) // _FEWEST_STEPS_PER_EPOCH)
+    if batch_size < config.training.batch_size:
+        values["training.batch_size"] = batch_size
+    return _left_out(values, config)
 
 
-def _for_a_new_model(config: Config, train: FrameSet) -> dict[str, Any]:
+def for_the_length(config: Config, train: FrameSet) -> dict[str, Any]:
+    """The defaults that can be chosen only once the number of epochs is known."""
+    steps = config.training.epochs * plan.steps_per_epoch(train, config.training.batch_size)
+    warmup = int(_LONGEST_WARMUP * steps)
+    return _left_out({"schedule.warmup_steps": warmup}, config) if warmup < config.schedule.warmup_steps else {}
+
+
+def _left_out(values: dict[str, Any], config: Config) -> dict[str, Any]:
+    """The values of those dotted keys that the config does not set."""
+    kept = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        if name not in getattr(config, section).model_fields_set:
+            kept[key] = value
+    return kept
+
+
+def _for_a_new_model(config: Config) -> dict[str, Any]:
     if find_architecture(config.model.name).runs_users_code:
         return {"model.repulsive_core": config.model.zbl}
-    if (atoms := train.column("atoms").sum()) >= _FEW_ATOMS:
-        return {}
-    if _is_default_network(config):
-        if not train.column("pbc").any() and _has_time_to_converge(config, atoms):
-            return _SMOOTH | {"model.l_max": 3}
-        if atoms < _VERY_FEW_ATOMS:
-            return dict(_SMOOTH)
-    # One function for each Å is as much detail as few frames can pin down.
-    return {"model.radial_basis": min(max(math.ceil(config.model.cutoff), 5), config.model.radial_basis)}
-
-
-def _is_default_network(config: Config) -> bool:
-    model = config.model
-    shape_keys = {"cutoff", "options", *find_architecture(model.name).shape_keys}
-    return model.name == "nequip" and not model.model_fields_set & shape_keys
-
-
-def _has_time_to_converge(config: Config, atoms: int) -> bool:
-    """It goes by the budget as written, so that all machines choose alike."""
-    if (budget := config.training.budget) is None:
-        return False
-    return bool(seconds(str(budget)) >= max(_LONG_BUDGET, _LONG_BUDGET_PER_ATOM * atoms))
+    return {}
 
 
 def _optimizer(config: Config, dataset: Dataset, rates: dict[str, float]) -> dict[str, Any]:
@@ -94,11 +90,13 @@ def _loss(config: Config, dataset: Dataset) -> dict[str, Any]:
     return values
 
 
-def _for_an_imported_model(config: Config) -> dict[str, Any]:
+def _for_an_imported_model(config: Config, dataset: Dataset) -> dict[str, Any]:
     """Its tensors differ tenfold in size. Adam learns the new frames fastest."""
     name = config.optimizer.name if "name" in config.optimizer.model_fields_set else "adam"
     rate = _REPLAY_RATE if config.replay.files else _IMPORTED_RATES[name]
     optimizer = {"optimizer.name": name, "optimizer.lr": rate, "optimizer.relative": True}
+    if "kind" in config.loss.model_fields_set and config.loss.kind == "huber":
+        return optimizer | _loss(config, dataset)
     return optimizer | {"loss.kind": "mae", "loss.energy": 1.0, "loss.stress": 1.0}
 
 

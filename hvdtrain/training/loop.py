@@ -59,6 +59,7 @@ class Loop:
         self._stepper = Stepper(config, state, self._build, ranks, self.steps_per_epoch * config.training.epochs)
         self._origin = origin_of_run(dataset, identity["started_from"])
         self._caveats = caveats_of_run(state.recipe, dataset, config, identity["fine_tuned"])
+        self._trained_on = dataset.seen_before.fingerprints_with(dataset.train)
         self._last_save = time.monotonic()
 
     def reason_to_finish(self) -> str | None:
@@ -110,7 +111,7 @@ class Loop:
         reading = {name: data[name] for name in ("keys", "units", "type_map", "per_file", "use_head_key")}
         origin = self._origin | {"validation": validation_errors(self._state.validation)}
         recipe = replace(self._state.recipe, caveats=self._caveats)
-        return SavedModel(recipe, self._state.best_weights, reading, origin)
+        return SavedModel(recipe, self._state.best_weights, reading, origin, self._trained_on)
 
     def _measure_start(self) -> None:
         state, dataset = self._state, self._dataset

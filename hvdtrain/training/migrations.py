@@ -70,7 +70,8 @@ def _from_3(state: dict[str, Any]) -> dict[str, Any]:
     """Version 4 reads and splits data by other rules, has a floor for each pair of elements, and records caveats."""
     best, fine_tuned = state["best_weights"], state["fine_tuned"]
     return state | {
-        "defaults": state["defaults"] | {"data.old_rules": True},
+        "defaults": state["defaults"] | {"data.old_rules": True, "model.preset": None},
+        "seen_before": {"fingerprints": np.zeros(0, np.int32), "old_files": []},
         # A run finds the caveats of its own frames again, but not those of the model that it started from.
         "recipe": recipe_from_3(state["recipe"], fine_tuned, lacks_caveats=fine_tuned),
         "weights": weights_from_3(state["weights"]),

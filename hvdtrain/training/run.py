@@ -69,18 +69,17 @@ class Run:
         self._first = Position(**checkpoint["position"]) if checkpoint else Position()
         try:
             dataset, coverage = start.dataset(ranks, stops.interrupt_if_urgent), None
-            if not (checkpoint and on_writer(ranks, writer.folder.coverage.exists)):
+            if not (checkpoint and on_writer(ranks, lambda: bool(writer.folder.read_coverage()))):
                 coverage = measure_coverage(dataset, start.config.model.cutoff, ranks, stops.urgent_reason)
             with paused_collector():  # the first optimizer imports torch's compiler
                 state, dataset = start.state(dataset, coverage, ranks)
             if start.config.training.budget and not checkpoint:
                 kernels = select_kernels_together(state.model, start.config, ranks)
-                start.set_epochs(
-                    epochs_within_budget(start.config, dataset, state, ranks, stops, start.identity(dataset))
-                )
+                epochs = epochs_within_budget(start.config, dataset, state, ranks, stops, start.identity(dataset))
+                start.set_epochs(epochs, dataset)
         except Interruption as stop:  # a finished run stays finished
             return self._end("finished" if self._first.finished else "stopped", self._first, str(stop))
-        if coverage and checkpoint:  # an earlier release wrote none
+        if coverage and checkpoint:  # it was lost, or an earlier release wrote none
             writer.write_coverage(asdict(coverage))
         self.config = config = start.config
         loop = Loop(config, dataset, state, ranks, stops, writer, start.identity(dataset), self._observers)
@@ -93,7 +92,7 @@ class Run:
                 select_kernels_together(state.model, config, ranks)
                 with contextlib.suppress(Interruption):
                     loop.add_tests(files)
-            writer.write_model(loop.best_model(), replace=False)
+            writer.restore_results(loop.best_model(), state.validation)
             return self._end("finished", position, reason)
 
         position.finished = False

@@ -6,13 +6,16 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hvdtrain.config.loading import as_yaml
 from hvdtrain.config.schema import Config
-from hvdtrain.models.saving import MODEL_FILE, SavedModel
+from hvdtrain.models.saving import MODEL, MODEL_FILE, SavedModel
+from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, explained_write, flush_to_disk, write_atomically
+from hvdtrain.runtime.formats import NewerVersionError
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.checkpoints import Checkpoints
 from hvdtrain.training.run_folder import RUN_FOLDER, RunFolder
@@ -95,9 +98,18 @@ class RunWriter:
             self.folder.stop_file.unlink(missing_ok=True)
 
     @_writer_only
-    def write_model(self, model: SavedModel | None, replace: bool = True) -> None:
-        if model is not None and (replace or not self.model.exists()):
+    def write_model(self, model: SavedModel | None) -> None:
+        if model is not None:
             model.write(self.model)
+
+    @_writer_only
+    def restore_results(self, model: SavedModel | None, validation: str | None) -> None:
+        """Write those of a finished run's results again that are missing or damaged."""
+        if model is not None and not _is_whole_model(self.model):
+            log.warning("%s is missing or damaged, so it is restored from the checkpoint.", self.model)
+            model.write(self.model)
+        if validation is not None and not self.folder.read_validation():
+            self.write_validation(validation)
 
     @_writer_only
     def write_validation(self, details: str) -> None:
@@ -203,3 +215,13 @@ class RunWriter:
         for place in (folder.path, folder.checkpoints):
             for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
+
+
+def _is_whole_model(path: Path) -> bool:
+    try:
+        tensor_files.decode(path.read_bytes(), MODEL)
+    except (FileNotFoundError, tensor_files.DamagedError):
+        return False
+    except NewerVersionError:
+        pass  # its checksum was right
+    return True

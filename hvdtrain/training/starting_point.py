@@ -3,16 +3,18 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from hvdtrain.config.loading import default_values, with_defaults, with_values
+from hvdtrain.config.presets import preset_defaults
 from hvdtrain.config.schema import Config
 from hvdtrain.data import replay
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.dataset import Dataset, load_dataset
+from hvdtrain.data.seen_frames import SeenFrames
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture
@@ -40,6 +42,9 @@ class StartingPoint:
         self._started_from = checkpoint["started_from"] if checkpoint else None
         self._replay = checkpoint["replay"] if checkpoint else None
         self._budget = checkpoint["budget"] if checkpoint else None
+        self._seen = SeenFrames(**checkpoint["seen_before"]) if checkpoint else SeenFrames()
+        if not checkpoint:
+            self._defaults |= _preset_defaults(config)
         if base is not None and not checkpoint:
             self._begin_fine_tuning(config, base)
         config = with_defaults(config, self._defaults)
@@ -57,23 +62,31 @@ class StartingPoint:
             config = _keep_to_budget(config, self._budget)
         self.config = config
 
-    def set_epochs(self, epochs: int) -> None:
-        """To those that training.budget gives."""
+    def set_epochs(self, epochs: int, dataset: Dataset) -> None:
+        """Give a new run the epochs that training.budget has room for."""
         training = self.config.training
         given = training.epochs if "epochs" in training.model_fields_set else None
         self._budget = {"duration": training.budget, "epochs": epochs, "in_place_of": given}
         self.config = with_values(self.config, {"training.epochs": epochs})
+        self._take_defaults(defaults.for_the_length(self.config, dataset.train))
 
     def _begin_fine_tuning(self, config: Config, location: str) -> None:
         # Reading imports nothing, and inherit_architecture asks for the consent.
         self._base = base = read_model(location, trust_code=True)
         self._started_from = {"file": user_path(location).name, "origin": base.origin}
         self._defaults |= defaults.for_reading(base)
+        old_files = [] if len(base.trained_on) else base.origin.get("training_files", [])
+        self._seen = SeenFrames(base.trained_on, [file["sha256"] for file in old_files if "sha256" in file])
+
+    def _take_defaults(self, chosen: dict[str, Any]) -> None:
+        self._defaults |= chosen
+        self.config = with_defaults(self.config, chosen)
 
     def _choose_defaults(self, dataset: Dataset) -> None:
         chosen = defaults.chosen_defaults(self.config, dataset, self._base)
-        self._defaults |= chosen
-        self.config = with_defaults(self.config, chosen)
+        if not self.config.training.budget:
+            chosen |= defaults.for_the_length(with_defaults(self.config, chosen), dataset.train)
+        self._take_defaults(chosen)
         if chosen:
             purpose = "fine-tuning on these frames" if self._base else "these frames"
             log.info("Defaults for %s: %s.", purpose, ", ".join(f"{k}: {json.dumps(v)}" for k, v in chosen.items()))
@@ -81,7 +94,7 @@ class StartingPoint:
     def dataset(self, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None) -> Dataset:
         """It settles a new run's defaults. The frames that such a run will replay have no labels yet."""
         config = self.config
-        dataset = load_dataset(config, ranks, heartbeat, self._elements)
+        dataset = load_dataset(config, ranks, heartbeat, self._elements, self._seen)
         if not self._checkpoint:
             self._choose_defaults(dataset)
         if self._base is None:
@@ -101,6 +114,7 @@ class StartingPoint:
             "started_from": self._started_from,
             "replay": self._replay,
             "budget": self._budget,
+            "seen_before": asdict(self._seen),
         }
 
     def state(self, dataset: Dataset, coverage: Coverage | None, ranks: Ranks) -> tuple[TrainingState, Dataset]:
@@ -135,6 +149,16 @@ class StartingPoint:
             model.reference_energies[place] = torch.tensor(statistics.reference_energies(head), dtype=torch.float64)
             model.scale[place] = own.scale
         return recipe, model
+
+
+def _preset_defaults(config: Config) -> dict[str, Any]:
+    model = config.model
+    values = preset_defaults(model.name, None if model.init_from else model.preset)
+    # `balanced` passes, so that the config of a finished run can be used to train its model further.
+    if "model.preset" in values and model.preset not in (None, "balanced"):
+        reason = "Fine-tuning keeps the architecture" if model.init_from else f"{model.name} has no presets"
+        raise InputError(f"model.preset is {model.preset}. {reason}, so remove model.preset.")
+    return values
 
 
 def _keep_to_budget(config: Config, budget: dict[str, Any] | None) -> Config:

@@ -76,10 +76,6 @@ class StopRequests:
         self._deadlines = {"max_time": max_time, "time limit": job_time}
         self._started = time.monotonic()
 
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
     def flags(self) -> list[bool]:
         now = time.monotonic()
         if now - self._last_look > _SECONDS_BETWEEN_LOOKS:

@@ -11,11 +11,11 @@ from typing import IO, Any
 import numpy as np
 from ase.data import atomic_numbers
 
+from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, FrameError, RawFrame, split_numbers
 from hvdtrain.data.readers import opening
 from hvdtrain.data.readers.file_format import FileFormat
 from hvdtrain.data.readers.xyz_header import column_spans, parse_header, take_structure
-from hvdtrain.runtime.text import USER_TEXT
 
 MAX_HEADER_LINE = 16_000_000  # characters; some people keep a Hessian there
 MAX_ATOM_LINE = 64_000
@@ -33,7 +33,7 @@ def read(path: Path, span: tuple[int, int] | None = None) -> Iterator[RawFrame]:
             if start >= span[1]:
                 return
             stream = io.BufferedReader(_Window(stream, start, _frame_start(stream, span[1])))
-        text = stack.enter_context(io.TextIOWrapper(stream, USER_TEXT))
+        text = stack.enter_context(opening.as_text(stream))
         while line := text.readline(MAX_ATOM_LINE):
             if count := line.strip(_BLANK):
                 yield _read_frame(text, _atom_count(count))
@@ -66,8 +66,9 @@ def _frame_start(file: IO[bytes], offset: int, give_up: float = float("inf")) ->
         return 0
     file.seek(offset - 1)
     whole_line = file.readline(MAX_HEADER_LINE).endswith(b"\n")
-    candidate = None
+    candidate, blank_bytes = None, 0
     while line := file.readline(MAX_HEADER_LINE):
+        blank_bytes = opening.blank_bytes_after(line, blank_bytes)
         if candidate is not None and b"=" in line:
             return candidate
         start = file.tell() - len(line)
@@ -107,7 +108,7 @@ def _read_frame(text: IO[str], count: int) -> RawFrame:
         if len(row) != width or len(line) == MAX_ATOM_LINE:
             raise _wrong_line(line, atom, count, width)
     columns = list(zip(*rows, strict=True))
-    remark = None if line[-1].isspace() else _check_unfinished_line(columns[-1])
+    findings = [] if line[-1].isspace() else [_check_unfinished_line(columns[-1])]
 
     by_name = {name.lower(): name for name in spans}
     arrays: dict[str, Any] = {name: _table(columns[start:end]) for name, (start, end) in spans.items()}
@@ -116,7 +117,7 @@ def _read_frame(text: IO[str], count: int) -> RawFrame:
         shown = "are missing from Properties" if positions is None else f"are not three numbers: {_odd(positions)}"
         raise FrameError(f"its positions {shown}. Correct that.")
     numbers = _atomic_numbers(arrays.pop(by_name.get("species", ""), None), arrays.pop(by_name.get("z", ""), None))
-    return RawFrame(numbers, positions, cell, pbc, values, arrays, remark=remark)
+    return RawFrame(numbers, positions, cell, pbc, values, arrays, findings=findings)
 
 
 def _table(columns: Sequence[tuple[str, ...]]) -> Any:
@@ -172,7 +173,7 @@ def _wrong_line(line: str, atom: int, count: int, width: int) -> FrameError:
     )
 
 
-def _check_unfinished_line(column: Sequence[str]) -> str:
+def _check_unfinished_line(column: Sequence[str]) -> Finding:
     """A file without a final newline may have been cut inside its last number."""
     *others, last = (len(word.partition(".")[2]) for word in column)
     if len(set(others)) == 1 and last < others[0] and others[0] >= 4:
@@ -180,7 +181,7 @@ def _check_unfinished_line(column: Sequence[str]) -> str:
             f"the file seems cut short inside its last number, {column[-1]}. Remove this frame, or end the file "
             "with a newline if it is whole."
         )
-    return "end the file without a newline; check that the last number is whole"
+    return Finding(Kind.NOTE, "end the file without a newline; check that the last number is whole")
 
 
 FORMAT = FileFormat(

@@ -31,9 +31,9 @@ class JsonStream:
     def skip_to_object(self) -> None:
         """Past the lines that open none."""
         while self.peek() not in ("{", ""):
-            while "\n" not in self._text[self._place :] and self._read_on():
+            while self._text.find("\n", self._place) < 0 and self._read_on():
                 pass
-            self._text, self._place = self._text[self._place :].partition("\n")[2], 0
+            self._place = self._text.find("\n", self._place) + 1 or len(self._text)
 
     def value(self) -> Any:
         self.peek()

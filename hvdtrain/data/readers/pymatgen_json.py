@@ -96,7 +96,7 @@ def _frame(layout: str, record: dict[str, Any], settings: ReadingConfig) -> RawF
         if stress is not None and not np.any(stress):
             stress = None
             frame.findings.append(ZERO_STRESS)
-        elif np.shape(stress) == (6,):
+        elif stress is not None and np.shape(stress) == (6,):
             stress = np.array(stress)[_FROM_OUTCAR_ORDER]
     frame.values |= {name: value for name, value in values.items() if value is not None}
     if forces is not None:

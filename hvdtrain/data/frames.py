@@ -34,7 +34,6 @@ class RawFrame:
     standard: bool = False  # the format fixes the keys, and the reader gives eV, Å and ASE's sign of stress
     conventions: Mapping[str, tuple[str, ...]] | None = None  # by label, more lower-case keys that the format uses
     unconverged: bool = False  # its SCF cycle did not converge
-    remark: str | None = None  # completes "These frames ..."
     findings: list[Finding] = field(default_factory=list)
 
 

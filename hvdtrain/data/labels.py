@@ -87,8 +87,6 @@ class Labeller:
         units = self._file_units(raw, keys)
         factors = units.factors
         findings = [*raw.findings, *units.findings]
-        if raw.remark:
-            findings.append(Finding(Kind.NOTE, raw.remark))
         if PREDICTION_MARK in raw.values:
             findings += self._about_predictions(keys)
         findings = self._in_force(findings, keys)

@@ -45,11 +45,12 @@ def picks_from(model, pool, *more):
 def test_predictions_are_labels_only_if_marked(unbroken, frames, labelled, tmp_path):
     predicted = tmp_path / "predicted.xyz"
     assert run("evaluate", unbroken, labelled, "--predictions", predicted) == 0
+    others = samples.write(tmp_path / "others.xyz", samples.mixed_frames(5, seed=3))
     for train, settings in [
         (tmp_path, {}),
         (tmp_path, {"skip_unreadable": True, "keys": {"energy": "energy", "forces": "forces", "stress": "stress"}}),
-        (labelled, {"validation": str(predicted)}),
-        (labelled, {"test": str(predicted)}),
+        (others, {"validation": str(predicted)}),
+        (others, {"test": str(predicted)}),
     ]:
         with pytest.raises(InputError, match=r"predicted.xyz: .*a model's predictions.*predicted: true"):
             load(train, **settings)

@@ -5,14 +5,19 @@ import importlib.util
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import ase.data
 import ase.io
 import numpy as np
 import pytest
+import torch
 
 import hvdtrain
 from hvdtrain.cli import main
+from hvdtrain.models.extending import extended
+from hvdtrain.models.importers import import_model
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.testing import ArchitectureTests
 from tests import harness, samples
@@ -20,10 +25,24 @@ from tests.conftest import ROOT
 from tests.programs.peer_files import SYMBOLS, crystal
 
 MADE = {
-    "sevennet": ["parity.pth", "modal.pth", "22May2024.pth"],
+    "sevennet": ["default.pth", "base.pth", "mixed.pth", "flash.pth", "parity.pth", "modal.pth", "22May2024.pth"],
+    "sevenn-0.11": ["mf-ompa.pth"],
+    "sevenn-0.12": ["omni.pth"],
     "nequip": ["oam.ckpt", "oam.nequip.zip", "parity.ckpt"],
+    "nequip-0.14": ["oam.ckpt", "oam.nequip.zip", "parity.ckpt", "no-parity.ckpt", "no-parity.nequip.zip"],
     "mace": ["off.model", "mp-0.model", "mp-0b.model", "mpa-0.model", "unscaled.model"],
 }
+PROGRAMS = {"sevenn-0.11": "sevennet", "sevenn-0.12": "sevennet", "nequip-0.14": "nequip"}
+
+
+def python_with(package):
+    """Today's SevenNet and nequip are in the tests' own environment, and each other package has one to itself."""
+    if package in ("sevennet", "nequip"):
+        harness.require("sevenn" if package == "sevennet" else package)
+        return sys.executable
+    if not (ROOT / f".venv-{package}/ready").exists():
+        pytest.skip(f"needs the environment .venv-{package}: run `make peers`")
+    return ROOT / f".venv-{package}/bin/python"
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +51,10 @@ def made(tmp_path_factory):
     folders = {}
 
     def folder_of(package):
-        if package == "mace" and not (ROOT / ".venv-mace/ready").exists():
-            pytest.skip("needs mace-torch: run `make peers`")
-        harness.require(*{"sevennet": ["sevenn"], "nequip": ["nequip"]}.get(package, []))
         if package not in folders:
-            python = ROOT / ".venv-mace/bin/python" if package == "mace" else sys.executable
-            folder = tmp_path_factory.mktemp(package)
-            harness.Job(None, python, "-m", f"tests.programs.{package}_files", folder, cwd=folder).finish()
+            python, folder = python_with(package), tmp_path_factory.mktemp(package)
+            program = f"tests.programs.{PROGRAMS.get(package, package)}_files"
+            harness.Job(None, python, "-m", program, folder, cwd=folder).finish()
             folders[package] = folder
         return folders[package]
 
@@ -92,6 +108,7 @@ def test_files_that_the_packages_save_give_their_numbers(made, tmp_path, package
     [
         ("gaussian", "no exact equivalent of the block GaussianBasis"),
         ("late-cutoff", "apply_cutoff = False"),
+        ("mh-1", "the block RealAgnosticResidualNonLinearInteractionBlock, which MACE-MH-1 has"),
         ("tanh", "the activation tanh in place of silu"),
         ("extra", "products.1.bias"),
         ("other-basis", "its basis"),
@@ -104,12 +121,66 @@ def test_a_model_that_we_cannot_represent_is_refused_by_name(made, tmp_path, cap
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("file", ["xl.ckpt", "xl.nequip.zip"])
+def test_degree_4_is_refused_by_name(made, tmp_path, capsys, file):
+    assert main(["import", str(made("nequip-0.14") / file), str(tmp_path / "model.safetensors")]) == 2
+    assert "l_max = 4 (NequIP-OAM-XL has 4" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "message"),
+    [
+        (["model", "modifiers"], [{"modifier": "add_charges"}], "the modifier 'add_charges'"),
+        (["model", "model", "long_range"], True, "the setting 'long_range'"),
+        (["model", "model", "pair_potential", "per_atom_energy_field"], "other", "'per_atom_energy_field'"),
+        (["model", "model", "pair_potential", "_target_"], "mine.ZBL", "the pair potential 'mine.ZBL'"),
+        (["info_dict", "training_module", "_target_"], "mine.EMALightningModule", "the training module"),
+        (["info_dict", "data", "_target_"], "nequip.data.datamodule.sGDML_CCSD_DataModule", "kcal/mol"),
+    ],
+)
+def test_a_nequip_setting_that_could_change_the_results_is_refused(made, tmp_path, capsys, keys, value, message):
+    checkpoint = torch.load(made("nequip-0.14") / "oam.ckpt", weights_only=False)
+    section = checkpoint["hyper_parameters"]
+    for key in keys[:-1]:
+        section = section[key]
+    section[keys[-1]] = value
+    torch.save(checkpoint, tmp_path / "changed.ckpt")
+    assert main(["import", str(tmp_path / "changed.ckpt"), str(tmp_path / "model.safetensors")]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_model_of_all_elements_has_each_of_them_and_no_placeholder(made):
+    assert import_model(made("sevenn-0.12") / "omni.pth").recipe.elements == ase.data.chemical_symbols[1:]
+
+
+@pytest.mark.parametrize(
+    ("package", "file", "head"),
+    [("sevennet", "default.pth", None), ("sevenn-0.11", "mf-ompa.pth", "mpa"), ("nequip-0.14", "oam.nequip.zip", None)],
+)
+def test_fine_tuning_lowers_the_error(made, sample_data, tmp_path, package, file, head):
+    config = samples.config(sample_data, tmp_path / "run", training={"epochs": 3}, optimizer={"lr": 0.01})
+    config["model"] = {"init_from": made(package) / file, "kernels": "torch"}
+    hvdtrain.train(config)
+    first, *_, last = harness.records(tmp_path / "run", "validation")
+    assert last["loss"] < first["loss"]
+
+
+def test_new_elements_leave_the_known_ones_their_own_self_connections(made, tmp_path):
+    base = import_model(made("sevennet") / "default.pth")
+    recipe = replace(base.recipe, elements=["H", "Li", "O", "Cu", "Au"], dtype="float64")
+    weights = extended(base, recipe, [0], seed=0, name="the base").state_dict()
+    SavedModel(recipe, weights, {}).write(output := tmp_path / "model.safetensors")
+    expected = json.loads((made("sevennet") / "expected.json").read_text())["default.pth"]["default"]
+    assert_predicts(hvdtrain.Calculator(output, "cpu", "fused", dtype="float64"), crystal(), expected)
+
+
 def test_importing_needs_no_peer_package(made, tmp_path):
     files = [made("mace") / "mp-0.model", made("nequip") / "oam.nequip.zip", made("sevennet") / "modal.pth"]
     program = (
         "import sys; from hvdtrain.cli import main; "
         "sys.modules.update(dict.fromkeys(['mace', 'nequip', 'sevenn', 'lightning'])); "
-        "sys.exit(sum(main(['import', file, 'model.safetensors']) for file in sys.argv[1:]))"
+        "sys.exit(sum(main(['import', file, f'{n}.safetensors']) for n, file in enumerate(sys.argv[1:])))"
     )
     subprocess.run([sys.executable, "-c", program, *files], cwd=tmp_path, check=True)
 
@@ -132,6 +203,10 @@ class Made(ArchitectureTests):
 
 class TestImportedNequip(Made):
     package, file = "nequip", "oam.nequip.zip"
+
+
+class TestImportedSevenNet(Made):
+    package, file = "sevennet", "default.pth"
 
 
 class TestImportedMace(Made):

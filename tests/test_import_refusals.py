@@ -7,11 +7,13 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from hvdtrain.cli import main
 from hvdtrain.models.importers.torch_files import Archive
 from hvdtrain.models.importers.unpickling import Record
+from hvdtrain.models.saving import MODEL
 
 
 class Calls:
@@ -100,3 +102,14 @@ def test_a_users_other_file_is_never_replaced(tmp_path, capsys):
     assert main(["import", str(source), str(source)]) == 2
     assert "is not replaced" in capsys.readouterr().err
     assert source.read_bytes() == content
+
+
+def test_an_hvdtrain_model_is_neither_replaced_nor_imported(tmp_path, capsys):
+    source, trained = tmp_path / "peer.model", tmp_path / "trained.safetensors"
+    source.write_bytes(saved({}))
+    trained.write_bytes(content := safetensors.torch.save({"weight": torch.ones(1)}, {"format": MODEL.name}))
+    assert main(["import", str(source), str(trained)]) == 2
+    assert "is not replaced" in capsys.readouterr().err
+    assert trained.read_bytes() == content
+    assert main(["import", str(trained), str(tmp_path / "other.safetensors")]) == 2
+    assert "is an hvdtrain model already" in capsys.readouterr().err

@@ -148,6 +148,7 @@ def training_gradients(potential):
         ({"features": [6, 3, 5], "radial_knots": 9}, 1e-11),
         (AS_SEVENNET, 1e-11),
         (AS_NEQUIX, 1e-11),
+        ({"self_connection": "separate", "first_self_connection": True}, 1e-11),
         ({"layers": 1, "features": 1, "radial_hidden": []}, 1e-11),
         ({"l_max": 3, "layers": 2, "features": 3, "radial_hidden": [], "radial_basis": 5} | AS_NEQUIP, 1e-11),
         ({"l_max": 1, "layers": 5, "features": [48, 16], "dtype": torch.float32}, 2e-4),

@@ -1,7 +1,6 @@
 """Convert a SevenNet, Nequix, nequip or MACE model file."""
 
 import argparse
-import json
 from pathlib import Path
 
 from hvdtrain.runtime.errors import InputError
@@ -9,7 +8,7 @@ from hvdtrain.runtime.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="the other package's file; its kind is told from its content")
-    parser.add_argument("output", metavar="OUT.safetensors", help="the hvdtrain model to write")
+    parser.add_argument("output", metavar="OUT.safetensors", help="the hvdtrain model to write, which must not exist")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,8 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     if _format(source) == MODEL.name:
         raise InputError(f"{source} is an hvdtrain model already. Use it as it is.")
     with explained_write(output):
-        if output.exists() and _format(output) != MODEL.name:
-            raise InputError(f"{output} exists and is no hvdtrain model, so it is not replaced. Choose another name.")
+        if output.exists() or output.is_symlink():
+            raise InputError(f"{output} exists, and is not replaced. Choose another name, or delete it first.")
         if not output.parent.is_dir():
             raise InputError(f"The folder {output.parent} does not exist. Create it, or choose another.")
     model = import_model(source)
@@ -39,12 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _format(path: Path) -> str | None:
-    """That in the header of a safetensors file."""
+    """The format that a safetensors file declares, or None for any other file."""
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():  # a pipe can be read only once
+        return None
     try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            return json.loads(file.read(size))["__metadata__"]["format"] if size < path.stat().st_size else None
-    except (OSError, ValueError, KeyError, TypeError):
+        with safe_open(path, framework="numpy") as file:
+            return (file.metadata() or {}).get("format")
+    except (OSError, SafetensorError):
         return None

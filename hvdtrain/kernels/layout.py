@@ -189,7 +189,7 @@ class Layout:
         knots: int | None,
         paths: Sequence[Sequence[int]] | None = None,
         embedding_width: int | None = None,
-        self_connection: Literal["element", "shared"] = "element",
+        self_connection: Literal["element", "shared", "separate"] = "element",
         first_self_connection: bool = False,
         **others: Any,
     ) -> "Layout":
@@ -198,6 +198,8 @@ class Layout:
         Features have no parity if `paths` lists the degrees that may be coupled. `others` go to each layer.
         """
         l_max = len(widths) - 1
+        if self_connection == "separate":  # the kernels get a matrix for each species, however those are stored
+            self_connection = "element"
         if paths is None:
             irreps = [Irrep(n, odd) for n in range(l_max + 1) for odd in (False, True) if parity or odd == (n % 2 == 1)]
             allowed = allowed_paths(irreps, l_max, irreps)

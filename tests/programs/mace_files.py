@@ -92,6 +92,10 @@ def write_refused(folder):
         torch.save(model, folder / f"{name}.model")
         setattr(module, attribute, before)
     torch.save(model.state_dict(), folder / "weights-only.model")
+    nonlinear = dict.fromkeys(
+        ["interaction_cls_first", "interaction_cls"], blocks.RealAgnosticResidualNonLinearInteractionBlock
+    )
+    torch.save(build(hidden="2x0e+2x1o", max_ell=1, correlation=1, **nonlinear), folder / "mh-1.model")
 
 
 def main(folder):

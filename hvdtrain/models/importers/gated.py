@@ -32,6 +32,7 @@ class GatedLayer:
     mix_out: dict[Irrep, Tensor] = field(default_factory=dict)
     skip: dict[Irrep, Tensor] = field(default_factory=dict)
     self_connection: dict[Irrep, Tensor] = field(default_factory=dict)  # (inputs, embedding, outputs)
+    by_element: dict[Irrep, Tensor] = field(default_factory=dict)  # a self-connection as (elements, inputs, outputs)
     norm: dict[Irrep, Tensor] = field(default_factory=dict)
     biases: dict[str, Tensor] = field(default_factory=dict)  # "in" and "out", with a row for each head
 
@@ -117,8 +118,8 @@ def _settings(model: GatedModel) -> dict[str, Any]:
     derived = {
         "paths": not model.mirrors and [list(degrees) for degrees in paths if max(degrees) < len(widths)],
         "embedding_width": model.embedding.shape[1] != widths[0] and model.embedding.shape[1],
-        "self_connection": bool(model.layers[-1].skip) and "shared",
-        "first_self_connection": bool(first.skip or first.self_connection),
+        "self_connection": _self_connection_option(model.layers[-1]),
+        "first_self_connection": bool(first.skip or first.self_connection or first.by_element),
         "norm": bool(first.norm),
         "head_biases": bool(first.biases),
     }
@@ -134,6 +135,13 @@ def _settings(model: GatedModel) -> dict[str, Any]:
         "average_neighbours": model.neighbours,
     }
     return shape | {name: value for name, value in derived.items() if value} | model.options
+
+
+def _self_connection_option(layer: GatedLayer) -> str | None:
+    """The value of the option `self_connection`, or None for its default."""
+    if layer.by_element:
+        return "separate"
+    return "shared" if layer.skip else None
 
 
 def _plan(settings: dict[str, Any]) -> Layout:
@@ -157,6 +165,9 @@ def _mixes(theirs: GatedLayer, ours: LayerLayout) -> dict[str, Tensor]:
         own[f"mix_in.{source}"] = _unscaled(pad(theirs.mix_in[source], (0, extra, 0, extra)))
         if source in ours.connected and theirs.skip:
             own[f"skip.{source}"] = _unscaled(pad(columns(theirs.skip[source], source), (0, 0, 0, extra)))
+        elif source in ours.connected and theirs.by_element:
+            stack = columns(theirs.by_element[source], source)
+            own[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[1])
         elif source in ours.connected:
             stack = columns(theirs.self_connection[source], source).transpose(0, 1)
             own[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[0] * stack.shape[1])

@@ -22,6 +22,7 @@ _INTERACTIONS = {  # whether each has a density, and whether it has a self-conne
     "RealAgnosticDensityInteractionBlock": (True, False),
     "RealAgnosticDensityResidualInteractionBlock": (True, True),
 }
+_NONLINEAR_INTERACTION = "RealAgnosticResidualNonLinearInteractionBlock"
 _BLOCKS = {
     *_INTERACTIONS,
     *("MACE", "ScaleShiftMACE", "LinearNodeEmbeddingBlock", "AtomicEnergiesBlock", "ScaleShiftBlock", "ZBLBasis"),
@@ -42,6 +43,8 @@ _FIXED: dict[str, dict[str, Any]] = {
 def check_blocks(module: Record) -> None:
     if any(own.name.startswith(("cuequivariance", "openequivariance")) for _, own in submodules(module)):
         raise UnsupportedError("cuEquivariance's or OpenEquivariance's blocks", "Convert it to e3nn's with mace-torch")
+    if any(own.kind == _NONLINEAR_INTERACTION for _, own in submodules(module)):
+        raise UnsupportedError(f"the block {_NONLINEAR_INTERACTION}, which MACE-MH-1 has")
     require_known_blocks(module, _BLOCKS)
     require_settings(module.state, {"use_so3": False, "edge_irreps": None})
     for _, own in submodules(module):

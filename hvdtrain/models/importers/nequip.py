@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdtrain.kernels.layout import SCALAR, Irrep
 from hvdtrain.models.importers.gated import GatedLayer, GatedModel
-from hvdtrain.models.importers.refusals import UnsupportedError, shown, whole_number
+from hvdtrain.models.importers.refusals import UnsupportedError, checked_degree, shown, whole_number
 from hvdtrain.models.importers.weights import Irreps, Weights, product_paths
 from hvdtrain.models.zbl import ZblForm
 
@@ -29,11 +29,30 @@ class Shape:
     envelope_order: float
     zbl_envelope_order: float | None
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether features have a parity. Before nequip 0.16, `parity: false` made all harmonics even."""
+        return Irrep(1, odd=False) not in self.harmonics
+
+
+def harmonics_up_to(l_max: int, mirrors: bool = True) -> Irreps:
+    degrees = range(checked_degree(l_max) + 1)
+    return {Irrep(degree, odd=mirrors and degree % 2 == 1): 1 for degree in degrees}
+
+
+def require_our_units(config: str) -> None:
+    """nequip keeps the units of its data and records none, but one of its own data sets is known to have others.
+
+    `config` is any text that names the data module.
+    """
+    if "sGDML_CCSD_DataModule" in config:
+        raise UnsupportedError("a model in kcal/mol, the unit of sGDML_CCSD_DataModule", "Train it on energies in eV")
+
 
 def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
     """`tensors` have the names of the modules in the energy model."""
     weights, l_max = Weights(tensors), len(shape.harmonics) - 1
-    if list(shape.harmonics.items()) != [(Irrep.of_harmonics(degree), 1) for degree in range(l_max + 1)]:
+    if list(shape.harmonics.items()) != list(harmonics_up_to(l_max, shape.mirrors).items()):
         raise UnsupportedError(f"irreps_edge_sh = {' + '.join(map(str, shape.harmonics))}")
     if ((weights["edge_norm._rmax_recip"] * shape.cutoff - 1).abs() > 1e-12).any():
         raise UnsupportedError("per_edge_type_cutoff")
@@ -62,6 +81,7 @@ def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
         scales if len(scales) else torch.ones(1, dtype=torch.float64),
         shifts if len(shifts) else torch.zeros(1, dtype=torch.float64),
         options,
+        mirrors=shape.mirrors,
     )
     if shape.zbl_envelope_order is not None:
         if abs(2 * weights["pair_potential._qqr2exesquare"].item() - ZblForm().coulomb) > 1e-9:
@@ -74,6 +94,8 @@ def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
 
 
 def one_average(neighbours: Any) -> float:
+    if neighbours is None:  # before nequip 0.16, the sums could be left undivided
+        return 1.0
     values = list(neighbours.values()) if isinstance(neighbours, dict) else [neighbours]
     if any(value != values[0] for value in values):
         raise UnsupportedError(f"avg_num_neighbors for each atom type ({shown(neighbours)})")
@@ -81,7 +103,7 @@ def one_average(neighbours: Any) -> float:
 
 
 def _layer(weights: Weights, name: str, sources: Irreps, hidden: Irreps, shape: Shape, embedded: int) -> GatedLayer:
-    paths = product_paths(sources, len(shape.harmonics) - 1, hidden)
+    paths = product_paths(sources, len(shape.harmonics) - 1, hidden, shape.mirrors)
     reached = (irrep for irrep in hidden if any(path.target == irrep for path in paths))
     outputs = {irrep: hidden[irrep] for irrep in sorted(reached, key=lambda irrep: irrep.degree > 0)}
     layer = GatedLayer(sources, outputs, paths, partial(weights.sign, f"{name}.tp_scatter.tp"))

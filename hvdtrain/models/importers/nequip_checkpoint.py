@@ -6,8 +6,22 @@ from torch import Tensor
 
 from hvdtrain.kernels.layout import SCALAR, Irrep
 from hvdtrain.models.importers.gated import convert
-from hvdtrain.models.importers.nequip import NEWEST_VERSION, Shape, gated_model, one_average
-from hvdtrain.models.importers.refusals import UnsupportedError, checked_version, require_settings, shown, whole_number
+from hvdtrain.models.importers.nequip import (
+    NEWEST_VERSION,
+    Shape,
+    gated_model,
+    harmonics_up_to,
+    one_average,
+    require_our_units,
+)
+from hvdtrain.models.importers.refusals import (
+    UnsupportedError,
+    checked_version,
+    require_known_settings,
+    require_settings,
+    shown,
+    whole_number,
+)
 from hvdtrain.models.importers.weights import Irreps, read_irreps
 from hvdtrain.models.saving import SavedModel
 
@@ -44,6 +58,8 @@ _WITHOUT_EFFECT = {
     *("seed", "model_dtype", "compile_mode", "do_derivatives"),
     *("readout_mlp_hidden_layers_width", "readout_mlp_nonlinearity"),
 }
+_TRAINING_MODULES = ("NequIPLightningModule", "EMALightningModule", "ConFIGLightningModule", "EMAConFIGLightningModule")
+_ACCELERATORS = ("enable_OpenEquivariance", "enable_CuEquivariance")  # they change no weight and no result
 _PACKAGE_IT = "If it is a NequIP, run `nequip-package build` on this checkpoint and import the package"
 
 
@@ -52,54 +68,86 @@ def is_nequip_checkpoint(content: Any) -> bool:
 
 
 def read_nequip_checkpoint(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]:
-    info, arguments = (checkpoint["hyper_parameters"][key] for key in ("info_dict", "model"))
-    checked_version("nequip", version := info["versions"]["nequip"], NEWEST_VERSION)
+    info = checkpoint["hyper_parameters"]["info_dict"]
+    version = info["versions"]["nequip"]
+    release = checked_version("nequip", version, NEWEST_VERSION)
+    require_our_units(info["data"]["_target_"])
+    arguments = _without_modifiers(checkpoint["hyper_parameters"]["model"])
     trainer = info["training_module"]["_target_"]
     # Others, such as the schedule-free one, keep weights that are not those to evaluate.
-    if trainer.rpartition(".")[2] not in (
-        *("NequIPLightningModule", "EMALightningModule"),
-        *("ConFIGLightningModule", "EMAConFIGLightningModule"),
-    ):
+    if _nequips_name(trainer) not in _TRAINING_MODULES:
         raise UnsupportedError(f"the training module {shown(trainer)}", _PACKAGE_IT)
-    return convert(gated_model(_shape(arguments), _evaluated_tensors(checkpoint["state_dict"], arguments))), version
+    shape = _shape(arguments, release)
+    return convert(gated_model(shape, _evaluated_tensors(checkpoint["state_dict"], arguments))), version
 
 
-def _shape(arguments: dict[str, Any]) -> Shape:
-    package, _, builder = arguments["_target_"].rpartition(".")
-    builders = ("NequIPGNNModel", "PresetNequIPGNNModel", "FullNequIPGNNModel")
-    if not package.startswith("nequip.") or builder not in builders:
+def _nequips_name(target: str) -> str | None:
+    """The last part of a dotted name, or None if another package defines it."""
+    return target.rpartition(".")[2] if target.startswith("nequip.") else None
+
+
+def _without_modifiers(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of the builder inside `nequip.model.modify`, as far as the modifiers leave them."""
+    if _nequips_name(arguments["_target_"]) != "modify":
+        return arguments
+    if not isinstance(arguments["modifiers"], list):
+        raise UnsupportedError("modifiers for each of several models", _PACKAGE_IT)
+    inner = dict(_without_modifiers(arguments["model"]))
+    for modifier in arguments["modifiers"]:
+        if modifier["modifier"] == "modify_PerTypeScaleShift":  # the new values are among the tensors
+            inner["per_type_energy_scales_trainable"] = modifier.get("scales_trainable", False)
+            inner["per_type_energy_shifts_trainable"] = modifier.get("shifts_trainable", False)
+        elif modifier["modifier"] not in _ACCELERATORS:
+            raise UnsupportedError(f"the modifier {shown(modifier['modifier'])}", _PACKAGE_IT)
+    return inner
+
+
+def _shape(arguments: dict[str, Any], release: tuple[int, ...]) -> Shape:
+    builder = _nequips_name(arguments["_target_"])
+    if builder not in ("NequIPGNNModel", "PresetNequIPGNNModel", "FullNequIPGNNModel"):
         raise UnsupportedError(f"the model builder {shown(arguments['_target_'])}", _PACKAGE_IT)
-    for key in arguments.keys() - _READ - _SHOWN_BY_TENSORS - _WITHOUT_EFFECT:
-        raise UnsupportedError(f"the setting {shown(key)}")
+    require_known_settings(arguments, _READ | _SHOWN_BY_TENSORS | _WITHOUT_EFFECT)
     require_settings(arguments, _FIXED)
     if builder == "FullNequIPGNNModel":
         harmonics = arguments["irreps_edge_sh"]
-        harmonics = _harmonics(harmonics) if isinstance(harmonics, int) else read_irreps(harmonics)
+        harmonics = harmonics_up_to(harmonics) if isinstance(harmonics, int) else read_irreps(harmonics)
         hidden = [read_irreps(own) for own in arguments["feature_irreps_hidden"]]
     else:
         preset = {"parity": False} | _PRESETS[arguments["preset"].upper()] if builder.startswith("Preset") else {}
-        harmonics, hidden = _irreps(_DEFAULTS | preset | arguments)
-    if (pair := arguments.get("pair_potential")) and pair["_target_"].rpartition(".")[2] != "ZBL":
-        raise UnsupportedError(f"the pair potential {shown(pair['_target_'])}")
+        harmonics, hidden = _irreps(_DEFAULTS | preset | arguments, release)
     return Shape(
         list(arguments["type_names"]),
         float(arguments["r_max"]),
         harmonics,
         hidden,
-        one_average(arguments["avg_num_neighbors"]),
+        one_average(arguments.get("avg_num_neighbors")),
         arguments.get("polynomial_cutoff_p", 6),
-        pair.get("polynomial_cutoff_p", 6) if pair else None,
+        _zbl_envelope_order(arguments, release),
     )
 
 
-def _harmonics(l_max: int) -> Irreps:
-    return {Irrep.of_harmonics(degree): 1 for degree in range(whole_number("l_max", l_max, most=3, least=0) + 1)}
+def _zbl_envelope_order(arguments: dict[str, Any], release: tuple[int, ...]) -> float | None:
+    pair = arguments.get("pair_potential")
+    if not pair:
+        return None
+    if _nequips_name(pair["_target_"]) != "ZBL":
+        raise UnsupportedError(f"the pair potential {shown(pair['_target_'])}")
+    require_known_settings(pair, {"_target_", "units", "chemical_species", "polynomial_cutoff_p"})
+    # Before nequip 0.17, ZBL had no envelope of its own and used that of the radial basis.
+    settings = pair if release >= (0, 17) else arguments
+    return settings.get("polynomial_cutoff_p", 6)
 
 
-def _irreps(arguments: dict[str, Any]) -> tuple[Irreps, list[Irreps]]:
-    harmonics, features = _harmonics(arguments["l_max"]), arguments["num_features"]
+def _irreps(arguments: dict[str, Any], release: tuple[int, ...]) -> tuple[Irreps, list[Irreps]]:
+    """The harmonics, and each layer's features. Before nequip 0.16, `parity: false` meant that nothing is odd, and
+    `parity: true` put all even irreps before the odd ones."""
+    is_early = release < (0, 16)
+    harmonics = harmonics_up_to(arguments["l_max"], mirrors=arguments["parity"] or not is_early)
+    features = arguments["num_features"]
     widths = [features] * len(harmonics) if isinstance(features, int) else features
     every = [Irrep(own.degree, odd) for own in harmonics for odd in (False, True)]
+    if is_early:
+        every.sort(key=lambda irrep: irrep.odd)
     hidden = {irrep: widths[irrep.degree] for irrep in (every if arguments["parity"] else harmonics)}
     layers = whole_number("num_layers", arguments["num_layers"], most=64)
     return harmonics, [*[hidden] * (layers - 1), {SCALAR: widths[0]}]

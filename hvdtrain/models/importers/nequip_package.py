@@ -14,14 +14,14 @@ from hvdtrain.models.importers.modules import (
     submodule,
     submodules,
 )
-from hvdtrain.models.importers.nequip import NEWEST_VERSION, Shape, gated_model, one_average
+from hvdtrain.models.importers.nequip import NEWEST_VERSION, Shape, gated_model, one_average, require_our_units
 from hvdtrain.models.importers.refusals import UnsupportedError, checked_version, require_settings, shown
 from hvdtrain.models.importers.torch_files import Archive
 from hvdtrain.models.importers.unpickling import Record
 from hvdtrain.models.importers.weights import irreps_entries, read_irreps
 from hvdtrain.models.saving import SavedModel
 
-_MODEL, _METADATA = "model/eager_model.pkl", "model/package_metadata.txt"
+_MODEL, _METADATA, _CONFIG = "model/eager_model.pkl", "model/package_metadata.txt", "model/config.yaml"
 _BLOCKS = {
     *("GraphModel", "ForceStressOutput", "SequentialGraphNetwork", "NodeTypeEmbed", "SphericalHarmonicEdgeAttrs"),
     *("EdgeLengthNormalizer", "BesselEdgeLengthEncoding", "PolynomialCutoff", "ApplyFactor", "ConvNetLayer"),
@@ -35,7 +35,8 @@ _FIXED: dict[str, dict[str, Any]] = {
     "ConvNetLayer": {"resnet": False},
     "NodeTypeEmbed": {"do_categorical_graph_field_embed": False},
     "SphericalHarmonics": {"normalize": True, "normalization": "component"},
-    "AtomwiseReduce": {"reduce": "sum"},
+    "AtomwiseReduce": {"reduce": "sum", "constant": 1.0},
+    "ZBL": {"per_atom_energy_field": "atomic_energy"},
 }
 
 
@@ -47,6 +48,7 @@ def read_nequip_package(archive: Archive) -> tuple[SavedModel, str]:
     versions = archive.read(_METADATA).decode().partition("\nversions:")[2]
     version = re.findall(r"^ +nequip: '?([\w.+]+)", versions, re.MULTILINE)[0]
     checked_version("nequip", version, NEWEST_VERSION)
+    require_our_units(archive.read(_CONFIG).decode())
     models = children(archive.load(_MODEL))
     if len(models) != 1:
         raise UnsupportedError(f"several models in one package ({shown(list(models))})")
@@ -56,17 +58,17 @@ def read_nequip_package(archive: Archive) -> tuple[SavedModel, str]:
         require_settings(attributes(own), _FIXED.get(own.kind, {}))
     network = submodule(model, "model.func")
     tensors = module_tensors(network, "tp_scatter.tp")
-    factors = [value for name, own in tensors.items() if name.endswith(".norm_const") for value in own.flatten()]
-    if not factors:
-        raise UnsupportedError(f"the layers of nequip {version}", "Import its checkpoint instead")
-    neighbours = one_average({place: factor.item() ** -2 for place, factor in enumerate(factors)})
-    return convert(gated_model(_shape(network, neighbours), tensors)), version
+    return convert(gated_model(_shape(network), tensors)), version
 
 
-def _shape(network: Record, neighbours: float) -> Shape:
+def _shape(network: Record) -> Shape:
+    """Read from the blocks and never from the version, since a fine-tuned package keeps the code of its first one."""
     modules = children(network)
     layers = {name: own for name, own in modules.items() if own.kind == "ConvNetLayer"}
-    usual = ["type_embed", "spharm", "edge_norm", "bessel_encode", "factor", *layers, "per_atom_energy_readout"]
+    edges = ["spharm", "edge_norm", "bessel_encode", "factor"]
+    # The embedding does not depend on the edges. Earlier versions compute it after them.
+    inputs = ["type_embed", *edges] if next(iter(modules)) == "type_embed" else [*edges, "type_embed"]
+    usual = [*inputs, *layers, "per_atom_energy_readout"]
     usual += ["per_type_energy_scale_shift", *["pair_potential"] * ("pair_potential" in modules), "total_energy_sum"]
     if list(modules) != usual:
         raise UnsupportedError(f"the sequence of blocks {', '.join(modules):.400}")
@@ -84,7 +86,29 @@ def _shape(network: Record, neighbours: float) -> Shape:
         cutoff,
         read_irreps(modules["spharm"].state["irreps_edge_sh"]),
         [read_irreps(layer.state["feature_irreps_hidden"]) for layer in layers.values()],
-        neighbours,
+        _neighbours([submodule(layer, "conv") for layer in layers.values()]),
         submodule(network, "bessel_encode.cutoff").state["p"],
-        submodule(network, "pair_potential.cutoff").state["p"] if "pair_potential" in modules else None,
+        _zbl_envelope_order(modules),
     )
+
+
+def _neighbours(convolutions: list[Record]) -> float:
+    """The average number of neighbours, from the factor on each layer's sums."""
+    factors = []
+    for convolution in convolutions:
+        if "avg_num_neighbors_norm" in children(convolution):
+            norm = submodule(convolution, "avg_num_neighbors_norm")
+            factors += norm.state["_buffers"]["norm_const"].flatten().tolist()
+        elif "scatter_norm_factor" in convolution.state:  # from nequip 0.8 to 0.15
+            factors.append(convolution.state["scatter_norm_factor"] or 1.0)
+        else:
+            raise UnsupportedError("the layers of nequip 0.7", "Package its checkpoint with a later nequip")
+    return one_average({place: factor**-2 for place, factor in enumerate(factors)})
+
+
+def _zbl_envelope_order(modules: dict[str, Record]) -> float | None:
+    """Before nequip 0.17, ZBL had no envelope of its own and used that of the radial basis."""
+    if "pair_potential" not in modules:
+        return None
+    envelope = children(modules["pair_potential"]).get("cutoff") or submodule(modules["bessel_encode"], "cutoff")
+    return envelope.state["p"]

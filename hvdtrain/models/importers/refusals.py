@@ -1,8 +1,10 @@
 """Why a file is not imported. `import_model` adds the file's name."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
+
+_HIGHEST_DEGREE = 3
 
 
 class UnreadableError(Exception):
@@ -30,10 +32,24 @@ def require_settings(settings: Mapping[str, Any], expected: Mapping[str, Any]) -
             raise UnsupportedError(f"{key} = {shown(settings[key])}")
 
 
+def require_known_settings(settings: Mapping[str, Any], known: Container[str]) -> None:
+    """A setting that we do not know could change the model's results."""
+    unknown = [key for key in settings if key not in known]
+    if unknown:
+        raise UnsupportedError(f"the setting {shown(unknown[0])}")
+
+
 def whole_number(name: str, value: Any, most: int, least: int = 1) -> int:
     if not isinstance(value, int | float) or not least <= value <= most or value != int(value):
         raise UnsupportedError(f"{name} = {shown(value)} (it must be a whole number from {least} to {most})")
     return int(value)
+
+
+def checked_degree(degree: Any) -> int:
+    """A degree of the harmonics or the features that the kernels have."""
+    if isinstance(degree, int) and degree > _HIGHEST_DEGREE:
+        raise UnsupportedError(f"l_max = {shown(degree)} (NequIP-OAM-XL has 4, and the most is {_HIGHEST_DEGREE})")
+    return whole_number("l_max", degree, most=_HIGHEST_DEGREE, least=0)
 
 
 def checked_version(package: str, version: str, newest: tuple[int, int]) -> tuple[int, ...]:

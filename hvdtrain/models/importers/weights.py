@@ -10,11 +10,16 @@ from torch import Tensor
 
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Irrep, Path
-from hvdtrain.models.importers.refusals import UnreadableError, UnsupportedError, shown, whole_number
+from hvdtrain.models.importers.refusals import UnreadableError, UnsupportedError, checked_degree, shown, whole_number
 from hvdtrain.models.importers.unpickling import Record
 
 Irreps = dict[Irrep, int]
 """The number of channels of each, in the file's order."""
+
+_OPPOSITE_IN_E3NN = {
+    *((1, 1, 2), (1, 2, 2), (1, 2, 3), (1, 3, 3), (2, 1, 3), (2, 2, 1)),
+    *((2, 2, 2), (2, 3, 2), (2, 3, 3), (3, 2, 3), (3, 3, 1), (3, 3, 2)),
+}
 
 
 class Weights(Mapping[str, Tensor]):
@@ -93,7 +98,7 @@ def irreps_entries(given: str | Record) -> list[tuple[Irrep, int]]:
     else:
         raise UnsupportedError(f"the irreps {shown(given)}")
     return [
-        (Irrep(whole_number("l_max", degree, most=3, least=0), parity < 0), whole_number("channels", width, most=4096))
+        (Irrep(checked_degree(degree), parity < 0), whole_number("channels", width, most=4096))
         for width, degree, parity in terms
     ]
 
@@ -103,6 +108,11 @@ def read_irreps(given: str | Record) -> Irreps:
     if len(irreps := dict(entries)) < len(entries):
         raise UnsupportedError(f"the irreps {' + '.join(f'{width}x{irrep}' for irrep, width in entries):.200}")
     return irreps
+
+
+def present_e3nn_sign(degrees: Degrees) -> int:
+    """The sign of the Clebsch–Gordan coefficients of e3nn 0.5 and later, against ours."""
+    return -1 if degrees in _OPPOSITE_IN_E3NN else 1
 
 
 def e3nn_order(irrep: Irrep) -> tuple[int, bool]:

@@ -14,8 +14,8 @@ _LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the 
 
 
 class Layer(nn.Module):
-    """Matrices are (inputs, outputs). A self-connection is a stack of them, which each element mixes in its own way,
-    and a skip is one for all elements."""
+    """Matrices are (inputs, outputs). A self-connection is a stack of them, which each element mixes in its own way
+    or in which each has one to itself. A skip is one matrix for all elements."""
 
     def __init__(
         self, layout: LayerLayout, radial_sizes: Sequence[int], stacked: int, heads: int, dtype: torch.dtype
@@ -40,6 +40,13 @@ class Layer(nn.Module):
         weights = {f"{role}.{irrep}": matrix for role, own in roles.items() for irrep, matrix in own.items()}
         weights |= {f"bias_{side}": rows.index_select(0, graph.atom_heads) for side, rows in self.biases.items()}
         return weights if self.norm is None else weights | {"norm": self.norm.expand(len(graph.species), -1)}
+
+    def separate_tables(self, species: Tensor) -> dict[str, Tensor]:
+        """The self-connection of these species, where the stacks have a matrix for each element."""
+        return {
+            f"self_connection.{irrep}": stack.index_select(0, species) * stack.shape[1] ** -0.5
+            for irrep, stack in self.self_connection.items()
+        }
 
 
 def self_connection_tables(layers: Sequence[Layer], mixtures: Tensor, scale: float) -> list[dict[str, Tensor]]:

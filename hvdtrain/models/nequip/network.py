@@ -59,9 +59,10 @@ class NequIP(MessagePassing):
         self.solid_harmonics = chosen.solid_harmonics
         embedded = chosen.embedding_width or widths[0]
         self.embedding = nn.Parameter(torch.randn(len(elements), embedded, dtype=dtype))
+        self._separate = chosen.self_connection == "separate"
+        stacked = len(elements) if self._separate else self_connections or embedded
         self.layers = nn.ModuleList(
-            Layer(layer, [radial_basis, *radial_hidden], self_connections or embedded, heads, dtype)
-            for layer in layout.layers
+            Layer(layer, [radial_basis, *radial_hidden], stacked, heads, dtype) for layer in layout.layers
         )
         self.readout = _readout(widths[0], heads, dtype)
         self.other_readouts = nn.ParameterDict({name: _readout(widths[0], heads, dtype) for name in outputs})
@@ -69,7 +70,7 @@ class NequIP(MessagePassing):
         self.register_buffer("element_scales", scales)
         stacks = [stack for name, stack in self.layers.named_parameters() if "self_connection" in name]
         self.mixture = None
-        if self_connections and stacks:
+        if self_connections and stacks and not self._separate:
             # An optimizer moves each stored matrix by the same amount, so a sum of few would learn more slowly than
             # a sum of many. Smaller matrices with larger shares give the same function, and make up for that.
             gain = max(1.0, embedded / self_connections) ** 0.5
@@ -79,19 +80,19 @@ class NequIP(MessagePassing):
 
     def axes(self, kind: str) -> dict[str, int]:
         scales = {} if self.element_scales is None else {"element_scales": int(kind == "elements")}
-        if kind == "elements":
-            return {"embedding": 0} | scales
         names = [name for name, _ in self.named_parameters()]
+        if kind == "elements":
+            stacks = {name: 0 for name in names if self._separate and "self_connection" in name}
+            return {"embedding": 0} | stacks | scales
         return {name: 1 for name in names if "readout" in name} | {name: 0 for name in names if "bias" in name} | scales
 
     def weights_for(self, graph: Graph) -> GraphWeights:
-        # The embedding depends on the species alone, so it goes into the self-connection and not into each atom.
-        present = mixtures = self.embedding.index_select(0, graph.present_species)
-        scale = present.shape[1] ** -0.5
-        if self.mixture is not None:
-            mixtures, scale = present @ self.mixture, scale * self.mixture.shape[1] ** -0.5
+        present = self.embedding.index_select(0, graph.present_species)
         layers: list[Layer] = list(self.layers)  # type: ignore[arg-type]
-        tables = self_connection_tables(layers, mixtures, scale)
+        if self._separate:
+            tables = [layer.separate_tables(graph.present_species) for layer in layers]
+        else:
+            tables = self._mixed_tables(layers, present)
         readouts = {
             name: by_head(matrix.T * matrix.shape[0] ** -0.5, graph)
             for name, matrix in {"energy": self.readout, **self.other_readouts}.items()
@@ -104,6 +105,13 @@ class NequIP(MessagePassing):
             [layer.weights_for(graph) | own for layer, own in zip(layers, tables, strict=True)],
             readouts,
         )
+
+    def _mixed_tables(self, layers: list[Layer], embeddings: Tensor) -> list[dict[str, Tensor]]:
+        """The embedding depends on the species alone, so it goes into the self-connection and not into each atom."""
+        scale = embeddings.shape[1] ** -0.5
+        if self.mixture is None:
+            return self_connection_tables(layers, embeddings, scale)
+        return self_connection_tables(layers, embeddings @ self.mixture, scale * self.mixture.shape[1] ** -0.5)
 
 
 def _readout(width: int, heads: int, dtype: torch.dtype) -> nn.Parameter:

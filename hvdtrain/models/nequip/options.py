@@ -15,7 +15,7 @@ class Options(Section):
     frequencies: list[float] | None = None
     envelope_order: Count = Field(default=6, le=48)
     xplor_start: float | None = Field(default=None, gt=0)
-    self_connection: Literal["element", "shared"] = "element"
+    self_connection: Literal["element", "shared", "separate"] = "element"
     first_self_connection: Switch = False
     gate_gain: float = Field(default=SILU_GAIN, gt=0)
     norm: Switch = False

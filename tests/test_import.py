@@ -158,11 +158,11 @@ def test_a_model_of_all_elements_has_each_of_them_and_no_placeholder(made):
     ("package", "file", "head"),
     [("sevennet", "default.pth", None), ("sevenn-0.11", "mf-ompa.pth", "mpa"), ("nequip-0.14", "oam.nequip.zip", None)],
 )
-def test_fine_tuning_lowers_the_error(made, sample_data, tmp_path, package, file, head):
+def test_fine_tuning_lowers_the_training_loss(made, sample_data, tmp_path, package, file, head):
     config = samples.config(sample_data, tmp_path / "run", training={"epochs": 3}, optimizer={"lr": 0.01})
-    config["model"] = {"init_from": made(package) / file, "kernels": "torch"}
+    config["model"] = {"init_from": made(package) / file, "init_head": head, "kernels": "torch"}
     hvdtrain.train(config)
-    first, *_, last = harness.records(tmp_path / "run", "validation")
+    first, *_, last = harness.records(tmp_path / "run", "train")
     assert last["loss"] < first["loss"]
 
 

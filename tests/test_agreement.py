@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hvdtrain.config.schema import OptimizerConfig
 from hvdtrain.models.saving import SavedModel
 from tests import harness, samples
 
@@ -44,6 +45,9 @@ def moved_data():
 
 
 FINE_TUNE = [setting("model", {"init_from": "start.safetensors"})]
+MODEL = ["start.safetensors", "--set", "data.cache=../cache"]
+EVALUATE = ["evaluate", *MODEL, "seven.xyz", "--predictions", "../out.xyz"]
+SELECT = ["select", *MODEL, "--from", "seven.xyz", "--labelled", "one.xyz", "--count", "1", "--output", "../out.xyz"]
 
 # The action, the changes on both hosts, the change on the second, and a part of the refusal.
 REFUSED = {
@@ -67,6 +71,11 @@ REFUSED = {
     ),
     "glob with fewer": ("train", [setting("data.train", "t*.xyz")], moved_data, "on rank 1, train.xyz is missing"),
     "starting model": ("train", FINE_TUNE, other_model, "the content of model.init_from (start.safetensors) is"),
+    "evaluated model": (EVALUATE, [], other_model, "the model's fingerprint is"),
+    "evaluated file": (EVALUATE, [], edited("seven.xyz"), "on rank 1, seven.xyz differs"),
+    "selecting model": (SELECT, [], other_model, "the models' fingerprints is"),
+    "labelled file": (SELECT, [], edited("one.xyz"), "on rank 1, one.xyz differs"),
+    "calculator's model": ("calculate", [], other_model, "the model's fingerprint is"),
     "atoms": ("calculate", [], edited("one.xyz"), "The atoms of rank 1 differ from rank 0's"),
 }
 HARMLESS = [
@@ -87,6 +96,11 @@ def hosts(sample_data, unbroken, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     cases = {name: (action, both, [second]) for name, (action, both, second, _) in REFUSED.items()}
     cases["harmless"] = ("train", [], HARMLESS)
+    cases["default"] = (
+        "train",
+        [setting("optimizer", {"name": "adam"})],
+        [setting("optimizer.lr", OptimizerConfig().lr)],
+    )
     cases["one copy"] = ("check", [setting("data", {"train": f"{sample_data}/t*.xyz", "cache": f"{folder}/c"})], [])
     for name, (_, both, second) in cases.items():
         for rank, changes in enumerate([both, both + second]):
@@ -110,6 +124,12 @@ def test_a_difference_is_refused_on_every_rank_and_nothing_is_written(hosts, nam
     for outcome in outcomes(hosts / name):
         assert REFUSED[name][3] in str(outcome["refusal"])
     assert sorted(path.name for path in (hosts / name).iterdir()) == ["0", "1"]
+
+
+def test_a_value_that_equals_the_general_default_but_not_this_runs_is_refused(hosts):
+    for outcome in outcomes(hosts / "default"):
+        assert "optimizer.lr is 0.03 on rank 0, but 0.035 on rank 1" in str(outcome["refusal"])
+    assert not (hosts / "default/run").exists()
 
 
 def test_harmless_differences_train_the_same_model(hosts, unbroken):

@@ -6,10 +6,12 @@ from ase.units import Bohr, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data import readers, repeats
+from hvdtrain.data.cache import DataCache
 from hvdtrain.data.frames import FrameError
 from hvdtrain.data.labels import Labeller
+from hvdtrain.runtime.ranks import SingleProcess
 from tests import dft_samples as make
-from tests.data_tools import load, stored
+from tests.data_tools import data_config, load, stored
 from tests.harness import assert_close
 
 OLD_RULES = ReadingConfig.model_construct(old_rules=True)
@@ -263,6 +265,22 @@ def test_old_versions_of_vasp_print_the_energy_first(read):
         assert pairs == [(-1.5, 0.01), (-2.5, 0.02)]
     with pytest.raises(FrameError, match="cut short"):
         read(make.OUTCAR.replace("5.4.4", "4.6.35") + step(1) + step(2).partition("  FORCE on cell")[0])
+
+
+def test_a_folder_with_an_outcar_and_the_ml_ab_of_earlier_runs_gives_each_step_once(tmp_path):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    (folder / "OUTCAR").write_text(make.OUTCAR + make.outcar_step(3) + make.outcar_step(4))
+    (folder / "ML_AB").write_text(make.ml_ab([1, 2]))
+    (folder / "ML_ABN").write_text(make.ml_ab([1, 2, 3]))
+
+    def distances(train):
+        return sorted(frame["positions"][1, 0] for frame in stored(load(train).train))
+
+    assert distances(folder) == [1.1, 1.2, 1.3, 1.4]
+    assert distances(folder / "ML_ABN") == [1.1, 1.2, 1.3]
+    data = data_config(folder).data.model_copy(update={"old_rules": True})
+    assert DataCache(data, 3.5, SingleProcess()).open([str(folder)]).paths == [folder / "OUTCAR"]
 
 
 def test_repeats_between_a_vasp_runs_files_are_found_frame_by_frame(tmp_path):

@@ -277,6 +277,8 @@ def independent_reading(path):
             labels["forces"] = found["force"]
         if "virial" in found:
             labels["stress"] = full_3x3_to_voigt_6_stress(-np.reshape(found["virial"], (3, 3)) / atoms.get_volume())
+        if path.name.startswith(("OUTCAR", "vasprun")):
+            labels["energy"] = atoms.get_potential_energy(force_consistent=True)
         result.append(expected(atoms, **labels))
     return result
 

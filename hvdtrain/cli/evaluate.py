@@ -33,14 +33,22 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
     from hvdtrain.evaluation import saved_model
     from hvdtrain.jobs import before_ranks_meet, ranks_for
+    from hvdtrain.models.fingerprint import fingerprint
     from hvdtrain.models.saving import SavedModel
     from hvdtrain.reporting.errors_text import errors_as_text
+    from hvdtrain.training.agreement import agreed_config
 
     with failing_together():
         with before_ranks_meet():
             model = SavedModel.read(arguments.model, arguments.trust_code)
             config = saved_model.settings_for(model, arguments.files, arguments.set)
         ranks = ranks_for(config, config.device)
+        facts = {
+            "the model's fingerprint": fingerprint(model),
+            "--head": arguments.head,
+            "the use of --predictions": arguments.predictions is not None,
+        }
+        config = agreed_config(config, ranks, facts)
         scores = saved_model.evaluate(model, config, ranks, arguments.predictions, arguments.head)
     if ranks.is_writer:
         text = json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores)

@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
     from hvdtrain.evaluation import saved_model, selection
     from hvdtrain.jobs import before_ranks_meet, ranks_for
+    from hvdtrain.models.fingerprint import fingerprint
     from hvdtrain.models.saving import SavedModel
+    from hvdtrain.training.agreement import agreed_config
 
     with failing_together():
         with before_ranks_meet():
@@ -36,6 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
             ]
             config = saved_model.settings_for(models[0].model, arguments.pool, arguments.set, arguments.labelled)
         ranks = ranks_for(config, config.device)
+        facts = {
+            "the list of the models' fingerprints": [fingerprint(member.model) for member in models],
+            "--head": arguments.head,
+            "--count": arguments.count,
+            "the use of --labelled": bool(arguments.labelled),
+        }
+        config = agreed_config(config, ranks, facts)
         selection.select(models, config, arguments.labelled, arguments.count, arguments.output, ranks)
         ranks.gather(None)
     return 0

@@ -46,7 +46,9 @@ class DataCache:
     def compare(self, patterns: Sequence[str]) -> Copies:
         """Refuse files that differ between the ranks, without writing anything. Every rank must call this."""
         if tuple(patterns) not in self._compared:
-            self._compared[tuple(patterns)] = compare_copies(patterns, self._ranks, self._heartbeat)
+            self._compared[tuple(patterns)] = compare_copies(
+                patterns, self._ranks, self._heartbeat, self._data.old_rules
+            )
         return self._compared[tuple(patterns)]
 
     def open(self, patterns: Sequence[str], usual_head: str = DEFAULT_HEAD) -> Store:
@@ -188,9 +190,9 @@ class DataCache:
 
             for place in mine:
                 piece = pieces[place]
-                path = sources[piece.source].path
+                source = sources[piece.source]
                 result = parse_piece(
-                    path, piece.span, settings[piece.source], self._cutoff, self._data.keep_unconverged, tables, count
+                    source, piece.span, settings[piece.source], self._cutoff, self._data.keep_unconverged, tables, count
                 )
                 results.append((place, result | {"part": part}))
                 # Every earlier piece is still parsed by its rank, so frames can be counted.

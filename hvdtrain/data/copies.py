@@ -33,12 +33,14 @@ class Copies:
     parsers: dict[str, Any]  # the versions of the code that will parse them
 
 
-def compare_copies(patterns: Sequence[str], ranks: Ranks, heartbeat: Callable[[], None]) -> Copies:
+def compare_copies(
+    patterns: Sequence[str], ranks: Ranks, heartbeat: Callable[[], None], old_rules: bool = False
+) -> Copies:
     """The files that `patterns` name. Raises on every rank if they differ between any two. Collective."""
     sources: list[Source] = []
 
     def look() -> dict[str, Any]:
-        sources.extend(find_sources(patterns))
+        sources.extend(find_sources(patterns, old_rules))
         return {
             "copy": _identity(sources) if ranks.size > 1 else None,
             "listing": _listing(sources) if ranks.is_writer else None,

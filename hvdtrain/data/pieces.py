@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
+from hvdtrain.data import readers, repeats
 from hvdtrain.data.frames import Frame, FrameError
 from hvdtrain.data.labels import Labeller
 from hvdtrain.data.neighbours import edges_and_closest_pair
@@ -46,7 +45,7 @@ def cut_into_pieces(sources: list[Source], workers: int) -> list[Piece]:
 
 
 def parse_piece(
-    path: Path,
+    source: Source,
     span: tuple[int, int] | None,
     settings: ReadingConfig,
     cutoff: float,
@@ -60,8 +59,10 @@ def parse_piece(
     names: dict[str, dict[str, int]] = {column: {} for column in NAMED_COLUMNS}
     frames = 0
     try:
+        others = [member for member in source.members if member != source.path]
+        read = repeats.marked(source.path, readers.read(source.path, settings, span), others)
         # Each stage takes many frames in a row, which keeps the CPU's caches warm.
-        raws = chain.from_iterable(_bursts(readers.read(path, settings, span)))
+        raws = chain.from_iterable(_bursts(read))
         interpreted = chain.from_iterable(_bursts(map(labeller.interpret, raws)))
         for burst in _bursts((frame, _neighbours(frame, cutoff)) for frame in interpreted):
             own, neighbours = zip(*burst, strict=True)

@@ -6,12 +6,12 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdtrain.config.schema import DataConfig, KeysConfig, PerFileConfig, ReadingConfig, UnitsConfig
 from hvdtrain.config.units import unit_factor
-from hvdtrain.data import readers
+from hvdtrain.data import readers, repeats
 from hvdtrain.data.file_units import FileSettings
 from hvdtrain.data.folders import search_folder
 from hvdtrain.data.heads import usual_spelling
@@ -35,16 +35,19 @@ class Source:
     packages: list[str]  # the libraries that parse it
 
 
-def find_sources(patterns: Sequence[str]) -> list[Source]:
+def find_sources(patterns: Sequence[str], old_rules: bool = False) -> list[Source]:
     found: dict[Path, Source] = {}
     for pattern in patterns:
-        for path in _expand(pattern):
+        for path in _expand(pattern, old_rules):
             if path.resolve() in found:
                 log.warning("%s is listed more than once. It is read once.", path)
                 continue
             found[path.resolve()] = _source(path)
     companions = {file.resolve() for source in found.values() for file in source.members if file != source.path}
-    return [source for path, source in found.items() if path not in companions]
+    sources = [source for path, source in found.items() if path not in companions]
+    if old_rules:
+        return sources
+    return [replace(source, members=source.members + repeats.overlapping(source.path, found)) for source in sources]
 
 
 def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
@@ -171,23 +174,23 @@ def _paths_named(pattern: str) -> list[Path]:
     return sorted(map(Path, glob.glob(str(literal), recursive=True)))  # noqa: PTH207
 
 
-def _expand(pattern: str) -> Iterator[Path]:
+def _expand(pattern: str, old_rules: bool) -> Iterator[Path]:
     paths = _paths_named(pattern)
     if not paths:
         what = "No file matches" if glob.has_magic(pattern) else "There is no file"
         raise InputError(f"{what} {pattern}. Relative paths start at the working directory, {Path.cwd()}.")
     for path in paths:
         if path.is_dir():
-            yield from _data_in(path)
+            yield from _data_in(path, old_rules=old_rules)
         elif path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device. Write the data to a file and name that.")
         else:
             yield path
 
 
-def _data_in(folder: Path, quiet: bool = False) -> list[Path]:
+def _data_in(folder: Path, quiet: bool = False, old_rules: bool = False) -> list[Path]:
     try:
-        taken, skipped = search_folder(folder)
+        taken, skipped = search_folder(folder, old_rules)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not taken:

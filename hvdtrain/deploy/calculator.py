@@ -30,9 +30,11 @@ from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.evaluation import committee
 from hvdtrain.graph import Graph
 from hvdtrain.models import splitting
+from hvdtrain.models.fingerprint import fingerprint
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.replays import Replays
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.runtime.agreement import require_agreement
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
 from hvdtrain.targets import TARGETS
@@ -89,6 +91,12 @@ class Calculator(ase_calculator.Calculator):
             own_gpu = str(device) in ("auto", "cuda")
             self.ranks = join_ranks(str(device) if own_gpu else "cpu")
             device = self.ranks.device if own_gpu else device
+            facts = {
+                "the dtype": saved.recipe.dtype,
+                "the head": self._head,
+                "the model's fingerprint": fingerprint(saved),
+            }
+            require_agreement(self.ranks, facts)
         self._device, self._dtype = _usable_device(device), saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)

@@ -51,6 +51,8 @@ def select(
         _require_new(output)
     _require_different(members)
     cache = DataCache(config.data, members[0].model.recipe.cutoff, ranks)
+    if labelled:
+        cache.compare(labelled)  # before any store is built
     pool = cache.open(config.data.train).frames()
     known = cache.open(labelled).frames() if labelled else pool[:0]
     for warning in diagnosis.about_files([pool.store]):

@@ -23,6 +23,7 @@ from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training import defaults, fine_tuning, resuming
+from hvdtrain.training.agreement import require_same_defaults
 from hvdtrain.training.coverage import Coverage
 from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.model_size import require_room
@@ -97,6 +98,7 @@ class StartingPoint:
         dataset = load_dataset(config, ranks, heartbeat, self._elements, self._seen)
         if not self._checkpoint:
             self._choose_defaults(dataset)
+            require_same_defaults(self.config, ranks)
         if self._base is None:
             return dataset
         fine_tuning.head_sources(self._base.recipe, config, list(dataset.statistics.heads))  # for its refusals

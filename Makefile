@@ -3,10 +3,18 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test lint setup peers lammps
 
+# The demo trains on DFT frames of acetylacetone. It downloads them unless HVDTRAIN_DATA has them.
+HVDTRAIN_DATA ?= ../shared/data
+DEMO_SOURCE ?= https://raw.githubusercontent.com/davkovacs/BOTNet-datasets/main/dataset_acac
+
 demo: setup
 	rm -rf demo
-	.venv/bin/hvdtrain init demo
-	cd demo && horovodrun --gloo -np 2 hvdtrain config.yaml output="$$PWD/run"
+	mkdir demo
+	for name in train_300K.xyz test_MD_300K.xyz test_MD_600K.xyz; do \
+		if [ -f "$(HVDTRAIN_DATA)/acac/$$name" ]; then cp "$(HVDTRAIN_DATA)/acac/$$name" demo; \
+		else curl --fail --silent --show-error --output "demo/$$name" "$(DEMO_SOURCE)/$$name" || exit; fi; \
+	done
+	cd demo && horovodrun --gloo -np 2 hvdtrain ../configs/molecule.yaml output="$$PWD/run" training.budget=1m
 
 test: setup
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -15,7 +15,6 @@ import hvdtrain
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
-from hvdtrain.data.diagnosis import warnings_about
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.evaluation import committee
 from hvdtrain.evaluation.selection import farthest_first
@@ -83,6 +82,7 @@ def test_the_strange_frames_are_picked_once_each_and_keep_their_info(runs, pool,
     for number, atoms in zip(numbers, picks, strict=True):
         assert atoms == frames[number] and atoms.get_tags().tolist() == list(range(len(atoms)))
         assert atoms.info.pop("selected_from") == f"{pool}, frame {number}" and atoms.info.pop("uncertainty") > 0
+        assert frames[number].calc.results.keys() == {"dipole"} and atoms.calc is None
         np.testing.assert_equal(atoms.info, frames[number].info)
 
 
@@ -106,7 +106,7 @@ def test_frames_of_another_format_are_copied_and_nothing_is_overwritten(runs, tm
     for atoms in ase.io.read(tmp_path / "picks.xyz", ":"):
         original = frames[int(atoms.info["selected_from"][-1])]
         assert atoms == original
-        harness.assert_close([atoms.get_forces(), atoms.get_stress()], [original.get_forces(), original.get_stress()])
+        assert original.calc is not None and atoms.calc is None
     assert select(runs[:1], tmp_path / "md.traj", 1, tmp_path / "picks.xyz") == 2
     assert "would overwrite" in capsys.readouterr().err and len(ase.io.read(tmp_path / "picks.xyz", ":")) == 3
 
@@ -132,21 +132,6 @@ def test_a_frames_side_depends_on_its_content_and_the_split_seed_alone(tmp_path)
     assert len(first & validation_energies([old], split_seed=1)) < len(first) / 2
     assert first < validation_energies([old], validation=0.3)
     assert len(validation_energies([old], validation=1e-9)) == 1
-
-
-def test_a_large_config_type_that_validation_lacks_is_named(tmp_path):
-    frames = copper_gold_frames(12, seed=0)
-    for number, atoms in enumerate(frames):
-        atoms.info["config_type"] = "hot" if number < 5 else "cold"
-    data = {"train": samples.write(tmp_path / "a.xyz", frames), "validation": 0.2}
-    seen = set()
-    for seed in range(10):
-        config = load_config({"output": tmp_path / "run", "data": data | {"split_seed": seed}})
-        dataset = load_dataset(config, SingleProcess())
-        lacks_hot = not (dataset.validation.rows < 5).any()
-        assert ("has the config_type hot" in " ".join(warnings_about(dataset, config))) == lacks_hot
-        seen.add(lacks_hot)
-    assert seen == {False, True}
 
 
 def test_the_documented_command_trains_on_without_validating_on_trained_frames(runs, tmp_path, monkeypatch):

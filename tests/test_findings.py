@@ -60,6 +60,12 @@ def test_a_refusal_is_not_skipped_and_spares_a_use_of_the_geometry(config_with, 
     assert len(DataCache(config.data, 3.5, SingleProcess()).open(config.data.train).frames()) == 4
 
 
+def test_files_that_lose_all_labels_are_refused_with_the_cause(config_with):
+    config = config_with({number: [Finding(Kind.OTHER_SURFACE, "are excited")] for number in range(4)})
+    with pytest.raises(InputError, match=r"No frame of data.train has a label .*4 frames are excited"):
+        load_dataset(config, SingleProcess())
+
+
 def test_an_unknown_length_unit_is_refused_for_any_use(config_with):
     config = config_with({1: [Finding(Kind.UNKNOWN_UNIT, "have no units")]}, skip_unreadable=True)
     with pytest.raises(InputError, match="have no units"):

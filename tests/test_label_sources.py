@@ -147,7 +147,10 @@ def test_maces_spelling_of_the_default_head(unbroken, frames, labelled, tmp_path
     path = samples.write(tmp_path / "a.xyz", frames)
     assert list(load([path, labelled], per_file={"dft.xyz": {"head": "Default"}}).train.by_head()) == ["default"]
     assert list(load_as_old_run(path).train.by_head()) == ["default", "Default"]
+    given = {"Default": {"Cu": -1, "Au": -2}}
+    assert load(path, reference_energies=given).statistics.reference_energies("default") == [-1, -2]
     model = SavedModel.read(unbroken)
+    assert "units" not in model.reading
     replace(model, recipe=replace(model.recipe, heads=["Default"])).write(tmp_path / "older.safetensors")
     for model_path in (unbroken, tmp_path / "older.safetensors"):
         for option in ([], ["--head", "default"], ["--head", "Default"]):

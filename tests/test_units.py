@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +14,6 @@ from hvdtrain import InputError
 from hvdtrain.config.loading import with_defaults
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.diagnosis import about_files
-from hvdtrain.data.requirements import require_plausible_energies
-from hvdtrain.data.sources import require_matching_patterns
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.targets import STRESS
 from tests import samples
@@ -129,9 +128,12 @@ def test_each_setting_comes_from_the_first_entry_that_has_it(tmp_path):
 def test_a_pattern_must_match_a_file(tmp_path):
     (tmp_path / "md").mkdir()
     write_stating(tmp_path / "md/a.xyz")
-    require_matching_patterns(["a.xyz", f"{tmp_path}/md"], [str(tmp_path)])
+    entries = {"a.xyz": {"weight": 2}, f"{tmp_path}/md": {"head": "pbe"}}
+    assert list(load(tmp_path, per_file=entries).train.by_head()) == ["pbe"]
+    entries["*.npz"] = {"units": {"energy": "kcal/mol"}}
     with pytest.raises(InputError, match=r"pattern \*.npz, which matches no file"):
-        require_matching_patterns(["a.xyz", "*.npz"], [str(tmp_path)])
+        load(tmp_path, per_file=entries)
+    assert len(load_as_old_run(tmp_path, per_file=entries).train) == 3
 
 
 @pytest.mark.parametrize(
@@ -169,16 +171,11 @@ def test_long_distances_that_are_real_are_not_taken_for_bohr(tmp_path):
 
 
 def test_energies_far_from_the_references_are_refused_until_the_unit_is_named(tmp_path):
-    def require(**settings):
-        config = data_config(write_stating(tmp_path / "a.xyz"), **settings)
-        dataset = load_dataset(config, SingleProcess())
-        require_plausible_energies(dataset.train, dataset.statistics, config.data)
-
-    far = {"Mg": -5440, "O": -2040}
-    require(reference_energies={"Mg": 0, "O": 0})
-    require(reference_energies=far, units={"energy": "eV"})
+    path, far = write_stating(tmp_path / "a.xyz"), {"Mg": -5440, "O": -2040}
+    assert len(load(path, reference_energies={"Mg": 0, "O": 0}).train) == 3
+    assert len(load(path, reference_energies=far, units={"energy": "eV"}).train) == 3
     with pytest.raises(InputError, match=r"a.xyz states no unit.* 3,73\d eV/atom"):
-        require(reference_energies=far)
+        load(path, reference_energies=far)
 
 
 def test_a_stress_of_zeros_is_no_label(tmp_path):
@@ -202,3 +199,10 @@ def test_nbmotaws_stress_is_named_and_the_named_setting_reads_it(real_data):
     metric = np.einsum("nki,nkj->nij", train.column("cell"), train.column("cell"))
     for place, (row, column) in enumerate([(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]):
         assert np.corrcoef(metric[:, row, column], train.column("stress")[:, place])[0, 1] > 0.7
+
+
+def test_only_its_own_entry_changes_the_units_of_a_format_that_is_in_ev_by_custom():
+    path = Path(__file__).parent / "cases/deepmd-hdf5/data.hdf5"
+    general = load(path, units={"energy": "meV"}).train.column("energy")
+    special = load(path, per_file={"*.hdf5": {"units": {"energy": "meV"}}}).train.column("energy")
+    assert general.any() and special == pytest.approx(general / 1000)

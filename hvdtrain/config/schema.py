@@ -64,7 +64,8 @@ class KeysConfig(_NamesInFiles):  # type: ignore[valid-type, misc]
 
 class UnitsConfig(Section):
     energy: values.EnergyUnit | None = None
-    """Unit of energies and virials: eV (if null), meV, kcal/mol, kJ/mol, Hartree or Rydberg."""
+    """Unit of energies and virials in files that state none: eV, meV, kcal/mol, kJ/mol, Hartree or Rydberg. Null is eV
+    where the format [has a usual unit](data.md#units)."""
     length: values.LengthUnit | None = None
     """Unit of positions and cells: Angstrom (if null), Bohr, nm or pm."""
     forces: values.ForceUnit | None = None
@@ -109,9 +110,10 @@ class DataConfig(ReadingConfig):
     """Files that are each evaluated once, at the end, with the saved model."""
     per_file: dict[str, PerFileConfig] = {}
     """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
-    `{"*.npz": {units: {energy: kcal/mol}}}`. The first match counts. `head` gives their frames that
-    [head](data.md#heads), and `weight` multiplies their weight in the loss; for each, the first match that has it
-    counts."""
+    `{"*.npz": {units: {energy: kcal/mol}}}`. These units also overrule those that a file states. `head` gives their
+    frames that [head](data.md#heads), `weight` multiplies their weight in the loss, and `predicted: true` accepts
+    [a model's predictions](data.md#a-models-predictions) as labels. Each setting comes from the first match that has
+    it. A pattern that matches no file is refused."""
     config_type_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], BeforeValidator(values.text_keys)] = {}
     """Multiplies the weight in the loss of the frames with that `config_type`, as in `{surface: 5}`."""
     use_head_key: Switch = True

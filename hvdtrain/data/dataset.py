@@ -9,8 +9,17 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import require_known_heads, usual_head
 from hvdtrain.data.reference_energies import given_by_head
-from hvdtrain.data.requirements import require_config_types, require_known_elements, require_labels, require_named_keys
+from hvdtrain.data.requirements import (
+    require_config_types,
+    require_frames,
+    require_known_elements,
+    require_known_labels,
+    require_labels,
+    require_plausible_energies,
+    require_understood,
+)
 from hvdtrain.data.seen_frames import SeenFrames
+from hvdtrain.data.sources import require_matching_patterns
 from hvdtrain.data.statistics import HeadStatistics, Statistics, statistics_of
 from hvdtrain.data.store import FrameSet, Store
 from hvdtrain.data.validation_split import held_out, held_out_by_old_rules
@@ -40,6 +49,17 @@ class Dataset:
         return list({id(split.store): split.store for split in self.splits.values()}.values())
 
 
+def _all_files(config: Config) -> list[str]:
+    """Every path, glob and folder that the run reads frames from."""
+    data = config.data
+    files = [*data.train, *data.test, *config.replay.files]
+    if isinstance(data.validation, list):
+        files += data.validation
+    if isinstance(data.reference_energies, str) and data.reference_energies != "fit":
+        files.append(data.reference_energies)
+    return files
+
+
 def load_dataset(
     config: Config,
     ranks: Ranks,
@@ -52,13 +72,7 @@ def load_dataset(
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train = cache.open(data.train).frames()
-    if not len(train):
-        if not len(train.store.usable()):
-            raise InputError(
-                f"No SCF cycle converged in {train.store.paths[0]} or any other file of data.train. Repeat those "
-                "calculations, or set data.keep_unconverged: true."
-            )
-        raise InputError("data.train holds only isolated atoms. Add the frames to train on.")
+    require_frames(train.store, "data.train")
     if len(heads := list(train.by_head())) > _MOST_HEADS:
         raise InputError(
             f"The frames of data.train name {len(heads):,} heads, and a model may have {_MOST_HEADS}. If their `head` "
@@ -74,14 +88,23 @@ def load_dataset(
     if isinstance(data.validation, float) and data.validation:
         is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)
         train, validation = train[~is_held_out], train[is_held_out]
-    given = given_by_head(data.reference_energies, train.store, heads, lambda path: cache.open([path]))
+
+    def open_references(path: str) -> Store:
+        store = cache.open([path])
+        require_known_labels(store, data)
+        return store
+
+    given = given_by_head(data.reference_energies, train.store, heads, open_references)
 
     def examine() -> dict:
-        require_named_keys([train.store, validation.store, test.store], data)
+        if not data.old_rules:
+            require_matching_patterns(list(data.per_file), _all_files(config))
+        require_understood([train.store, validation.store, test.store], data)
         require_config_types([train.store, validation.store], data)
         require_labels(train, validation, config.loss, "loss")
         require_labels(train, validation, config.second_loss, "second_stage")
         statistics = statistics_of(train, given)
+        require_plausible_energies(train, statistics, data)
         for split in (validation, test):
             require_known_elements(split, list(dict.fromkeys([*statistics.elements, *more_elements])))
             cure = "Give its file one of those in data.per_file, or train on frames of its head too."

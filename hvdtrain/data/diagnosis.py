@@ -45,7 +45,11 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
         prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
         yield from (prefix + warning for warning in _about_references(statistics, head, bool(config.model.init_from)))
     if isinstance(config.data.validation, float) and config.data.validation and not len(dataset.validation):
-        yield "No frame can be spared for validation, since training must see every element."
+        yield "No frame can be spared for validation, since the model needs them all or has been trained on them."
+    if count := dataset.taken_out.get("train"):
+        yield f"Taken out of training, since data.test or data.validation has them too: {counted(count, 'frame')}."
+    if count := dataset.taken_out.get("validation"):
+        yield f"Taken out of validation, since data.train has them too: {counted(count, 'frame')}."
     for (first, second), count in shared_frames(dataset).items():
         if count:
             yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."

@@ -32,6 +32,7 @@ class RawFrame:
     values: dict[str, Any] = field(default_factory=dict)  # per frame; numbers may still be text
     arrays: dict[str, Any] = field(default_factory=dict)  # per atom
     standard: bool = False  # the format fixes the keys, and the reader gives eV, Å and ASE's sign of stress
+    unconverted: bool = False  # it is in eV and Å only by the format's custom, so data.per_file can say otherwise
     conventions: Mapping[str, tuple[str, ...]] | None = None  # by label, more lower-case keys that the format uses
     unconverged: bool = False  # its SCF cycle did not converge
     findings: list[Finding] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data.file_units import UNIT_KEYS, FileUnits, file_units
+from hvdtrain.data.file_units import UNIT_KEYS, FileSettings, FileUnits, file_units
 from hvdtrain.data.findings import Finding, Kind
 from hvdtrain.data.frames import MAX_ATOMS, Frame, FrameError, RawFrame, split_numbers
 from hvdtrain.data.heads import usual_spelling
@@ -173,7 +173,9 @@ class Labeller:
         stated = {name: str(raw.values[keys[f"{name}_unit"][0]]) for name in UNIT_KEYS if f"{name}_unit" in keys}
         case = (raw.standard, *stated.items())
         if case not in self._units:
-            self._units[case] = file_units(ReadingConfig() if raw.standard else self._settings, stated)
+            is_overruled = raw.unconverted and isinstance(self._settings, FileSettings) and not self._settings.old_rules
+            settings = self._settings if is_overruled or not raw.standard else ReadingConfig()
+            self._units[case] = file_units(settings, stated)
         units = self._units[case]
         if units.taken:
             self._counts["units"].update(units.taken)

@@ -11,6 +11,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from hvdtrain.config.loading import MAX_BYTES, text_of_small_file
 from hvdtrain.config.values import energies_by_element_or_head
 from hvdtrain.config.yaml_reader import read_yaml
+from hvdtrain.data.heads import as_in_model
 from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
@@ -48,7 +49,7 @@ def given_by_head(setting: Any, train: Store, heads: Sequence[str], read: Callab
                 f"Put the values under each head's name, as in {{{heads[0]}: {setting}}}."
             )
         return {head: Given(setting, source) for head in heads}
-    given = {head: Given(own, source) for head, own in (setting or {}).items()}
+    given = {as_in_model(head, heads): Given(own, source) for head, own in (setting or {}).items()}
     for head in (head for head in given if head not in heads):
         raise InputError(f"data.reference_energies names the head {head!r}. Choose from {', '.join(heads)}.")
     isolated = (usable := train.usable())[usable.column("isolated")]

@@ -106,10 +106,6 @@ def require_plausible_energies(train: FrameSet, statistics: Statistics, data: Da
                 )
 
 
-def require_named_keys(stores: Sequence[Store], data: DataConfig) -> None:
-    require_understood(stores, data)
-
-
 def _require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: bool) -> None:
     """A key in data.keys must exist, and must not hide the labels of a file that uses another name."""
     files = [
@@ -145,6 +141,13 @@ def require_config_types(stores: Sequence[Store], data: DataConfig) -> None:
 def require_labels(train: FrameSet, validation: FrameSet, loss: LossConfig, section: str) -> None:
     trained = [target for target in TARGETS if loss.weights[target.name]]
     for name in (target.name for target in trained if not train.has(target).any()):
+        for path, notes in zip(train.store.paths, train.store.notes, strict=True):
+            for finding, frames in findings_in(notes).items():
+                if finding.kind in (Kind.OTHER_SURFACE, Kind.UNUSABLE_LABEL) and name in finding.labels:
+                    raise InputError(
+                        f"{section}.{name} is {loss.weights[name]}, but no training frame has usable {name}. {path}: "
+                        f"{finding.about(frames)} Add other frames, or set {section}.{name}: 0."
+                    )
         raise InputError(
             f"{section}.{name} is {loss.weights[name]}, but no training frame in {_names(train.store)} has {name}. "
             f"{keys_present(train.store.notes)} Name the right one in data.keys.{name}, or set {section}.{name}: 0."

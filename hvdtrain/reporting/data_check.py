@@ -38,6 +38,7 @@ def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -
         has_files = name == "train" or frames.store is not dataset.train.store
         report[name]["findings"] = _findings(frames.store) if has_files else []
         report[name]["left_out"] = _left_out(frames.store) if has_files else {"unconverged": 0, "lost_labels": 0}
+        report[name]["taken_out"] = dataset.taken_out.get(name, 0)
     references = {
         head: {
             "reference_energies": dict(zip(own.elements, own.reference_energies, strict=True)),

@@ -14,6 +14,7 @@ from hvdtrain.config.values import seconds
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, built_ahead
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.inherited_settings import inheritable
 from hvdtrain.data.store import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.memory import explained_memory
@@ -107,8 +108,7 @@ class Loop:
     def best_model(self) -> SavedModel | None:
         if self._state.best_weights is None:
             return None
-        data = as_dict(self._config.data)
-        reading = {name: data[name] for name in ("keys", "units", "type_map", "per_file", "use_head_key")}
+        reading = inheritable(as_dict(self._config.data))
         origin = self._origin | {"validation": validation_errors(self._state.validation)}
         recipe = replace(self._state.recipe, caveats=self._caveats)
         return SavedModel(recipe, self._state.best_weights, reading, origin, self._trained_on)

@@ -103,6 +103,7 @@ def frame(row: dict[str, np.ndarray], types: np.ndarray, elements: np.ndarray, p
         values={name: row[name] for name in ("energy", "virial") if name in row},
         arrays={"force": row["force"].reshape(-1, 3)[real]} if "force" in row else {},
         standard=True,
+        unconverted=True,
     )
 
 

@@ -44,6 +44,7 @@ def _frame(group: Group) -> RawFrame:
         values=values,
         arrays=arrays,
         standard=True,
+        unconverted=True,
     )
 
 

@@ -72,7 +72,7 @@ def _frame(fields: _Fields, type_map: list[str] | None) -> RawFrame:
     numbers = from_types(np.zeros(len(atoms), int) if types is None else whole_numbers("type", types), 0, type_map)
 
     is_periodic = np.arange(3) < len(vectors) if cell.any() else np.zeros(3, bool)
-    frame = RawFrame(numbers, positions, cell, is_periodic, standard=True)
+    frame = RawFrame(numbers, positions, cell, is_periodic, standard=True, unconverted=True)
     frame.unconverged = ["EFS_by", "VASP_not_converged"] in fields.get("feature", [])
     if "energy" in fields:
         frame.values["energy"] = _number("Energy", fields["energy"])

@@ -35,7 +35,9 @@ setup: .venv/ready
 	touch $@
 
 # What the examples and the comparisons need. Without it, their tests skip.
-peers: .venv-mace/ready
+OLD_PEERS = .venv-nequip-0.14/ready .venv-sevenn-0.11/ready .venv-sevenn-0.12/ready
+
+peers: .venv-mace/ready $(OLD_PEERS)
 
 # mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
 .venv-mace/ready: .venv/ready
@@ -45,6 +47,16 @@ peers: .venv-mace/ready
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 	.venv-mace/bin/pip install --quiet --no-warn-conflicts mace-torch==0.3.17
+	touch $@
+
+# The releases that wrote the published models. Each environment holds one, with the e3nn of its time.
+$(OLD_PEERS): .venv-%/ready: .venv-mace/ready
+	rm -rf $(@D)
+	.venv/bin/python -m venv --without-pip $(@D)
+	site="$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')" && \
+	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$site/borrowed.pth" && \
+	.venv/bin/pip install --quiet --no-deps --target "$$site" $(subst -,==,$*).0 e3nn==0.5.6
 	touch $@
 
 # A recent LAMMPS, to test beside the system's. Without it, its tests skip.

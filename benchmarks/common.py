@@ -44,10 +44,12 @@ def frame_texts(name: str) -> list[str]:
 
 def errors(model: Any, file: Path | str, head: str | None = None) -> dict[str, Any]:
     """Of a SavedModel, as `hvdtrain evaluate --json` gives them."""
-    from hvdtrain.evaluation import saved_model  # the release, which also imports this file, has no such module
+    from hvdtrain.evaluation import evaluate_files
     from hvdtrain.runtime.ranks import SingleProcess
 
-    return saved_model.evaluate(model, saved_model.settings_for(model, [str(file)], []), SingleProcess(), None, head)
+    return evaluate_files.evaluate(
+        model, evaluate_files.settings_for(model, [str(file)], []), SingleProcess(), None, head
+    )
 
 
 def sevennet_file() -> Path:

@@ -17,7 +17,7 @@ import hvdtrain
 from benchmarks.common import errors, frame_texts, sevennet_file
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.folder.files import RunFolder
 
 _REPLAY_EPOCHS = 100
 

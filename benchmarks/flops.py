@@ -9,7 +9,7 @@ from ase import Atoms
 
 from benchmarks.common import CUTOFF, MODELS
 from hvdtrain.config.schema import ModelConfig
-from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.kernels.expressions import Expression, in_order
 from hvdtrain.kernels.harmonics import nonzero_terms
 from hvdtrain.kernels.operations import ConvolutionKernel, Part

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import CUTOFF, MACE_PYTHON, REPOSITORY, data_file, sevennet_file
 from benchmarks.release import spread
 from benchmarks.release_turns import Job, take_turns
-from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.geometry.neighbours import find_pairs
 
 WORKER = Path(__file__).with_name("foundation_worker.py")
 TITLES = {

@@ -42,7 +42,7 @@ def generate(path: Path, count: int) -> None:
 def rank_main(config: str) -> None:
     """Prepare the data, train two steps, and report when each was done."""
     import hvdtrain
-    from hvdtrain.data.cache import DataCache
+    from hvdtrain.data.store.cache import DataCache
     from hvdtrain.training.step import Stepper
 
     facts: dict[str, float] = {}

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from benchmarks.common import AS_NEQUIP, CUTOFF, MODELS, data_file
 from benchmarks.nequip_peer import build_peer, copy_weights, peer_batch
 from hvdtrain.config.schema import ModelConfig
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.allocator import keep_freed_memory

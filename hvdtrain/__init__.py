@@ -10,7 +10,7 @@ __all__ = ["BalancedBatchSampler", "Calculator", "HorovodMixin", "InputError", "
 
 if TYPE_CHECKING:
     from hvdtrain.deploy.calculator import Calculator
-    from hvdtrain.distributed.mixin import HorovodMixin
+    from hvdtrain.distributed.mixin.horovod_mixin import HorovodMixin
     from hvdtrain.distributed.sampler import BalancedBatchSampler
     from hvdtrain.jobs import Trainer, train
     from hvdtrain.runtime.errors import InputError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "BalancedBatchSampler": "distributed.sampler",
     "Calculator": "deploy.calculator",
-    "HorovodMixin": "distributed.mixin",
+    "HorovodMixin": "distributed.mixin.horovod_mixin",
     "InputError": "runtime.errors",
     "Trainer": "jobs",
     "train": "jobs",

@@ -12,7 +12,7 @@ from hvdtrain.distributed.devices import DeviceChoice
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.horovod_ranks import join_ranks, single_process
-from hvdtrain.distributed.mixin import HorovodMixin, RankMethods
+from hvdtrain.distributed.mixin.horovod_mixin import HorovodMixin, RankMethods
 from hvdtrain.reporting.console import start_logging
 from hvdtrain.reporting.loggers import Loggers
 from hvdtrain.reporting.training_log import TrainingLog

@@ -1,4 +1,4 @@
-"""The quantities that a model is trained on.
+"""The quantities that a model is trained on, and those that it is told about a frame.
 
 The config's keys, the readers, the store, batches, the loss, metrics, predictions and the report all follow
 `TARGETS`, so a new label is one more entry there.
@@ -84,6 +84,20 @@ STRESS = Target(
 )
 
 TARGETS = [ENERGY, FORCES, STRESS]
+
+
+@dataclass(frozen=True)
+class FrameInput:
+    """A whole number that a model is told about each frame, beside its atoms."""
+
+    name: str
+    default: int
+    """The value of a frame that has none, and of padding."""
+
+
+HEAD = FrameInput("head", default=0)  # the frame's place in the model's list of heads
+
+INPUTS = [HEAD]
 
 
 def is_per_atom_key(key: str) -> bool:

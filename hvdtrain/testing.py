@@ -20,8 +20,8 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from hvdtrain.config.loading import load_config, with_defaults
 from hvdtrain.data.batches import species_table
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture, select_kernels

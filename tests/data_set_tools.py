@@ -7,9 +7,9 @@ from ase import units
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
-from hvdtrain.data.findings import findings_in
-from hvdtrain.data.labels import Labeller
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.findings import findings_in
+from hvdtrain.data.reading.labels import Labeller
 from tests.data_tools import expected
 
 KCAL, KBAR = units.kcal / units.mol, 0.1 * units.GPa
@@ -23,7 +23,7 @@ def read(path, **settings):
     frames = [
         {"numbers": frame.numbers, "positions": frame.positions, "cell": frame.cell, "pbc": frame.pbc * 1}
         | frame.labels
-        for frame in map(labeller.interpret, readers.read(path, config))
+        for frame in map(labeller.interpret, formats.read(path, config))
     ]
     return frames, " ".join(finding.text for finding in findings_in(labeller.notes()))
 

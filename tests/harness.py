@@ -14,7 +14,7 @@ import psutil
 import pytest
 from safetensors.numpy import load as load_model
 
-from hvdtrain.training.checkpoints import Checkpoints
+from hvdtrain.training.folder.checkpoints import Checkpoints
 
 TOLERANCE = 1e-8
 

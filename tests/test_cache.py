@@ -19,10 +19,12 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.config import schema
 from hvdtrain.config.units import unit_factor
-from hvdtrain.data import batches, leases, parser_version, plan, readers
-from hvdtrain.data.labels import Labeller
-from hvdtrain.data.parser_version import parser_code
-from hvdtrain.data.tables import table_rows
+from hvdtrain.data import batches, plan
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.labels import Labeller
+from hvdtrain.data.store import leases, parser_version
+from hvdtrain.data.store.parser_version import parser_code
+from hvdtrain.data.store.tables import table_rows
 from hvdtrain.runtime.errors import ExplainedError
 from tests import harness, samples
 from tests.data_tools import load
@@ -149,9 +151,9 @@ def test_edits_that_cannot_change_a_store_do_not_rebuild_it(package):
     assert parser_code.__wrapped__(package) == parser_code()
 
 
-@pytest.mark.parametrize("item", [Labeller, readers.formats()[3].read, unit_factor, table_rows, None])
+@pytest.mark.parametrize("item", [Labeller, formats.formats()[3].read, unit_factor, table_rows, None])
 def test_a_change_in_parsing_or_a_new_reader_rebuilds_the_store(package, item):
-    path = file_of(item, package) if item else file_of(readers, package).with_name("new.py")
+    path = file_of(item, package) if item else file_of(formats, package).with_name("new.py")
     with path.open("a") as file:
         file.write("FACTOR = 2\n")
     assert parser_code.__wrapped__(package) != parser_code()

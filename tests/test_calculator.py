@@ -12,7 +12,7 @@ import torch
 from ase import Atoms
 
 import hvdtrain
-from hvdtrain.graph import Graph, Pairs
+from hvdtrain.geometry.graph import Graph, Pairs
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
 from hvdtrain.training.step import Stepper

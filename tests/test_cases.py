@@ -10,8 +10,8 @@ import pytest
 from hvdtrain.cli import main
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
 from hvdtrain.data.dataset import load_dataset
+from hvdtrain.data.reading import formats
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.targets import FORCES
 
@@ -84,7 +84,7 @@ def check_frames(further):
 def frames_as_read():
     frames = []
     for path in load_config("config.yaml").data.train:
-        frames.extend(readers.read(Path(path), ReadingConfig()))
+        frames.extend(formats.read(Path(path), ReadingConfig()))
     return frames
 
 

@@ -8,7 +8,7 @@ import torch
 
 from hvdtrain.cli import main
 from hvdtrain.config.loading import as_dict, load_config
-from hvdtrain.distributed import engine, proofs
+from hvdtrain.distributed import engine, self_test
 from hvdtrain.install import cuda_toolkit, horovod_source, installer
 from hvdtrain.reporting.doctor import describe_machine
 from hvdtrain.runtime.errors import InputError
@@ -52,7 +52,7 @@ def with_nccl(monkeypatch):
     """A Horovod that claims to have NCCL, and has passed its proof on the CPU."""
     monkeypatch.setattr(engine.import_horovod(), "nccl_built", lambda: True)
     monkeypatch.setattr(installer, "install_horovod", lambda *_: None)
-    monkeypatch.setattr(proofs, "prove_two_ranks", lambda: "")
+    monkeypatch.setattr(self_test, "prove_two_ranks", lambda: "")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
@@ -68,7 +68,7 @@ def test_the_install_tries_nccl_on_a_gpu_or_says_that_it_has_not(with_nccl, caps
 
 
 def test_the_program_that_tries_nccl_passes_on_a_device_that_works():
-    assert "right sum" in harness.python_job(1, "hvdtrain.distributed.device_proof", "cpu").finish().stdout
+    assert "right sum" in harness.python_job(1, "hvdtrain.distributed.self_test_rank", "cpu").finish().stdout
 
 
 def test_rocm_is_not_taken_for_cuda(tmp_path, capsys, monkeypatch):

@@ -14,8 +14,8 @@ from ase.neighborlist import neighbor_list
 
 import hvdtrain
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.graph import Graph, Pairs
-from hvdtrain.models.core import RepulsiveCore
+from hvdtrain.geometry.graph import Graph, Pairs
+from hvdtrain.models.repulsive_core import RepulsiveCore
 from hvdtrain.models.saving import MODEL, SavedModel
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.formats import Format

@@ -15,7 +15,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data.neighbours import find_pairs
+from hvdtrain.geometry.neighbours import find_pairs
 from tests import harness, samples
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close

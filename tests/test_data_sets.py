@@ -14,9 +14,9 @@ from ase import units
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from hvdtrain import InputError
-from hvdtrain.data.folders import search_folder
-from hvdtrain.data.frames import FrameError
-from hvdtrain.data.readers import json_stream
+from hvdtrain.data.reading.folders import search_folder
+from hvdtrain.data.reading.text import json_stream
+from hvdtrain.runtime.errors import FrameError
 from tests.data_set_tools import KBAR, KCAL, TYPE_MAP, crystals, numbers, on_calculator, read, stack
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close

@@ -11,7 +11,7 @@ from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.distributed import devices, runstats, threads
 from hvdtrain.distributed.engine import import_horovod
-from hvdtrain.distributed.gradients import ThroughHost, compression_for
+from hvdtrain.distributed.mixin.gradients import ThroughHost, compression_for
 from tests import harness, samples
 from tests.programs.pretend_gpus import pretend_gpus
 

@@ -5,10 +5,10 @@ import pytest
 from ase.units import Bohr, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers, repeats
-from hvdtrain.data.cache import DataCache
-from hvdtrain.data.frames import FrameError
-from hvdtrain.data.labels import Labeller
+from hvdtrain.data.reading import formats, repeats
+from hvdtrain.data.reading.labels import Labeller
+from hvdtrain.data.store.cache import DataCache
+from hvdtrain.runtime.errors import FrameError
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import dft_samples as make
 from tests.data_tools import data_config, load, stored
@@ -29,7 +29,7 @@ def read(tmp_path):
         for file, content in ({name: text} | (beside or {})).items():
             (tmp_path / file).write_text(content)
         settings = settings or ReadingConfig()
-        return list(map(Labeller(settings).interpret, readers.read(tmp_path / name, settings)))
+        return list(map(Labeller(settings).interpret, formats.read(tmp_path / name, settings)))
 
     return frames
 
@@ -74,7 +74,7 @@ def test_ml_ab_has_no_energy_at_zero_smearing(read):
 def test_an_old_run_keeps_the_energy_at_zero_smearing(read, real_data):
     assert read(OUTCAR, OLD_RULES)[0].labels["energy"] == -1
     path = real_data / "formats/vasprun_selective_1.xml"
-    old, new = (next(readers.read(path, settings)).values for settings in (OLD_RULES, ReadingConfig()))
+    old, new = (next(formats.read(path, settings)).values for settings in (OLD_RULES, ReadingConfig()))
     assert old["energy"] == new["energy_sigma_0"] != new["energy"]
 
 
@@ -165,7 +165,7 @@ def test_espresso_does_not_print_the_positions_that_a_restart_begins_with(read):
 @pytest.mark.parametrize(("electrons", "charge"), [("14.00", 0), ("12.50 (up:   7.00, down:   5.50)", 1.5)])
 def test_espressos_charge(tmp_path, electrons, charge):
     (tmp_path / "out").write_text(make.espresso_header(electrons=electrons) + make.espresso_step(1))
-    (frame,) = readers.read(tmp_path / "out", ReadingConfig())
+    (frame,) = formats.read(tmp_path / "out", ReadingConfig())
     assert frame.values["total_charge"] == charge
 
 
@@ -297,7 +297,7 @@ def test_repeats_between_a_vasp_runs_files_are_found_frame_by_frame(tmp_path):
     def repeated(name, listed):
         path = tmp_path / name
         others = repeats.overlapping(path, dict.fromkeys((tmp_path / other).resolve() for other in listed))
-        return [bool(frame.findings) for frame in repeats.marked(path, readers.read(path, ReadingConfig()), others)]
+        return [bool(frame.findings) for frame in repeats.marked(path, formats.read(path, ReadingConfig()), others)]
 
     assert repeated("OUTCAR", files) == [False, False]
     assert repeated("ML_ABN", files) == [False, False, True, False]
@@ -360,6 +360,6 @@ def test_gaussian_jobs_off_the_first_surface_are_left_out(tmp_path):
     frames = stored(load(tmp_path / "chain.log").train)
     assert_close([frame["energy"] / Hartree for frame in frames], [-1, -2])
     found = [
-        finding.text for frame in readers.read(tmp_path / "chain.log", ReadingConfig()) for finding in frame.findings
+        finding.text for frame in formats.read(tmp_path / "chain.log", ReadingConfig()) for finding in frame.findings
     ]
     assert ["excited state" in text for text in found] == [False, True, False]

@@ -9,14 +9,14 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from ase.units import Bohr, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
+from hvdtrain.data.reading import formats
 from tests.harness import require
 
 CASES = Path(__file__).parent / "cases"
 
 
 def converged_frames(path):
-    return [frame for frame in readers.read(path, ReadingConfig()) if not frame.unconverged]
+    return [frame for frame in formats.read(path, ReadingConfig()) if not frame.unconverged]
 
 
 def assert_near(ours, theirs):

@@ -11,10 +11,10 @@ import pytest
 from ase.units import Bohr, GPa, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
-from hvdtrain.data.folders import search_folder
-from hvdtrain.data.frames import FrameError
-from hvdtrain.data.sources import find_sources
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.folders import search_folder
+from hvdtrain.data.reading.sources import find_sources
+from hvdtrain.runtime.errors import FrameError
 from tests import dft_samples as make
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close
@@ -46,7 +46,7 @@ def read(tmp_path):
     def frames(text, name="any name", beside=None):
         for file, content in ({name: text} | (beside or {})).items():
             (tmp_path / file).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(readers.read(tmp_path / name, ReadingConfig()))
+        return list(formats.read(tmp_path / name, ReadingConfig()))
 
     return frames
 

@@ -8,7 +8,7 @@ from ase.md.verlet import VelocityVerlet
 
 import hvdtrain
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.deploy.lammps_loading import find_library
+from hvdtrain.deploy.lammps.loading import find_library
 from tests import harness, samples
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.config.loading import with_defaults
-from hvdtrain.data import readers
-from hvdtrain.data.cache import DataCache
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.diagnosis import about_files
-from hvdtrain.data.findings import Finding, Kind
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.findings import Finding, Kind
+from hvdtrain.data.store.cache import DataCache
 from hvdtrain.reporting.data_check import check_report
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import samples
@@ -23,14 +23,14 @@ def config_with(tmp_path, monkeypatch):
     """Makes the config of a file of four frames, whose reader gives each the findings listed for its number."""
 
     def config_with(findings, **data):
-        real_read = readers.read
+        real_read = formats.read
 
         def read(*arguments):
             for number, frame in enumerate(real_read(*arguments)):
                 frame.findings += findings.get(number, [])
                 yield frame
 
-        monkeypatch.setattr(readers, "read", read)
+        monkeypatch.setattr(formats, "read", read)
         path = samples.write(tmp_path / "a.xyz", crystals(4))
         return data_config(path, cache=str(tmp_path / "cache"), **data)
 

@@ -21,8 +21,8 @@ from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.data.cache import DataCache
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.cache import DataCache
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.ranks import SingleProcess
 from tests import samples
 from tests.data_tools import data_config, expected, load, stored

@@ -10,8 +10,8 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from hvdtrain import InputError
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
-from hvdtrain.data.frames import FrameError
+from hvdtrain.data.reading import formats
+from hvdtrain.runtime.errors import FrameError
 from tests.data_set_tools import crystals, read, stack
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close
@@ -31,7 +31,7 @@ def test_spice_has_gradients_in_its_stated_units_and_charges_in_its_smiles(tmp_p
         file.create_group("c").update(atomic_numbers=[1], conformations=[], dft_total_energy=[])  # as in SPICE 2
     assert_close(read(path)[0], list(map(expected, frames * 2)))
     assert read(path, keys={"energy": "formation_energy"})[0][0]["energy"] == pytest.approx(27.211386)
-    assert [frame.values["total_charge"] for frame in readers.read(path, ReadingConfig())] == [3] * 3 + [0] * 3
+    assert [frame.values["total_charge"] for frame in formats.read(path, ReadingConfig())] == [3] * 3 + [0] * 3
 
 
 def test_ani_takes_one_level_of_theory_and_leaves_out_what_it_lacks(tmp_path):

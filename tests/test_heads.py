@@ -12,11 +12,11 @@ from ase import Atoms
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.deploy import lammps_driver
+from hvdtrain.deploy.lammps import driver
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.formats import Format
-from hvdtrain.training.migrations import CHECKPOINT
+from hvdtrain.training.folder.migrations import CHECKPOINT
 from tests import harness, samples
 from tests.data_tools import load
 
@@ -107,9 +107,7 @@ def test_commands_take_a_head(run, capsys, monkeypatch):
     assert_has(json.loads(capsys.readouterr().out), numpy_errors(run, (ODD, "valid-a.xyz")))
 
     energies = []
-    monkeypatch.setattr(
-        lammps_driver, "run_input", lambda own, *_: energies.append(own.get_potential_energy(Atoms("Au")))
-    )
+    monkeypatch.setattr(driver, "run_input", lambda own, *_: energies.append(own.get_potential_energy(Atoms("Au"))))
     assert [main(["lammps", str(run), "in.md", *more]) for more in (["--head", ODD], [])] == [0, 2]
     assert energies == [pytest.approx(-102)] and "Choose one with --head" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hvdtrain.kernels import build, c_kernels
-from hvdtrain.kernels.selection import select_kernels
+from hvdtrain.kernels.choosing import select_kernels
 from hvdtrain.runtime.errors import InputError
 from tests.test_kernels import DOUBLE, TINY, coefficients_of
 

@@ -10,11 +10,11 @@ import torch
 from scipy.interpolate import BSpline
 
 from hvdtrain.kernels import build, c_kernels, passes, reference, triton_kernels
+from hvdtrain.kernels.choosing import check_against_reference, select_kernels
 from hvdtrain.kernels.formulas import Phase
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
 from hvdtrain.kernels.layout import Layout
 from hvdtrain.kernels.reference import Neighbours
-from hvdtrain.kernels.selection import check_against_reference, select_kernels
 from hvdtrain.runtime.files import FileLock
 
 SPLINE = Layout.plan(layers=3, widths=[8, 4, 4], parity=True, knots=10)

@@ -14,8 +14,8 @@ from ase.neighborlist import neighbor_list
 
 import hvdtrain
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.deploy.lammps_loading import load_library
-from hvdtrain.deploy.lammps_refusals import problem_with
+from hvdtrain.deploy.lammps.loading import load_library
+from hvdtrain.deploy.lammps.refusals import problem_with
 from tests import harness, samples
 
 CONDA_LIBRARY = Path(__file__).parents[1] / ".venv-lammps/lib/liblammps.so"

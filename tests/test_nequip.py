@@ -12,8 +12,8 @@ from ase.build import bulk, molecule
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import ModelConfig
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.kernels import passes, reference
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential

@@ -6,10 +6,10 @@ import torch
 
 from hvdtrain.config.schema import OptimizerConfig
 from hvdtrain.runtime.ranks import SingleProcess
-from hvdtrain.training import soap
-from hvdtrain.training.muon import orthogonalise
-from hvdtrain.training.optimizers import build_optimizer
-from hvdtrain.training.weights import FlatWeights
+from hvdtrain.training.optim import soap
+from hvdtrain.training.optim.muon import orthogonalise
+from hvdtrain.training.optim.optimizers import build_optimizer
+from hvdtrain.training.optim.weights import FlatWeights
 
 SHAPES = {
     "embedding": (3, 4),

@@ -11,10 +11,10 @@ import pytest
 from ase.units import Bohr, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
-from hvdtrain.data.findings import Kind
-from hvdtrain.data.folders import search_folder
-from hvdtrain.data.frames import FrameError
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.findings import Kind
+from hvdtrain.data.reading.folders import search_folder
+from hvdtrain.runtime.errors import FrameError
 from tests import harness
 
 CASES = Path(__file__).parent / "cases"
@@ -98,7 +98,7 @@ OUTPUTS = {"castep": CASTEP_MD, "aims": AIMS, "orca": ORCA, "abinit": ABINIT}
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "output").write_bytes(text.encode(encoding))
-        return list(readers.read(tmp_path / "output", ReadingConfig()))
+        return list(formats.read(tmp_path / "output", ReadingConfig()))
 
     return read
 
@@ -171,7 +171,7 @@ def test_a_folder_gives_each_run_once(tmp_path):
     shutil.copy(CASES / "out-file-not-empty/detailed.out", tmp_path)
     assert {path.stem for path in search_folder(tmp_path)[0]} == set(OUTPUTS)
     with pytest.raises(FrameError, match="ABINIT's log"):
-        list(readers.read(tmp_path / "run.log", ReadingConfig()))
+        list(formats.read(tmp_path / "run.log", ReadingConfig()))
 
 
 REFUSED = {

@@ -10,7 +10,7 @@ from ase import Atoms, units
 from ase.build import bulk
 
 import hvdtrain
-from hvdtrain.deploy.lammps_loading import find_library
+from hvdtrain.deploy.lammps.loading import find_library
 from tests import harness
 from tests.test_dynamics import model  # noqa: F401
 from tests.test_launchers import slurm  # noqa: F401

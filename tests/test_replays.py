@@ -9,10 +9,10 @@ import torch
 
 import hvdtrain
 from hvdtrain.config.schema import LossConfig
-from hvdtrain.data import padding
-from hvdtrain.data.padding import Size, Sizes
 from hvdtrain.evaluation.loss import Loss
-from hvdtrain.models import replays
+from hvdtrain.geometry import padding
+from hvdtrain.geometry.padding import Size, Sizes
+from hvdtrain.models import cuda_graphs
 from tests import harness, samples
 
 
@@ -51,8 +51,10 @@ class FailingRecorder(Recorder):
 @pytest.fixture
 def made(monkeypatch):
     """Every Replays that is made."""
-    instances, real = [], replays.Replays.__init__
-    monkeypatch.setattr(replays.Replays, "__init__", lambda self, model: instances.append(self) or real(self, model))
+    instances, real = [], cuda_graphs.Replays.__init__
+    monkeypatch.setattr(
+        cuda_graphs.Replays, "__init__", lambda self, model: instances.append(self) or real(self, model)
+    )
     return instances
 
 
@@ -75,7 +77,7 @@ def test_padded_and_replayed_steps_give_the_same_run(sample_data, tmp_path, monk
     """One frame has stress, so most batches have none."""
     sections = sections | {"training": sections.get("training", {}) | {"epochs": 4}}
     hvdtrain.train(samples.config(sample_data, tmp_path / "plain", **sections))
-    monkeypatch.setattr(replays, "Recorder", Recorder)
+    monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
     hvdtrain.train(samples.config(sample_data, tmp_path / "replayed", **sections))
     harness.assert_same_run(tmp_path / "replayed", tmp_path / "plain")
     assert made[0].count == 0 and made[1].count > 5
@@ -83,7 +85,7 @@ def test_padded_and_replayed_steps_give_the_same_run(sample_data, tmp_path, monk
 
 def test_a_replayed_force_call_gives_the_same_results(unbroken, monkeypatch):
     expected = trajectory(hvdtrain.Calculator(unbroken, "cpu"), 18)
-    monkeypatch.setattr(replays, "Recorder", Recorder)
+    monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
     calculator = hvdtrain.Calculator(unbroken, "cpu")
     with torch.inference_mode():
         harness.assert_close(trajectory(calculator, 3), expected[:3], 1e-12)
@@ -93,7 +95,7 @@ def test_a_replayed_force_call_gives_the_same_results(unbroken, monkeypatch):
 
 
 def test_plain_torch_is_neither_padded_nor_recorded(unbroken, monkeypatch):
-    monkeypatch.setattr(replays, "Recorder", Recorder)
+    monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
     calculator, atoms = hvdtrain.Calculator(unbroken, "cpu", "torch"), set()
     calculator._potential.register_forward_pre_hook(lambda _, inputs: atoms.add(len(inputs[0].species)))
     trajectory(calculator)
@@ -106,7 +108,7 @@ def test_plain_torch_is_neither_padded_nor_recorded(unbroken, monkeypatch):
 )
 def test_trouble_is_announced_once_and_changes_no_result(unbroken, monkeypatch, caplog, recorder, reason):
     expected = trajectory(hvdtrain.Calculator(unbroken, "cpu"))
-    monkeypatch.setattr(replays, "Recorder", recorder)
+    monkeypatch.setattr(cuda_graphs, "Recorder", recorder)
     calculator = hvdtrain.Calculator(unbroken, "cpu")
 
     def run_out(*_):

@@ -14,10 +14,10 @@ from horovod.runner.common.util import safe_shell_exec
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.training import stopping
-from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.folder.files import RunFolder
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
 from tests.programs.runs import scenarios

@@ -10,8 +10,8 @@ import pytest
 from ase.build import bulk
 
 import hvdtrain
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.data.regions import assign_regions
+from hvdtrain.geometry.neighbours import find_pairs
+from hvdtrain.geometry.regions import assign_regions
 from tests import harness
 from tests.programs import own_models, split_jobs
 from tests.split_samples import awkward_structures

@@ -10,7 +10,7 @@ import pytest
 import hvdtrain
 from hvdtrain.cli import main
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.evaluation.stability import Curve, Probes, Trajectory
+from hvdtrain.evaluation.md_faults import Curve, Probes, Trajectory
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting import stability
 from tests import harness, samples

@@ -16,8 +16,8 @@ from hvdtrain.models.saving import MODEL
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.formats import Format
 from hvdtrain.training import starting_point
-from hvdtrain.training.migrations import CHECKPOINT
-from hvdtrain.training.run_folder import RUN_FOLDER
+from hvdtrain.training.folder.files import RUN_FOLDER
+from hvdtrain.training.folder.migrations import CHECKPOINT
 from tests import harness
 
 

@@ -9,8 +9,8 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data import readers
-from hvdtrain.data.frames import FrameError
+from hvdtrain.data.reading import formats
+from hvdtrain.runtime.errors import FrameError
 
 STRUCTURES = {
     "POSCAR": "vasp",
@@ -47,7 +47,7 @@ def magnesia():
 def read(path, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        frames = list(readers.read(path, ReadingConfig(**settings)))
+        frames = list(formats.read(path, ReadingConfig(**settings)))
     assert not caught
     return frames
 

@@ -11,9 +11,9 @@ import torch
 import hvdtrain
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
-from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting import training_log

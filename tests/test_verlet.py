@@ -7,9 +7,9 @@ import pytest
 import vesin
 
 import hvdtrain
-from hvdtrain.data import neighbours, verlet
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Pairs
+from hvdtrain.geometry import neighbours, verlet
+from hvdtrain.geometry.graph import Pairs
+from hvdtrain.geometry.neighbours import find_pairs
 from tests import harness, samples
 
 CUTOFF = 3.5

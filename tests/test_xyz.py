@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from hvdtrain import InputError
-from hvdtrain.data.readers import extxyz
-from hvdtrain.data.readers.xyz_header import parse_header
+from hvdtrain.data.reading.xyz import extxyz
+from hvdtrain.data.reading.xyz.header import parse_header
 from tests import samples
 from tests.data_tools import expected, load, stored
 from tests.harness import assert_close

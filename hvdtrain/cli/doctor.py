@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _try_alone(arguments: argparse.Namespace) -> None:
-    from hvdtrain.distributed import engine, proofs
+    from hvdtrain.distributed import engine, self_test
     from hvdtrain.reporting import doctor
 
     if not arguments.cpu and (problem := doctor.gpu_problem()):
@@ -36,6 +36,6 @@ def _try_alone(arguments: argparse.Namespace) -> None:
     if engine.horovod_problem() == engine.NOT_INSTALLED:
         print("One process works without Horovod. To train with several, run `hvdtrain install-horovod`.")
         return
-    print(proofs.prove_two_ranks(), flush=True)
-    if not arguments.cpu and (verdict := proofs.prove_nccl(arguments.gpus)):
+    print(self_test.prove_two_ranks(), flush=True)
+    if not arguments.cpu and (verdict := self_test.prove_nccl(arguments.gpus)):
         print(verdict)

@@ -31,7 +31,7 @@ def add_settings_argument(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
-    from hvdtrain.evaluation import saved_model
+    from hvdtrain.evaluation import evaluate_files
     from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.models.fingerprint import fingerprint
     from hvdtrain.models.saving import SavedModel
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     with failing_together():
         with before_ranks_meet():
             model = SavedModel.read(arguments.model, arguments.trust_code)
-            config = saved_model.settings_for(model, arguments.files, arguments.set)
+            config = evaluate_files.settings_for(model, arguments.files, arguments.set)
         ranks = ranks_for(config, config.device)
         facts = {
             "the model's fingerprint": fingerprint(model),
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
             "the use of --predictions": arguments.predictions is not None,
         }
         config = agreed_config(config, ranks, facts)
-        scores = saved_model.evaluate(model, config, ranks, arguments.predictions, arguments.head)
+        scores = evaluate_files.evaluate(model, config, ranks, arguments.predictions, arguments.head)
     if ranks.is_writer:
         text = json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores)
         print(text.encode(errors="backslashreplace").decode(), flush=True)  # a file's name need not be UTF-8

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hvdtrain.distributed.proofs import prove_nccl, prove_two_ranks
+    from hvdtrain.distributed.self_test import prove_nccl, prove_two_ranks
     from hvdtrain.install.installer import install_horovod
 
     install_horovod(arguments.nccl, arguments.mpi, arguments.rebuild)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from hvdtrain.cli.evaluate import add_model_arguments
-from hvdtrain.deploy.lammps_loading import restart_with_runtimes_of
+from hvdtrain.deploy.lammps.loading import restart_with_runtimes_of
 from hvdtrain.distributed.launchers import is_one_of_several
 
 
@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
         restart_with_runtimes_of(arguments.library)
 
     from hvdtrain.deploy.calculator import Calculator
-    from hvdtrain.deploy.lammps_calculator import DomainCalculator
-    from hvdtrain.deploy.lammps_driver import run_input
+    from hvdtrain.deploy.lammps.calculator import DomainCalculator
+    from hvdtrain.deploy.lammps.driver import run_input
     from hvdtrain.distributed.failures import failing_together
 
     kind = DomainCalculator if is_one_of_several() else Calculator

@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.deploy.probes import probe
-    from hvdtrain.evaluation.stability import Probes
+    from hvdtrain.evaluation.md_faults import Probes
     from hvdtrain.reporting.console import start_logging
     from hvdtrain.reporting.report import write_report
-    from hvdtrain.training.run_folder import RunFolder
+    from hvdtrain.training.folder.files import RunFolder
 
     if not (0 <= arguments.md_steps <= 1_000_000 and 0 <= arguments.temperature <= 1e6):
         raise InputError("--md-steps and --temperature must each be from 0 to 1,000,000.")

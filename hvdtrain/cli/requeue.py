@@ -15,7 +15,7 @@ _MOST_IDLE_STOPS = 3
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.config.loading import load_config
-    from hvdtrain.training.run_folder import RunFolder
+    from hvdtrain.training.folder.files import RunFolder
 
     if not (job := slurm_job()):
         raise InputError("`hvdtrain requeue` belongs in a SLURM batch script, after the training command.")

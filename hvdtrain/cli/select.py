@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.distributed.failures import failing_together
-    from hvdtrain.evaluation import saved_model, selection
+    from hvdtrain.evaluation import evaluate_files, selection
     from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.models.fingerprint import fingerprint
     from hvdtrain.models.saving import SavedModel
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
                 selection.Member.of(SavedModel.read(path, arguments.trust_code), path, arguments.head)
                 for path in arguments.models
             ]
-            config = saved_model.settings_for(models[0].model, arguments.pool, arguments.set, arguments.labelled)
+            config = evaluate_files.settings_for(models[0].model, arguments.pool, arguments.set, arguments.labelled)
         ranks = ranks_for(config, config.device)
         facts = {
             "the list of the models' fingerprints": [fingerprint(member.model) for member in models],

@@ -11,12 +11,12 @@ import torch
 from ase.data import atomic_numbers
 from torch import Tensor
 
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.data.padding import Size, extended, padded_graph
-from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
-from hvdtrain.graph import Graph, Pairs
+from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet
+from hvdtrain.geometry.graph import Graph, Pairs
+from hvdtrain.geometry.neighbours import find_pairs
+from hvdtrain.geometry.padding import Size, extended, padded_graph
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.targets import TARGETS, Target
+from hvdtrain.targets import HEAD, TARGETS, Target
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -148,10 +148,10 @@ class BatchBuilder:
         scales = np.repeat([factors[target.name] if factors else 1.0 for target in targets], counts)
         # An infinite volume gives a molecule a stress of zero, where a volume of zero would give NaN.
         volumes = torch.from_numpy(np.where(index["volume"] > 0, index["volume"], np.inf))
-        heads = frames.head_index(self._heads) if len(self._heads) > 1 else None
+        inputs = {HEAD: frames.head_index(self._heads)} if len(self._heads) > 1 else {}
         batch = Batch(
             frames=frames,
-            graph=Graph.join([species[span] for span in spans], pairs, self._dtype, heads),
+            graph=Graph.join([species[span] for span in spans], pairs, self._dtype, inputs),
             targets=targets,
             volumes=volumes if any(target.needs_cell for target in targets) else None,
             atoms=torch.from_numpy(index["atoms"].astype(np.float64)),

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import require_known_heads, usual_head
+from hvdtrain.data.reading.sources import require_matching_patterns
 from hvdtrain.data.reference_energies import given_by_head
 from hvdtrain.data.requirements import (
     require_config_types,
@@ -19,9 +19,9 @@ from hvdtrain.data.requirements import (
     require_understood,
 )
 from hvdtrain.data.seen_frames import SeenFrames
-from hvdtrain.data.sources import require_matching_patterns
 from hvdtrain.data.statistics import HeadStatistics, Statistics, statistics_of
-from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.store.cache import DataCache
+from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.data.validation_split import held_out, held_out_by_old_rules
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, on_writer

@@ -11,12 +11,12 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.findings import findings_in
-from hvdtrain.data.labels import ELECTRONIC_STATE
 from hvdtrain.data.plausibility import doubts_about, median
-from hvdtrain.data.sources import matches
+from hvdtrain.data.reading.findings import findings_in
+from hvdtrain.data.reading.labels import ELECTRONIC_STATE
+from hvdtrain.data.reading.sources import matches
 from hvdtrain.data.statistics import Statistics
-from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.text import counted
 
 _SPARSE = 4.0  # Å between the closest atoms of a typical frame

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import DEFAULT_HEAD
 

@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from hvdtrain.data.regions import EDGES_PER_ATOM
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
+from hvdtrain.geometry.regions import EDGES_PER_ATOM
 
 _STEPS_SIMULATED = 200
 

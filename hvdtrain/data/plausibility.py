@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from ase.data import covalent_radii
 
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.store.prepared import FrameSet, Store
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.targets import FORCES, STRESS
 
 # Medians over a file. Hot matter reaches a few eV/Å, and 0.5 eV/Å³ is 80 GPa.

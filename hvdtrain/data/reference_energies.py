@@ -12,7 +12,7 @@ from hvdtrain.config.loading import MAX_BYTES, text_of_small_file
 from hvdtrain.config.values import energies_by_element_or_head
 from hvdtrain.config.yaml_reader import read_yaml
 from hvdtrain.data.heads import as_in_model
-from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet, Store
+from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.text import shortened

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.data.batches import species_table
-from hvdtrain.data.frames import Frame
 from hvdtrain.data.heads import REPLAY_HEAD
-from hvdtrain.data.store import FrameSet, Store
-from hvdtrain.data.tables import NAMED_COLUMNS, table_rows
+from hvdtrain.data.reading.frames import Frame
+from hvdtrain.data.store.prepared import FrameSet, Store
+from hvdtrain.data.store.tables import NAMED_COLUMNS, table_rows
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 

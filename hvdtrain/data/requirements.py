@@ -7,12 +7,12 @@ from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import DataConfig, LossConfig
 from hvdtrain.data import reference_energies
-from hvdtrain.data.findings import Kind, findings_in
-from hvdtrain.data.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.plausibility import doubts_about, median
-from hvdtrain.data.sources import is_marked_predicted, settings_for
+from hvdtrain.data.reading.findings import Kind, findings_in
+from hvdtrain.data.reading.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.sources import is_marked_predicted, settings_for
 from hvdtrain.data.statistics import Statistics
-from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
 

@@ -8,7 +8,7 @@ from ase.data import chemical_symbols
 
 from hvdtrain.data import reference_energies
 from hvdtrain.data.reference_energies import Given
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 
 FITTED = "a least-squares fit"
 

@@ -5,7 +5,7 @@ Few formats say whether frames are steps, so the geometry decides.
 
 import numpy as np
 
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 
 # Distances between two frames are the root mean square of the atoms' displacements, in Å.
 _LONGEST_STEP = 0.5  # beyond it, a frame tells little about the next

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.data.trajectories import trajectory_starts
 
 _LONGEST_UNCUT = 50  # steps; most relaxations are shorter, and their last steps are all alike

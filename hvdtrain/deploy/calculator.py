@@ -16,28 +16,27 @@ from ase.calculators import calculator as ase_calculator
 from ase.outputs import Properties, all_outputs
 
 from hvdtrain.data.batches import species_table
-from hvdtrain.data.frames import FrameError
-from hvdtrain.data.halo import closest_pair, require_apart, require_finite
 from hvdtrain.data.heads import chosen_head
-from hvdtrain.data.neighbours import cell_volume
-from hvdtrain.data.padding import padded_graph
 from hvdtrain.data.requirements import unknown_element
-from hvdtrain.data.verlet import VerletList
 from hvdtrain.deploy.shared_atoms import SharedAtoms
 from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.distributed.horovod_ranks import join_ranks
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.evaluation import committee
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph, Inputs
+from hvdtrain.geometry.halo import closest_pair, require_apart, require_finite
+from hvdtrain.geometry.neighbours import cell_volume
+from hvdtrain.geometry.padding import padded_graph
+from hvdtrain.geometry.verlet import VerletList
 from hvdtrain.models import splitting
+from hvdtrain.models.cuda_graphs import Replays
 from hvdtrain.models.fingerprint import fingerprint
 from hvdtrain.models.recipe import select_kernels
-from hvdtrain.models.replays import Replays
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.agreement import require_agreement
-from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
-from hvdtrain.targets import TARGETS
+from hvdtrain.targets import HEAD, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -214,19 +213,22 @@ class Calculator(ase_calculator.Calculator):
     @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
     def _predict(self, atoms: Atoms, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         """The rows of any padding follow the real ones."""
-        species, head = self._species_of(atoms), self.heads.index(self._head)
+        species = self._species_of(atoms)
         require_finite(atoms.positions, atoms.cell.array)
         if self._shared:
-            graph = self._shared.graph(atoms, species, self._dtype, head)
-            return splitting.whole(self._share(graph, volume, virials), graph, len(atoms))
+            graph = self._shared.graph(atoms, species, self._dtype, self._frame_inputs())
+            return splitting.joined(self._share(graph, volume, virials), graph, len(atoms))
         pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         require_apart(pairs, np.arange(len(atoms)))
-        graph = Graph.join([species], [pairs], self._dtype, [head] if len(self.heads) > 1 else None)
+        graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs())
         if size := self._replays.size_for(graph):
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
         key = (size, volumes is None, virials) if size else None
         return self._replays.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
+
+    def _frame_inputs(self) -> Inputs:
+        return {HEAD: [self.heads.index(self._head)]} if len(self.heads) > 1 else {}
 
     def _share(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         inputs = _Inputs(graph, torch.tensor([volume], dtype=torch.float64) if volume else None)

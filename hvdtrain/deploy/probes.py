@@ -12,11 +12,11 @@ from ase import Atoms, units
 from ase.md.verlet import VelocityVerlet
 
 from hvdtrain.data.batches import species_table
-from hvdtrain.data.neighbours import find_pairs
 from hvdtrain.deploy.calculator import Calculator
-from hvdtrain.evaluation.stability import Curve, Probes, Trajectory
-from hvdtrain.graph import Graph
-from hvdtrain.models.core import Crowding
+from hvdtrain.evaluation.md_faults import Curve, Probes, Trajectory
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
+from hvdtrain.models.repulsive_core import Crowding
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.progress import Progress

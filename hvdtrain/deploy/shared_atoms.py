@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
-from hvdtrain.data.verlet import Structure, approach
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph, Inputs
+from hvdtrain.geometry.halo import Halo, OwnAtoms, agreed_regions
+from hvdtrain.geometry.verlet import Structure, approach
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 
@@ -47,7 +47,7 @@ class SharedAtoms:
                 )
         return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc)
 
-    def graph(self, atoms: Atoms, species: np.ndarray, dtype: torch.dtype, head: int) -> Graph:
+    def graph(self, atoms: Atoms, species: np.ndarray, dtype: torch.dtype, inputs: Inputs) -> Graph:
         """This rank's part. Regions are kept until the atoms have moved far enough to blur them."""
         cell, ranks = atoms.cell.array, self._ranks
         now = Structure.of(atoms.positions, cell, atoms.pbc)
@@ -55,4 +55,4 @@ class SharedAtoms:
         if any(ranks.gather(is_stale, time_limit=True)):
             self._own, self._divided = agreed_regions(atoms.positions, cell, atoms.pbc, self._cutoff, ranks), now
         own = OwnAtoms(atoms.positions[self._own], species[self._own], self._own)
-        return self._halo.graph(own, cell, atoms.pbc, dtype, head)
+        return self._halo.graph(own, cell, atoms.pbc, dtype, inputs)

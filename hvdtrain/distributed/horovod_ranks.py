@@ -12,8 +12,8 @@ from torch_runstats import RunningStats
 import hvdtrain
 from hvdtrain.distributed import batchnorm, devices, runstats, threads
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine, start
-from hvdtrain.distributed.gradients import FlatGradientSum, GradientSum
 from hvdtrain.distributed.launchers import detect_launch
+from hvdtrain.distributed.mixin.gradients import FlatGradientSum, GradientSum
 from hvdtrain.distributed.sampler import assign_by_cost
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.agreement import require_equal

@@ -16,13 +16,13 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import DataConfig, KeysConfig
-from hvdtrain.data import readers
-from hvdtrain.data.frames import FrameError, RawFrame, split_numbers
-from hvdtrain.data.labels import ELECTRONIC_STATE, PREDICTION_MARK
-from hvdtrain.data.sources import settings_for
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.reading import formats
+from hvdtrain.data.reading.frames import RawFrame, split_numbers
+from hvdtrain.data.reading.labels import ELECTRONIC_STATE, PREDICTION_MARK
+from hvdtrain.data.reading.sources import settings_for
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predictions_file import quoted
-from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.runtime.files import write_atomically
 
 _COLUMN_KINDS = {"L": r"[TF]|True|False", "I": r"[-+]?\d{1,9}", "R": r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf)"}
@@ -39,7 +39,7 @@ def copy_frames(frames: FrameSet, added: Sequence[Mapping[str, str]], data: Data
         first = int(store.file_starts[store.file_of(own.rows[0])])
         try:
             settings = settings_for(path, data)
-            for row, raw in enumerate(islice(readers.read(path, settings), own.rows[-1] + 1 - first), first):
+            for row, raw in enumerate(islice(formats.read(path, settings), own.rows[-1] + 1 - first), first):
                 if row not in additions:
                     continue
                 index, numbers, atoms = store.read(np.array([row]))

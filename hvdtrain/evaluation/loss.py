@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hvdtrain.config.schema import LossConfig
 from hvdtrain.data.batches import Batch
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Prediction
 from hvdtrain.targets import TARGETS
 

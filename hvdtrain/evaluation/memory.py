@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import ExplainedError
 
 SMALLER_MODEL = "lower model.features, model.l_max or model.cutoff"

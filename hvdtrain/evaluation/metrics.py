@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hvdtrain.data.batches import Batch
-from hvdtrain.data.store import Store
+from hvdtrain.data.store.prepared import Store
 from hvdtrain.evaluation.loss import Loss
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime.ranks import Ranks

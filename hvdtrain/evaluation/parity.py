@@ -3,7 +3,7 @@
 import numpy as np
 
 from hvdtrain.data.batches import Batch
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import TARGETS
 

@@ -8,7 +8,7 @@ import torch
 
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder, built_ahead
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.models.potential import Potential, Prediction
 from hvdtrain.models.splitting import is_per_atom, predict_batch

@@ -11,15 +11,15 @@ import torch
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis
-from hvdtrain.data.cache import DataCache
 from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.requirements import require_known_elements
-from hvdtrain.data.store import ELEMENT_SLOTS, FrameSet
+from hvdtrain.data.store.cache import DataCache
+from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet
 from hvdtrain.evaluation.committee import FORCE_SPREAD_PER_DEPTH, core_depths, force_spread
 from hvdtrain.evaluation.copied_frames import copy_frames
 from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.evaluation.predicting import own_batches
-from hvdtrain.kernels.selection import summarise_ranks
+from hvdtrain.kernels.choosing import summarise_ranks
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError

@@ -1,35 +1,134 @@
-"""Recording a function's launches as a CUDA graph. `replays` decides when."""
+"""Replacing the launches of a call by one replay of a CUDA graph, once the two have given the same results."""
 
-import threading
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-Results = dict[str, Tensor]
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.padding import Size, Sizes
+from hvdtrain.models.architecture import HasKernels
+from hvdtrain.models.cuda_recorder import Recorder, Results
+from hvdtrain.models.potential import Potential
 
-_one_capture = threading.Lock()  # torch allows one at a time in a process
+log = logging.getLogger(__name__)
+
+_NO_MEMORY = "they leave too little memory"
+# Relative to a result's largest value, and absolute. Atomic additions round differently in every call.
+_TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 
 
-class Recorder:
-    """Its graphs share one memory pool, so a replay may overwrite the results of any other."""
+class Inputs(Protocol):
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    @staticmethod
-    def works_on(device: torch.device) -> bool:
-        return device.type == "cuda"
+T = TypeVar("T", bound=Inputs)
 
-    def record(self, work: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
-        """A function that repeats the launches of `work`, and the tensors that they fill."""
-        graph = torch.cuda.CUDAGraph()
-        with _one_capture, torch.cuda.device(self._device):
-            torch.cuda.synchronize()
-            # A failed capture would leave its stream as the current one, if that were not also set out here.
-            with torch.cuda.stream(self._stream):
-                work()  # cuBLAS sets itself up for each stream, which it cannot do during a capture
-                # Other threads go on pinning memory for batches, which the default mode forbids.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                    results = work()
-        return graph.replay, results
+
+@dataclass
+class _Recording:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    results: Results
+    trusted: bool = False
+
+    def run(self, inputs: list[Tensor]) -> Results:
+        for buffer, tensor in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        self.replay()
+        return {name: tensor.clone() for name, tensor in self.results.items()}
+
+
+class Replays:
+    """A size is recorded in its second call and checked in its third, on other inputs than the recording saw.
+
+    The sizes are bounded, and so the recordings are: one for each with and without stress, in each stage of the loss.
+    """
+
+    def __init__(self, potential: Potential) -> None:
+        self._potential, self._sizes = potential, Sizes(len(potential.elements))
+        self._recorder: Recorder | None = None
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._seen: set[Hashable] = set()
+        self._given_up = False
+        self.count = 0
+        """Of the calls that a replay has served."""
+
+    def size_for(self, graph: Graph) -> Size | None:
+        """What to pad it to, or None if it will not be replayed. Any thread may ask."""
+        network = self._potential.network
+        if self._given_up or not Recorder.works_on(self._potential.scale.device):
+            return None
+        if not (isinstance(network, HasKernels) and network.is_fused):
+            return None
+        return self._sizes.choose(Size.of(graph))
+
+    def call(self, function: Callable[[T], Results], inputs: T, key: Hashable | None) -> Results:
+        """`function` of `inputs`, moved to the model's device. Calls with the same `key` may differ only in the
+        values of tensors. A key of None is never replayed."""
+        if key is None or self._given_up:
+            return self._plain(function, inputs)
+        if key in self._recordings and self._recordings[key].trusted:
+            with suppress(torch.OutOfMemoryError):  # copying the results needs some
+                results = self._recordings[key].run(_tensors(inputs))
+                self.count += 1
+                return results
+            self._give_up(_NO_MEMORY)
+        expected = self._plain(function, inputs)
+        try:
+            if key in self._recordings:
+                self._check(self._recordings[key], inputs, expected)
+            elif key in self._seen and not self._given_up:
+                self._record(function, inputs, key)
+        except Exception as failure:  # torch, CUDA and Triton each have their own kinds
+            self._give_up(" ".join(str(failure).split())[:300])
+        self._seen.add(key)
+        return expected
+
+    def _plain(self, function: Callable[[T], Results], inputs: T) -> Results:
+        device = self._potential.scale.device
+        try:
+            return function(inputs.map(lambda tensor: tensor.to(device, non_blocking=True)))
+        except torch.OutOfMemoryError:
+            if not self._recordings:
+                raise
+        self._give_up(_NO_MEMORY)
+        return self._plain(function, inputs)
+
+    def _record(self, function: Callable[[T], Results], inputs: T, key: Hashable) -> None:
+        device = self._potential.scale.device
+        self._recorder = self._recorder or Recorder(device)
+        buffers = inputs.map(lambda tensor: tensor.to(device, copy=True))
+        self._recordings[key] = _Recording(_tensors(buffers), *self._recorder.record(lambda: function(buffers)))
+
+    def _check(self, recording: _Recording, inputs: Inputs, expected: Results) -> None:
+        if not all(values.isfinite().all() for values in expected.values()):
+            return  # that proves nothing either way, so the next call is compared
+        relative, absolute = _TOLERANCES[next(self._potential.parameters()).dtype]
+        for name, values in recording.run(_tensors(inputs)).items():
+            error = float((values - expected[name]).abs().max())
+            if not error <= relative * float(expected[name].abs().max()) + absolute:
+                raise ArithmeticError(f"a replay differs from the plain call by {error:.1e} in the {name}")
+        if not any(other.trusted for other in self._recordings.values()):
+            log.info("CUDA graphs match the plain call, and are used.")
+        recording.trusted = True
+
+    def _give_up(self, reason: str) -> None:
+        log.warning("Using plain launches, which are slower, instead of CUDA graphs: %s.", reason.rstrip("."))
+        self._given_up, self._recorder = True, None
+        self._recordings.clear()
+
+
+def _tensors(inputs: Inputs) -> list[Tensor]:
+    tensors = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    inputs.map(note)
+    return tensors

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels import passes, reference
+from hvdtrain.kernels.choosing import Mode, select_kernels
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.kernels.reference import Neighbours
-from hvdtrain.kernels.selection import Mode, select_kernels
 from hvdtrain.models import radial
 from hvdtrain.models.potential import OwnGradients
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.distributed.precision import default_dtype, full_float32
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.models.architecture import HasAxes
-from hvdtrain.models.core import RepulsiveCore
+from hvdtrain.models.repulsive_core import RepulsiveCore
 from hvdtrain.models.zbl import Zbl
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.precision import default_dtype, full_float32
 from hvdtrain.targets import TARGETS
 
 # By target, in eV and Å, with a row for each atom or frame. `energies` has the atoms' own.

@@ -11,7 +11,7 @@ import torch
 from ase.data import atomic_numbers, covalent_radii
 from torch import Tensor, nn
 
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.kernels.layout import LayerLayout
 from hvdtrain.kernels.passes import DenseWithSlopes

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
-from hvdtrain.distributed.precision import default_dtype
 from hvdtrain.models.architecture import Architecture, HasKernels
 from hvdtrain.models.caveats import Caveat
-from hvdtrain.models.core import RepulsiveCore
 from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
 from hvdtrain.models.potential import Potential
+from hvdtrain.models.repulsive_core import RepulsiveCore
 from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.precision import default_dtype
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 

@@ -8,8 +8,8 @@ import torch
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.batches import Batch
-from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.halo import Halo, OwnAtoms, agreed_regions
 from hvdtrain.models.message_passing import MessagePassing
 from hvdtrain.models.potential import Potential, Prediction
 from hvdtrain.models.recipe import select_kernels
@@ -52,22 +52,23 @@ def predict_batch(potential: Potential, batch: Batch) -> Prediction:
     (frame,), _, atoms = batch.frames.store.read(batch.frames.rows)
     positions, cell, pbc, given = np.ascontiguousarray(atoms["position"]), frame["cell"], frame["pbc"], batch.graph
     own = agreed_regions(positions, cell, pbc, potential.cutoff, batch.shared_by)
-    part, head = OwnAtoms(positions[own], given.species.cpu().numpy()[own], own), int(given.atom_heads[0])
-    graph = Halo(potential.cutoff, batch.shared_by).graph(part, cell, pbc, given.pair_vectors.dtype, head)
+    part = OwnAtoms(positions[own], given.species.cpu().numpy()[own], own)
+    inputs = {kind: values.tolist() for kind, values in given.inputs.items()}
+    graph = Halo(potential.cutoff, batch.shared_by).graph(part, cell, pbc, given.pair_vectors.dtype, inputs)
     graph = graph.map(lambda tensor: tensor.to(given.species.device))
-    return whole(potential(graph, batch.volumes), graph, len(positions))
+    return joined(potential(graph, batch.volumes), graph, len(positions))
 
 
-def whole(share: Prediction, graph: Graph, atoms: int) -> Prediction:
-    """The same on all ranks. The graph's labels must number the atoms from 0.
+def joined(share: Prediction, graph: Graph, atoms: int) -> Prediction:
+    """The same on all ranks. The graph's ids must number the atoms from 0.
 
     A gradient flows only into this rank's share, so the ranks' gradients add up as they do for separate frames.
     """
     assert graph.ghosts is not None
-    labels, parts = graph.ghosts.labels.to(share["energy"].device), dict(share)
+    ids, parts = graph.ghosts.ids.to(share["energy"].device), dict(share)
     for name in filter(is_per_atom, share):
         values = share[name]
-        parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, labels[: len(values)], values)
+        parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, ids[: len(values)], values)
     flat = torch.cat([part.double().flatten() for part in parts.values()])
     total = flat - flat.detach() + graph.ghosts.exchange.ranks.sum(flat.detach())
     pieces = zip(parts.items(), total.split([math.prod(part.shape) for part in parts.values()]), strict=True)

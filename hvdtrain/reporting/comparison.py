@@ -11,7 +11,7 @@ from hvdtrain.config.loading import all_keys, is_section
 from hvdtrain.config.yaml_reader import read_yaml
 from hvdtrain.reporting.console import UNITS, table, thousandths
 from hvdtrain.runtime.text import USER_TEXT
-from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.folder.files import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.findings import findings_in
-from hvdtrain.data.store import FrameSet, Store
+from hvdtrain.data.reading.findings import findings_in
+from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.reporting.console import table
 from hvdtrain.reporting.data_summary import keys_taken, log_dataset, replay_summary, split_summary
 

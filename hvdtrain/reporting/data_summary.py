@@ -12,9 +12,9 @@ from hvdtrain.config.schema import Config, UnitsConfig
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.diagnosis import warnings_about
-from hvdtrain.data.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.labels import CONVENTIONAL_KEYS
 from hvdtrain.data.statistics import FITTED, HeadStatistics
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.reporting.console import table
 from hvdtrain.runtime.text import counted
 from hvdtrain.targets import DEFAULT_HEAD, ENERGY, STRESS, TARGETS

@@ -12,10 +12,10 @@ import torch
 
 from hvdtrain import __version__
 from hvdtrain.distributed import devices, engine
-from hvdtrain.distributed.device_proof import PROOF
 from hvdtrain.distributed.devices import DeviceChoice
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.horovod_ranks import join_ranks
+from hvdtrain.distributed.self_test_rank import PROOF
 from hvdtrain.reporting.console import table
 from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.errors import ExplainedError

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.evaluation.stability import Probes
+from hvdtrain.evaluation.md_faults import Probes
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting import markup, plots, stability
 from hvdtrain.reporting.console import UNITS, thousandths
@@ -12,7 +12,7 @@ from hvdtrain.reporting.model_info import explained_caveats
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import write_atomically
 from hvdtrain.runtime.text import USER_TEXT
-from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.folder.files import RunFolder
 
 _CURVES = "Loss and errors by epoch. Training uses the weights of each step, and validation their moving average."
 

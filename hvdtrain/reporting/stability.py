@@ -7,7 +7,7 @@ from pathlib import PurePath
 import numpy as np
 from matplotlib.ticker import FormatStrFormatter
 
-from hvdtrain.evaluation.stability import Curve, Probes, Trajectory
+from hvdtrain.evaluation.md_faults import Curve, Probes, Trajectory
 from hvdtrain.reporting import markup
 from hvdtrain.reporting.figures import Image, image, panels, style
 from hvdtrain.runtime.text import counted

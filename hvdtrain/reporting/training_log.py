@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.kernels.selection import summarise_ranks
+from hvdtrain.kernels.choosing import summarise_ranks
 from hvdtrain.reporting.console import error_lines
 from hvdtrain.reporting.data_summary import log_dataset
 from hvdtrain.runtime.progress import Progress

@@ -18,6 +18,10 @@ class InputError(ExplainedError):
     exit_status = 2
 
 
+class FrameError(Exception):
+    """What is wrong with one frame, and the cure. The caller adds the names of the file and the frame."""
+
+
 class Interruption(Exception):
     """Work was abandoned because the run was asked to stop. The message is the reason."""
 

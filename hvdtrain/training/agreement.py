@@ -7,13 +7,13 @@ from typing import Any
 
 from hvdtrain.config.loading import all_keys, as_dict, is_section, with_values
 from hvdtrain.config.schema import Config
-from hvdtrain.data.copies import compare_copies
+from hvdtrain.data.store.host_copies import compare_copies
 from hvdtrain.models.saving import MODEL_FILE
 from hvdtrain.runtime.agreement import require_agreement, require_equal
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.training.checkpoints import Checkpoints
-from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.folder.checkpoints import Checkpoints
+from hvdtrain.training.folder.files import RunFolder
 
 # Any key that is not listed here must agree, so a new key is safe until somebody has thought about it.
 _MAY_DIFFER = (

@@ -15,15 +15,15 @@ from hvdtrain.config.schema import Config
 from hvdtrain.config.values import seconds
 from hvdtrain.data import plan
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import Interruption
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.runtime.text import counted
+from hvdtrain.training.folder.files import RunFolder
+from hvdtrain.training.folder.writer import RunWriter
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.observers import Observer
-from hvdtrain.training.run_folder import RunFolder
-from hvdtrain.training.run_writer import RunWriter
-from hvdtrain.training.soap import STEPS_PER_REFRESH
+from hvdtrain.training.optim.soap import STEPS_PER_REFRESH
 from hvdtrain.training.state import Position, TrainingState
 from hvdtrain.training.stopping import StopRequests
 

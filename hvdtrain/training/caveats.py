@@ -7,9 +7,9 @@ from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.sources import is_marked_predicted
+from hvdtrain.data.reading.sources import is_marked_predicted
 from hvdtrain.data.statistics import FITTED, HeadStatistics
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.caveats import Caveat, Kind, caveat
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe

@@ -11,9 +11,9 @@ from ase.data import chemical_symbols
 from hvdtrain.data import plan
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.store import FrameSet
-from hvdtrain.models.core import Crowding, Known
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Potential
+from hvdtrain.models.repulsive_core import Crowding, Known
 from hvdtrain.runtime.errors import Interruption
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks, SingleProcess

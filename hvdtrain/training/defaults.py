@@ -11,7 +11,7 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.recipe import find_architecture
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.targets import FORCES, STRESS

@@ -14,13 +14,13 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import replay
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.heads import REPLAY_HEAD, chosen_head
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predicting import predict_together
 from hvdtrain.models.caveats import Caveat, caveat
-from hvdtrain.models.core import Known
 from hvdtrain.models.extending import extended
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
+from hvdtrain.models.repulsive_core import Known
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import InputError

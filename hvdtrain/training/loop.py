@@ -15,7 +15,7 @@ from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, built_ahead
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.inherited_settings import inheritable
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.evaluation.metrics import Metrics
@@ -26,10 +26,10 @@ from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training import timing
 from hvdtrain.training.caveats import caveats_of_run
+from hvdtrain.training.folder.writer import RunWriter
 from hvdtrain.training.lookahead import Lookahead
 from hvdtrain.training.observers import Observer
 from hvdtrain.training.origin import origin_of_run, validation_errors
-from hvdtrain.training.run_writer import RunWriter
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 from hvdtrain.training.stopping import REASONS, StopRequests, first_reason

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvdtrain import __version__
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.store import FrameSet, digest
+from hvdtrain.data.store.prepared import FrameSet, digest
 
 
 def origin_of_run(dataset: Dataset, started_from: dict[str, Any] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ase.data import atomic_numbers
 
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.statistics import FITTED
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Potential
 from hvdtrain.targets import ENERGY
 

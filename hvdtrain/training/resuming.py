@@ -9,8 +9,8 @@ from typing import Any
 from hvdtrain.config.loading import all_keys, as_dict, is_section
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.sources import head_for, settings_for, weight_for
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.reading.sources import head_for, settings_for, weight_for
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import InputError
 
 # These decide where, how fast or how long a run goes. Data is compared by content, so its files may move.

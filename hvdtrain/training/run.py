@@ -20,10 +20,10 @@ from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.allocator import keep_freed_memory
 from hvdtrain.training.budget import epochs_within_budget
 from hvdtrain.training.coverage import measure_coverage
+from hvdtrain.training.folder.files import RunFolder
+from hvdtrain.training.folder.writer import RunWriter
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.observers import Observer, RunStart
-from hvdtrain.training.run_folder import RunFolder
-from hvdtrain.training.run_writer import RunWriter
 from hvdtrain.training.starting_point import StartingPoint
 from hvdtrain.training.state import Position
 from hvdtrain.training.stopping import StopRequests, catching_signals, slurm_time_left

@@ -12,9 +12,9 @@ from hvdtrain.config.loading import default_values, with_defaults, with_values
 from hvdtrain.config.presets import preset_defaults
 from hvdtrain.config.schema import Config
 from hvdtrain.data import replay
-from hvdtrain.data.cache import DataCache
 from hvdtrain.data.dataset import Dataset, load_dataset
 from hvdtrain.data.seen_frames import SeenFrames
+from hvdtrain.data.store.cache import DataCache
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture
@@ -25,8 +25,8 @@ from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training import defaults, fine_tuning, resuming
 from hvdtrain.training.agreement import require_same_defaults
 from hvdtrain.training.coverage import Coverage
-from hvdtrain.training.exactness import require_exact
 from hvdtrain.training.model_size import require_room
+from hvdtrain.training.network_checks import require_exact
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)

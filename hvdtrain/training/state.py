@@ -14,8 +14,9 @@ from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.training import optimizers, timing
-from hvdtrain.training.weights import FlatWeights, MovingAverage
+from hvdtrain.training import timing
+from hvdtrain.training.optim import optimizers
+from hvdtrain.training.optim.weights import FlatWeights, MovingAverage
 
 
 @dataclass

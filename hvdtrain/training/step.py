@@ -13,14 +13,14 @@ from torch import Tensor
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.batches import Batch, BatchBuilder
-from hvdtrain.data.padding import Size
-from hvdtrain.data.store import FrameSet
+from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.distributed.batchnorm import batch_norm_layers
-from hvdtrain.distributed.precision import full_float32
 from hvdtrain.evaluation.loss import prediction_errors
-from hvdtrain.models.replays import Replays
+from hvdtrain.geometry.padding import Size
+from hvdtrain.models.cuda_graphs import Replays
 from hvdtrain.models.splitting import predict_batch
 from hvdtrain.runtime.errors import ExplainedError
+from hvdtrain.runtime.precision import full_float32
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.state import TrainingState
 

@@ -6,15 +6,16 @@ import time
 from pathlib import Path
 
 from hvdtrain.cli import main
-from hvdtrain.data import cache, publishing
+from hvdtrain.data.store import cache, joining
 from hvdtrain.runtime import files
-from hvdtrain.training import checkpoints, loop, run_writer, step
+from hvdtrain.training import loop, step
+from hvdtrain.training.folder import checkpoints, writer
 
 PHASES = {
     "preparation": [(cache, "parse_piece"), (cache, "publish")],
     "training": [(step.Stepper, "step")],
     "validation": [(loop.Loop, "_evaluate")],
-    "saving": [(checkpoints.Checkpoints, "save"), (run_writer.RunWriter, "write_model")],
+    "saving": [(checkpoints.Checkpoints, "save"), (writer.RunWriter, "write_model")],
 }
 phase, left = sys.argv[1], int(sys.argv[2])
 
@@ -33,5 +34,5 @@ def slowed(function, announce):
 
 for owner, name in PHASES[phase]:
     setattr(owner, name, slowed(getattr(owner, name), announce=True))
-files.flush_to_disk = publishing.flush_to_disk = slowed(files.flush_to_disk, announce=False)
+files.flush_to_disk = joining.flush_to_disk = slowed(files.flush_to_disk, announce=False)
 sys.exit(main(sys.argv[3:]))

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from hvdtrain.cli import main
-from hvdtrain.data.labels import Labeller
+from hvdtrain.data.reading.labels import Labeller
 
 mode, folder = sys.argv[1], Path(sys.argv[2])
 real_interpret, parsed = Labeller.interpret, 0

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from hvdtrain.cli import main
-from hvdtrain.deploy.lammps_loading import restart_with_runtimes_of
+from hvdtrain.deploy.lammps.loading import restart_with_runtimes_of
 
 
 def run(folder, model, library):

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch_runstats import RunningStats
 
 import hvdtrain
-from hvdtrain.distributed.gradients import HorovodReducer
-from hvdtrain.kernels import selection
+from hvdtrain.distributed.mixin.gradients import HorovodReducer
+from hvdtrain.kernels import choosing
 from hvdtrain.training.state import TrainingState
 from tests import samples
 from tests.programs.pretend_gpus import pretend_gpus
@@ -67,9 +67,9 @@ def main(data, output):
     TrainingState.restore = watched
 
     def unavailable(*_):
-        raise selection.KernelsUnavailable(f"GPU {trainer.rank} is only pretended.")
+        raise choosing.KernelsUnavailable(f"GPU {trainer.rank} is only pretended.")
 
-    selection.TritonKernels = unavailable
+    choosing.TritonKernels = unavailable
     config = samples.config(data, output / "run", device="cuda")
     assert hvdtrain.train(config, ["training.max_time=0.001s"]).state == "stopped"
     hvdtrain.train(config)

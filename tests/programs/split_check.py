@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from hvdtrain.config.loading import load_config
-from hvdtrain.data.halo import Halo, OwnAtoms, agreed_regions
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.halo import Halo, OwnAtoms, agreed_regions
+from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models import splitting
 from hvdtrain.models.recipe import Recipe, select_kernels
+from hvdtrain.targets import HEAD
 from tests import samples
 from tests.split_samples import awkward_structures
 from tests.test_mace import MACE, MPA_0
@@ -28,7 +29,7 @@ def results(potential, prediction):
 def compare(potential, atoms, ranks):
     geometry, species = (atoms.positions, atoms.cell.array, atoms.pbc), (atoms.numbers == 79) * 1
     volumes = torch.tensor([50.0], dtype=torch.float64)
-    graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, [1])
+    graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, {HEAD: [1]})
     expected = results(potential.train(), potential(graph, volumes, virials=True))
 
     compact = agreed_regions(*geometry, CUTOFF, ranks)

@@ -8,7 +8,7 @@ import numpy as np
 from ase.build import bulk
 
 import hvdtrain
-from hvdtrain.deploy.lammps_calculator import DomainCalculator
+from hvdtrain.deploy.lammps.calculator import DomainCalculator
 
 
 def structure():

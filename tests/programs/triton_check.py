@@ -11,9 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hvdtrain.config.schema import ModelConfig
-from hvdtrain.data.neighbours import find_pairs
-from hvdtrain.graph import Graph
-from hvdtrain.kernels.selection import check_against_reference
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.geometry.neighbours import find_pairs
+from hvdtrain.kernels.choosing import check_against_reference
 from hvdtrain.kernels.triton_kernels import TritonKernels
 from hvdtrain.models.mace import Mace
 from hvdtrain.models.nequip import NequIP

@@ -13,7 +13,7 @@ import ase.io
 
 import hvdtrain
 from hvdtrain import cli
-from hvdtrain.data import copies
+from hvdtrain.data.store import host_copies
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.horovod_ranks import join_ranks
 
@@ -52,7 +52,7 @@ folder = Path(sys.argv[1])
 for name, action in json.loads((folder / "cases.json").read_text()).items():
     os.chdir(folder / name / str(rank))
     outcome = {"refusal": None}
-    with mock.patch.object(copies, "hash_block", wraps=copies.hash_block) as hash_block:
+    with mock.patch.object(host_copies, "hash_block", wraps=host_copies.hash_block) as hash_block:
         try:
             ACTIONS[action]() if isinstance(action, str) else command(*action)
         except hvdtrain.InputError as error:

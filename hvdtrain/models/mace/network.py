@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.couplings import independent_couplings
 from hvdtrain.kernels.layout import SCALAR, Contraction, Irrep, LayerLayout, Layout, allowed_paths
 from hvdtrain.models.mace.options import Options

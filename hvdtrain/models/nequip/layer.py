@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.layout import LayerLayout
 from hvdtrain.models.radial import new_matrices
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.graph import Graph
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.layout import Layout
 from hvdtrain.models.message_passing import GraphWeights, MessagePassing, by_head
 from hvdtrain.models.nequip.layer import Layer, self_connection_tables

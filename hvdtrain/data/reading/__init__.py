@@ -1,0 +1,1 @@
+"""Reading users' files into frames with labels in eV and Å."""

@@ -1,0 +1,1 @@
+"""The formats that are read through ASE."""

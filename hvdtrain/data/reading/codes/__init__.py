@@ -1,0 +1,1 @@
+"""Readers for the output of DFT codes."""

@@ -1,0 +1,1 @@
+"""Training sets in HDF5 files."""

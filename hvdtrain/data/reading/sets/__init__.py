@@ -1,0 +1,1 @@
+"""Training sets in the layouts of other fitting programs."""

@@ -1,0 +1,1 @@
+"""The store, in which parsed frames are kept between runs."""

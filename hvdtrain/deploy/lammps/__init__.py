@@ -1,0 +1,1 @@
+"""Running a LAMMPS input with a model's forces."""

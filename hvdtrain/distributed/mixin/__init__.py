@@ -1,0 +1,1 @@
+"""HorovodMixin, which makes a user's own trainer parallel."""

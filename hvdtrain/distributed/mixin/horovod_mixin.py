@@ -1,0 +1,100 @@
+"""HorovodMixin: exact data-parallel training for any trainer class."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch_runstats import RunningStats
+
+from hvdtrain.distributed.devices import DeviceChoice
+from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine
+from hvdtrain.distributed.horovod_ranks import HorovodRanks, join_ranks
+from hvdtrain.distributed.mixin.loop_checks import watch_for_undistributed_steps
+from hvdtrain.distributed.mixin.users_loop import UsersGradientSum
+from hvdtrain.runtime.ranks import Ranks, SingleProcess
+
+T = TypeVar("T")
+
+
+class RankMethods:
+    """A `Ranks` as the methods and attributes of a trainer."""
+
+    rank = 0
+    world_size = 1
+    is_writer = True
+    local_device: torch.device
+    _job_ranks: Ranks = SingleProcess()
+
+    def _use_ranks(self, ranks: Ranks) -> torch.device:
+        self._job_ranks, self.local_device = ranks, ranks.device
+        self.rank, self.world_size, self.is_writer = ranks.rank, ranks.size, ranks.is_writer
+        return ranks.device
+
+    def share(self, costs: np.ndarray) -> np.ndarray:
+        """The positions of the items that this rank handles, so that all ranks' costs are about equal."""
+        return self._job_ranks.share(costs)
+
+    def gather(self, value: T, patient: bool = True) -> list[T]:
+        """A JSON value from every rank, in rank order. `patient=False` gives up at the timeout."""
+        try:
+            sent = json.loads(json.dumps(value))  # one process gets what several would
+        except TypeError as error:
+            raise TypeError(
+                f"gather takes only what JSON can represent ({error}). Convert tensors and arrays with .tolist()."
+            ) from None
+        return self._job_ranks.gather(sent, time_limit=not patient)
+
+    def distribute(self, *objects: Any) -> None:
+        """Prepare models, optimizers, and anything else with a `state_dict`, in place.
+
+        All get rank 0's state. From now on an optimizer's `step` first sums the gradients over the ranks,
+        and a model's batch normalisation takes its statistics over all ranks' samples.
+        """
+        if isinstance(self._job_ranks, HorovodRanks):
+            self._job_ranks.distribute(*objects, summing=UsersGradientSum)
+        else:
+            self._job_ranks.distribute(*objects)
+
+    def broadcast_state(self, *objects: Any) -> None:
+        """Load rank 0's `state_dict` of each object on every other rank. No optimizer step is taken."""
+        self._job_ranks.broadcast_state(*objects)
+
+    def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
+        """Sum the gradients before `step` would, to clip or inspect them. Returns the sums of `flags`."""
+        return self._job_ranks.reduce_gradients(optimizer, [float(flag) for flag in flags])
+
+    def merge_stats(self, stats: RunningStats) -> RunningStats:
+        """A RunningStats over all ranks' samples. `stats` is left as it is, so nothing counts twice."""
+        return self._job_ranks.merge_stats(stats)
+
+
+class HorovodMixin(RankMethods):
+    """Put this first among a trainer's base classes. The trainer must then call `distribute` and share its data.
+
+    The ranks meet, and `local_device` is chosen, before the trainer's own `__init__` runs. A trainer that has a
+    `join_ranks` of its own calls that itself, with its own settings. Every rank must call the methods that
+    communicate, in the same order. Without a launcher they do what one process would, and Horovod is not imported.
+    """
+
+    _trainer_joins = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        trainers = cls.__mro__[cls.__mro__.index(HorovodMixin) + 1 :]
+        cls._trainer_joins = any("join_ranks" in vars(trainer) for trainer in trainers)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not self._trainer_joins:
+            self.join_ranks()
+        super().__init__(*args, **kwargs)
+
+    def join_ranks(
+        self, device: DeviceChoice = "auto", timeout: float = DEFAULT_TIMEOUT, interface: str | None = None
+    ) -> torch.device:
+        """Start Horovod, claim this rank's device and take its share of the node's cores."""
+        local_device = self._use_ranks(join_ranks(device, timeout, interface))
+        if Engine.current is not None and self.is_writer:
+            watch_for_undistributed_steps(Engine.current)
+        return local_device

@@ -1,0 +1,85 @@
+"""Padding graphs to a few sizes, since a CUDA graph replays only the shapes that it has recorded.
+
+The added atoms are a frame of their own, and the added pairs join each of them to itself beyond the cutoff.
+"""
+
+import logging
+import math
+import threading
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdtrain.geometry.graph import Graph
+
+log = logging.getLogger(__name__)
+
+MOST_SIZES = 32
+MOST_PAIRS = 100_000  # with more, the device is slower than the launches, and padding would only add to its work
+MOST_PAIRS_PER_ADDED_ATOM = 128  # one Triton program goes through all pairs of an atom
+
+
+class Size(NamedTuple):
+    pairs: int
+    atoms: int
+    frames: int
+    species: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Size":
+        return cls(len(graph.pair_vectors), len(graph.species), graph.frames, len(graph.present_species))
+
+    def suits(self, real: "Size") -> bool:
+        """Whether it holds `real` without much waste."""
+        return (
+            real.atoms < self.atoms <= 1.5 * real.atoms + 128
+            and real.pairs <= self.pairs <= 1.5 * real.pairs + 2048
+            and self.pairs - real.pairs <= MOST_PAIRS_PER_ADDED_ATOM * (self.atoms - real.atoms)
+            and real.frames < self.frames
+            and real.species <= self.species
+        )
+
+
+class Sizes:
+    """The sizes in use. A new one has room to spare, so that similar graphs share it."""
+
+    def __init__(self, elements: int) -> None:
+        self._elements, self._sizes, self._lock = elements, list[Size](), threading.Lock()
+
+    def choose(self, real: Size) -> Size | None:
+        """None for a graph that is to stay as it is."""
+        if not real.atoms or real.pairs > MOST_PAIRS:
+            return None
+        with self._lock:
+            size = min((size for size in self._sizes if size.suits(real)), default=None)
+            if size is None and len(self._sizes) < MOST_SIZES:
+                pairs = real.pairs // 8 + 128
+                atoms = max(real.atoms // 8 + 16, math.ceil(pairs / MOST_PAIRS_PER_ADDED_ATOM))
+                species = min(real.species * 3 // 2 + 2, self._elements)
+                self._sizes.append(size := Size(real.pairs + pairs, real.atoms + atoms, 2 * real.frames + 1, species))
+                if len(self._sizes) == MOST_SIZES:
+                    log.info("CUDA graphs have all their %d sizes. Any other size uses plain launches.", MOST_SIZES)
+            return size
+
+
+def extended(tensor: Tensor, rows: int, value: float) -> Tensor:
+    return torch.cat([tensor, tensor.new_full((rows - len(tensor), *tensor.shape[1:]), value)])
+
+
+def padded_graph(graph: Graph, size: Size, cutoff: float) -> Graph:
+    """`graph` must be on the CPU."""
+    real, first_species = Size.of(graph), int(graph.present_species[0])
+    owners = real.atoms + torch.arange(size.pairs - real.pairs, device="cpu") % (size.atoms - real.atoms)
+    return replace(
+        graph,
+        species=extended(graph.species, size.atoms, first_species),
+        batch=extended(graph.batch, size.atoms, real.frames),
+        pair_index=torch.cat([graph.pair_index, owners.expand(2, -1)], dim=1),
+        pair_vectors=extended(graph.pair_vectors, size.pairs, cutoff),  # √3 cutoffs long
+        frames=size.frames,
+        present_species=extended(graph.present_species, size.species, first_species),
+        present_index=extended(graph.present_index, size.atoms, 0),
+        inputs={kind: extended(values, size.frames, kind.default) for kind, values in graph.inputs.items()},
+    )

@@ -1,0 +1,127 @@
+"""The repulsive core, which takes over from the network where atoms are more crowded than in any training frame.
+
+A network is a polynomial of high order in its inputs, so out there it can fall faster than any added repulsion rises.
+It is therefore faded out, and not added to. The core does nothing on the training frames, so training leaves it out.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from ase.data import atomic_numbers, covalent_radii
+from torch import Tensor, nn
+
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.models.zbl import Zbl, ZblForm
+
+# These are part of the model format.
+_ONSET = 1.4  # times the training frames' largest crowding. The network is gone at twice that.
+_LEAST_ONSET = 0.1  # eV
+_FLOOR_START, _FLOOR_DEPTH = 0.9, 0.1  # of a pair's floor
+
+# A floor lies at the pair's shortest training distance, but never so high that it could flatten a bond which training
+# lacked. These are fractions of the sum of the covalent radii.
+_HIGHEST_FLOOR = 0.8  # triple bonds have 0.77, and a floor starts to act at 0.72
+_CONTACT = 1.25  # a pair that never came this close may form any bond
+_FLOOR_WITHOUT_CONTACT = 0.6  # the shortest bonds, as in Cr2
+
+# In eV. Ordinary matter stays below a tenth of this, and beyond it ZBL is a fair description.
+_LIMIT_IF_UNKNOWN = 100.0
+
+
+class Blend(NamedTuple):
+    trust: Tensor  # (atoms,), the network's share
+    wall: Tensor  # (atoms,), in eV
+    vectors: Tensor  # the pairs as the network sees them
+    depths: Tensor  # (atoms,), how far each is inside the core: 0 outside, and 1 or more where the network is blind
+
+
+class Known(NamedTuple):
+    """What an earlier model was trained on, as its core's limits and floors. They are 0 where that is not known."""
+
+    elements: list[str]
+    limits: Tensor
+    floors: Tensor
+
+    @classmethod
+    def anything(cls, elements: list[str]) -> "Known":
+        limits = torch.zeros(len(elements), dtype=torch.float64)
+        return cls(elements, limits, limits.new_zeros(len(elements), len(elements)))
+
+
+class Crowding(Zbl):
+    """An atom's half of its ZBL energy with all neighbours. It grows for one close neighbour and for many near ones."""
+
+    def __init__(self, elements: Sequence[str], cutoff: float) -> None:
+        super().__init__(elements, cutoff, ZblForm(reach="cutoff"))
+
+
+class RepulsiveCore(nn.Module):
+    """A limit to the crowding of each element, and a floor to the distance of each pair of elements."""
+
+    limits: Tensor  # (elements,), the largest crowding that the network is trusted to know; 0 for no limit
+    floors: Tensor  # (elements, elements), in Å; the network sees no distance far below them; 0 for no floor
+
+    def __init__(self, elements: Sequence[str], cutoff: float) -> None:
+        super().__init__()
+        self._elements = list(elements)
+        self.crowding = Crowding(elements, cutoff)
+        self.register_buffer("limits", torch.zeros(len(elements), dtype=torch.float64))
+        self.register_buffer("floors", torch.zeros(len(elements), len(elements), dtype=torch.float64))
+
+    def fit(
+        self, limits: Mapping[str, float], shortest: Mapping[tuple[str, str], float], earlier: Known | None = None
+    ) -> None:
+        """Set it to be idle on frames with these largest crowdings and shortest distances, and on what is `earlier`."""
+        radii = self.floors.new_tensor([covalent_radii[atomic_numbers[symbol]] for symbol in self._elements])
+        bonds = radii[:, None] + radii[None, :]
+        distances = torch.full_like(bonds, torch.inf)
+        for (first, second), distance in shortest.items():
+            row, column = self._elements.index(first), self._elements.index(second)
+            distances[row, column] = distances[column, row] = distance
+        highest = distances.minimum(_HIGHEST_FLOOR * bonds)
+        self.floors.copy_(highest.where(distances < _CONTACT * bonds, _FLOOR_WITHOUT_CONTACT * bonds))
+        self.limits.copy_(self.limits.new_tensor([limits.get(symbol, 0.0) for symbol in self._elements]))
+        if earlier is None:
+            return
+        places = torch.tensor([self._elements.index(symbol) for symbol in earlier.elements])
+        pairs = places[:, None], places[None, :]
+        earlier_limits = earlier.limits.masked_fill(earlier.limits == 0, _LIMIT_IF_UNKNOWN)
+        self.limits[places] = self.limits[places].maximum(earlier_limits)
+        self.floors[pairs] = highest[pairs].minimum(earlier.floors)
+
+    def is_idle(self, graph: Graph) -> bool:
+        """Asking a GPU would make the host wait, and a CUDA graph cannot branch, so there the core always runs."""
+        if graph.pair_vectors.device.type != "cpu":
+            return False
+        is_crowded = self.crowding(graph) > self._onsets(graph)
+        is_close = graph.pair_vectors.norm(dim=1) < _FLOOR_START * self._pair_floors(graph)
+        return not (is_crowded.any() or is_close.any())
+
+    def forward(self, graph: Graph) -> Blend:
+        crowding, vectors = self.crowding(graph), graph.pair_vectors
+        excess = crowding / self._onsets(graph) - 1
+        x = excess.clamp(0, 1)
+        share = x**3 * (10 - x * (15 - 6 * x))
+
+        # Atoms that are not crowded still get messages from those that are, so the distances in them are bounded.
+        lengths = vectors.norm(dim=1)
+        floors = self._pair_floors(graph).clamp(min=1e-9)
+        below = (_FLOOR_START * floors - lengths).clamp(min=0)
+        softness = _FLOOR_DEPTH * floors
+        pair_depths = below / softness
+        stretch = 1 + (below - softness * torch.tanh(pair_depths)) / lengths
+
+        depths = lengths.new_zeros(graph.atoms_with_ghosts)
+        depths.index_add_(0, graph.pair_index.flatten(), pair_depths.detach().repeat(2))
+        depths = depths[: len(graph.species)] + excess.detach().clamp(min=0)
+        return Blend(1 - share, share * crowding, vectors * stretch[:, None], depths)
+
+    def _pair_floors(self, graph: Graph) -> Tensor:
+        first, second = graph.pair_species
+        table = self.floors.to(graph.pair_vectors.dtype).flatten()
+        return table.index_select(0, first * len(self._elements) + second)
+
+    def _onsets(self, graph: Graph) -> Tensor:
+        onsets = (_ONSET * self.limits).clamp(min=_LEAST_ONSET).masked_fill(self.limits == 0, torch.inf)
+        return onsets.to(graph.pair_vectors.dtype).index_select(0, graph.species)

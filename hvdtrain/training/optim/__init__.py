@@ -1,0 +1,1 @@
+"""The update of the weights: clipping, the optimizers, their schedule and the moving average."""

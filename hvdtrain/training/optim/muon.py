@@ -1,0 +1,75 @@
+"""Muon (Jordan et al., 2024) over the flat weights: orthogonalised momentum for matrices, AdamW for the rest.
+
+torch.optim.Muon works in bfloat16, whose rounding would make the result depend on the number of ranks.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.training.optim.weights import FlatWeights
+
+_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_UPDATE_RMS = 0.4  # about that of Adam's updates, so that one learning rate suits both kinds of parameter
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self, params: Any, lr: float = 0.0, weight_decay: float = 0.0, weights: FlatWeights | None = None
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self._weights = weights  # Horovod builds a copy from the parameters alone, which never steps
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        assert self._weights is not None and self._weights.flat.grad is not None
+        flat, gradient, group = self._weights.flat, self._weights.flat.grad, self.param_groups[0]
+        state = self.state[flat]
+        if not state:
+            state.update(step=0, exp_avg=torch.zeros_like(flat), exp_avg_sq=torch.zeros_like(flat))
+        state["step"] += 1
+        mean = state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM)
+        square = state["exp_avg_sq"].lerp_(gradient.square(), 1 - _SQUARES_MOMENTUM)
+        spread = (square / (1 - _SQUARES_MOMENTUM ** state["step"])).sqrt_().add_(1e-8)
+        update = (mean / (1 - _MOMENTUM ** state["step"])).div_(spread)
+
+        directions, by_shape = self._weights.split(gradient.lerp(mean, _MOMENTUM)), defaultdict(list)
+        for name, target in self._weights.split(update).items():
+            if target.dim() > 1 and min(target.shape) > 1 and "embed" not in name:
+                by_shape[target.flatten(0, -2).shape].append((directions[name].flatten(0, -2), target))
+        for shape, members in by_shape.items():  # equal shapes share their products
+            results = orthogonalise(torch.stack([matrix for matrix, _ in members])) * (
+                _UPDATE_RMS * math.sqrt(max(shape))
+            )
+            for result, (_, target) in zip(results, members, strict=True):
+                target.copy_(result.reshape(target.shape))
+        flat.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Each matrix with its singular values moved to about 1.
+
+    The Newton–Schulz iteration runs on the small Gram matrices, so the long side enters only two products.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    scaled = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-9)
+
+    def factor_for(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        return factor
+
+    gram = scaled @ scaled.mT
+    total = factor = factor_for(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = factor_for(gram)
+        total = factor @ total
+    return total @ scaled

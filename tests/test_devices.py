@@ -1,6 +1,7 @@
 """Device choice and placement. Fake tensors have CUDA devices, and raise on a mismatch, without a GPU."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.distributed import devices, runstats, threads
-from hvdtrain.distributed.engine import import_horovod
-from hvdtrain.distributed.mixin.gradients import ThroughHost, compression_for
+from hvdtrain.distributed.engine import Engine, import_horovod
 from tests import harness, samples
 from tests.programs.pretend_gpus import pretend_gpus
 
@@ -84,13 +84,11 @@ def test_threads_are_divided_only_between_ranks_that_share_cores():
     assert threads.thread_share(range(2), [range(2)] * 4) == 1
 
 
-def test_cuda_gradients_go_through_the_host_if_horovod_has_no_gpu_operations(caplog):
-    hvd = import_horovod()
-    compression = compression_for(hvd, torch.device("cuda:1"))
-    assert ("through host memory" in caplog.text) == (compression is ThroughHost) == (not hvd.nccl_built())
+@pytest.mark.parametrize(("gpu", "sent_from"), [(None, "cpu"), ("cuda:1", "cuda:1"), ("cuda:0", "cpu")])
+def test_a_tensor_stays_on_its_gpu_only_if_the_collectives_run_there(gpu, sent_from):
+    engine = SimpleNamespace(gpu=gpu and torch.device(gpu))
     with FakeTensorMode():
-        staged, context = ThroughHost.compress(torch.ones(3, device="cuda:1"))
-        assert (staged.device.type, str(ThroughHost.decompress(staged, context).device)) == ("cpu", "cuda:1")
+        assert str(Engine.for_sending(engine, torch.ones(3, device="cuda:1")).device) == sent_from
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +96,10 @@ def two_gpus(sample_data, tmp_path_factory):
     """Real ranks and a whole run, on GPUs that are pretended. It ends with a gradient that never comes."""
     folder = tmp_path_factory.mktemp("two_gpus")
     return harness.python_job(2, "tests.programs.on_own_gpu", sample_data, folder).finish(1, timeout=200), folder
+
+
+def test_gradients_that_must_go_through_the_host_are_announced(two_gpus):
+    assert ("through host memory" in two_gpus[0].stderr) == (not import_horovod().nccl_built())
 
 
 def test_the_timeout_bounds_the_wait_for_a_gradient(two_gpus):

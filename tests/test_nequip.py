@@ -184,7 +184,9 @@ def test_frozen_parameters_and_another_readout_get_plain_torchs_gradients():
         network, graph = build(kernels, outputs=["charges"]).network, graph_of([ethanol()])
         for part in (network.embedding, network.readout, network.layers[0], network.layers[1].radial):
             part.requires_grad_(False)
-        outputs, pair_gradients = Potential(network, ELEMENTS, CUTOFF)._differentiate(network, graph, None)
+        outputs, pair_gradients = network.with_pair_gradients(graph, None) or Potential(
+            network, ELEMENTS, CUTOFF
+        )._by_autograd(graph, None)
         loss = (outputs["charges"] - 1).square().sum() + pair_gradients.square().sum()
         return torch.autograd.grad(loss, [p for p in network.parameters() if p.requires_grad])
 

@@ -33,7 +33,7 @@ def test_muon_equals_nesterov_momentum_through_an_svd_and_adamw_for_the_rest():
     random, lr, decay = np.random.RandomState(0), 0.03, 0.2
     expected = {name: random.normal(size=shape) for name, shape in SHAPES.items()}
     model = torch.nn.ParameterDict({name: torch.tensor(value) for name, value in expected.items()})
-    weights = FlatWeights(model)
+    weights = FlatWeights(model.named_parameters())
     optimizer = build_optimizer(OptimizerConfig(name="muon", lr=lr, weight_decay=decay), weights, SingleProcess())
     means, squares = dict.fromkeys(SHAPES, 0.0), dict.fromkeys(SHAPES, 0.0)
     for step in range(1, 8):
@@ -95,7 +95,7 @@ def test_soap_equals_adam_in_each_tensors_eigenbases():
     first = {name: random.normal(size=shape) for name, shape in shapes.items()}
     gradients = {name: random.normal(size=(45, *shape)) for name, shape in as_rotated.items()}
     model = torch.nn.ParameterDict({name: torch.tensor(value) for name, value in first.items()})
-    weights = FlatWeights(model)
+    weights = FlatWeights(model.named_parameters())
     optimizer = build_optimizer(OptimizerConfig(name="soap", lr=0.03, weight_decay=0.2), weights, SingleProcess())
     for step in range(45):
         weights.flat.grad = weights.join({name: torch.tensor(values[step]) for name, values in gradients.items()})

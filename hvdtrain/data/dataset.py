@@ -6,13 +6,14 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data.heads import require_known_heads, usual_head
+from hvdtrain.data.heads import usual_head
 from hvdtrain.data.reading.sources import require_matching_patterns
 from hvdtrain.data.reference_energies import given_by_head
 from hvdtrain.data.requirements import (
     require_config_types,
     require_frames,
     require_known_elements,
+    require_known_heads,
     require_known_labels,
     require_labels,
     require_plausible_energies,
@@ -81,7 +82,7 @@ def load_dataset(
     usual = usual_head(heads) or DEFAULT_HEAD
     test = cache.open(data.test, usual).frames() if data.test else train[:0]
     validation = cache.open(data.validation, usual).frames() if isinstance(data.validation, list) else train[:0]
-    taken_out = {}
+    taken_out: dict[str, int] = {}
     if not data.old_rules:
         train, validation, taken_out = _without_shared_frames(train, validation, test)
         heads = list(train.by_head())

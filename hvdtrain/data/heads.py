@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import DEFAULT_HEAD
 
@@ -38,12 +37,3 @@ def chosen_head(heads: Sequence[str], wanted: str | None, model: str, option: st
     if head not in heads:
         raise InputError(f"{model} has no head {head!r}. Choose from {', '.join(heads)} with {option}.")
     return head
-
-
-def require_known_heads(frames: FrameSet, heads: Sequence[str], owner: str, cure: str) -> None:
-    for head, own in frames.by_head().items():
-        if head not in heads:
-            which = f"names no head, so its head is {head}" if head == DEFAULT_HEAD else f"has the head {head!r:.80}"
-            raise InputError(
-                f"{frames.store.locate(own.rows[0])} {which}, but {owner} has only {', '.join(heads)}. {cure}"
-            )

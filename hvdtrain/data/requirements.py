@@ -14,7 +14,7 @@ from hvdtrain.data.reading.sources import is_marked_predicted, settings_for
 from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.targets import TARGETS
+from hvdtrain.targets import DEFAULT_HEAD, TARGETS
 
 _IMPOSSIBLE_BINDING_ENERGY = 50.0  # eV/atom; no atom is bound by more than about 10
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
@@ -180,3 +180,12 @@ def keys_present(notes: Iterable[dict]) -> str:
 
 def _names(store: Store) -> str:
     return str(store.paths[0]) + (f" and {len(store.paths) - 1} more files" if len(store.paths) > 1 else "")
+
+
+def require_known_heads(frames: FrameSet, heads: Sequence[str], owner: str, cure: str) -> None:
+    for head, own in frames.by_head().items():
+        if head not in heads:
+            which = f"names no head, so its head is {head}" if head == DEFAULT_HEAD else f"has the head {head!r:.80}"
+            raise InputError(
+                f"{frames.store.locate(own.rows[0])} {which}, but {owner} has only {', '.join(heads)}. {cure}"
+            )

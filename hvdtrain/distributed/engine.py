@@ -70,6 +70,7 @@ class Engine:
         self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
         self.has_summed_optimizer = False  # now or earlier
         self.divides_batches = False  # whether a user's training loop has taken its share of a batch
+        self.gpu: torch.device | None = None  # this rank's, if tensors can travel between the ranks' GPUs
         self._numbers = itertools.count()
 
     def new_name(self, prefix: str) -> str:
@@ -77,12 +78,7 @@ class Engine:
         return f"hvdtrain.{prefix}{next(self._numbers)}"
 
     def wait(self, handle: int, timeout: float | None = None) -> Tensor:
-        """The result of a collective."""
-        self.wait_until_done(handle, timeout)
-        return self.hvd.synchronize(handle)
-
-    def wait_until_done(self, handle: int, timeout: float | None) -> None:
-        """Horovod's own wait spins on a core and never gives up."""
+        """The result of a collective. Horovod's own wait spins on a core and never gives up."""
         started = time.monotonic()
         while not self.hvd.poll(handle):
             waited = time.monotonic() - started
@@ -92,16 +88,27 @@ class Engine:
                     "Run the same command to resume. If a step can take that long, raise cluster.timeout."
                 )
             time.sleep(min(0.01, 3e-4 + waited / 50))  # asking more often takes the core from the transfer
+        return self.hvd.synchronize(handle)
+
+    def for_sending(self, tensor: Tensor) -> Tensor:
+        """The tensor as a collective takes it: as it is if it can travel from its GPU, and else on the host."""
+        return tensor if tensor.device == self.gpu else tensor.cpu()
+
+    def start_sum(self, tensor: Tensor, name: str) -> int:
+        """Begin a sum over the ranks, and give the handle to `wait` for."""
+        tensor = self.for_sending(tensor)
+        return self.hvd.allreduce_async(tensor, name=f"{name}.{tensor.device.type}", op=self.hvd.Sum)
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:
-        """The sum over the ranks of a CPU tensor."""
-        return self.wait(self.hvd.allreduce_async(tensor, name=name, op=self.hvd.Sum), self.timeout)
+        """The sum of a tensor over the ranks, on the device that it came from."""
+        return self.wait(self.start_sum(tensor, name), self.timeout).to(tensor.device)
 
     def all_to_all(self, values: Tensor, counts: list[int]) -> tuple[Tensor, list[int]]:
-        """Of a flat CPU tensor."""
-        handle = self.hvd.alltoall_async(values, counts, name=f"hvdtrain.all_to_all.{values.dtype}")
+        """Send each rank its count of a flat tensor's values. Gives those that arrive, and their counts."""
+        sent = self.for_sending(values)
+        handle = self.hvd.alltoall_async(sent, counts, name=f"hvdtrain.all_to_all.{sent.dtype}.{sent.device.type}")
         received, received_counts = self.wait(handle, self.timeout)
-        return received, received_counts.tolist()
+        return received.to(values.device), received_counts.tolist()
 
     def gather_bytes(self, content: bytes, failed: bool = False, timeout: float | None = None) -> list[bytes]:
         """Every rank's bytes. If some rank sends a failure instead, all ranks raise the first one.

@@ -1,5 +1,6 @@
 """Ending a job of several ranks so that the cause is said first, and once."""
 
+import atexit
 import contextlib
 import os
 import re
@@ -8,9 +9,11 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from hvdtrain.distributed import engine
+from hvdtrain.distributed.engine import RankLostError
 from hvdtrain.distributed.launchers import is_first_rank
 from hvdtrain.runtime.errors import ExplainedError, show
 
@@ -84,3 +87,13 @@ def _show_once(ranks: engine.Engine, error: ExplainedError) -> None:
     # The first exit makes the launcher kill the rest, so nobody leaves before the message is out.
     with contextlib.suppress(Exception):
         ranks.gather(None, _WAIT_FOR_OTHERS)
+
+
+@contextmanager
+def abandoning_lost_ranks() -> Iterator[None]:
+    """If a rank is lost inside this, the process skips Horovod's exit handler, which would wait for NCCL for ever."""
+    try:
+        yield
+    except RankLostError:
+        atexit.register(exit_at_once, 1)
+        raise

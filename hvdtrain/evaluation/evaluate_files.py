@@ -11,10 +11,16 @@ from hvdtrain.config.loading import load_config, with_defaults
 from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis, plan
 from hvdtrain.data.batches import species_table
-from hvdtrain.data.heads import as_in_model, chosen_head, require_known_heads, usual_head, usual_spelling
+from hvdtrain.data.heads import as_in_model, chosen_head, usual_head, usual_spelling
 from hvdtrain.data.inherited_settings import inheritable
 from hvdtrain.data.reading.sources import require_matching_patterns
-from hvdtrain.data.requirements import keys_present, require_frames, require_known_elements, require_understood
+from hvdtrain.data.requirements import (
+    keys_present,
+    require_frames,
+    require_known_elements,
+    require_known_heads,
+    require_understood,
+)
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.evaluation.loss import prediction_errors
@@ -23,7 +29,7 @@ from hvdtrain.evaluation.predicting import own_batches, predict
 from hvdtrain.evaluation.predictions_file import as_extended_xyz, holds_predictions
 from hvdtrain.kernels.choosing import summarise_ranks
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.models.splitting import can_split, select_kernels_together
+from hvdtrain.models.splitting import select_kernels_together
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import atomic_writer
 from hvdtrain.runtime.progress import Progress
@@ -60,7 +66,11 @@ def settings_for(
     inherited = inheritable(model.reading)
     for pattern, entry in inherited.pop("per_file").items():  # after the user's, which therefore win
         entries[pattern] = entry | entries.get(pattern, {})
-    content = {"output": "unused", "dtype": model.recipe.dtype, "data": inherited | {"train": list(files)}}
+    content: dict[str, Any] = {
+        "output": "unused",
+        "dtype": model.recipe.dtype,
+        "data": inherited | {"train": list(files)},
+    }
     content = load_config(content, overrides).model_dump(exclude_unset=True)
     content["data"]["per_file"] = entries
     return load_config(content)
@@ -78,7 +88,7 @@ def evaluate(
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
     potential = replace(model, recipe=recipe).build().to(device)
-    if can_split(potential):
+    if potential.abilities.can_split:
         config = with_defaults(config, {"training.split_above": _SPLIT_ABOVE})
     summarise_ranks(select_kernels_together(potential, config, ranks))
     build, metrics = recipe.batch_builder(ranks, config.training.split_above), Metrics(recipe, store=frames.store)

@@ -47,9 +47,7 @@ class Graph:
     # Finding these on a GPU would make the host wait for it.
     present_species: Tensor  # the distinct values of `species`, ascending; padding repeats the first
     present_index: Tensor  # (atoms,), where each atom's species is in `present_species`
-    inputs: Mapping[FrameInput, Tensor] = field(
-        default_factory=dict
-    )  # (frames,) each; one that is absent has its default
+    inputs: Mapping[FrameInput, Tensor] = field(default_factory=dict)  # (frames,) each, or absent for its default
     ghosts: Ghosts | None = None
 
     @classmethod

@@ -1,18 +1,32 @@
 """What the trainer needs to know of a kind of network."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
+import torch
 from pydantic import ValidationError
 from torch import nn
 
 from hvdtrain.config.schema import Section
 from hvdtrain.runtime.errors import InputError
 
-if TYPE_CHECKING:
-    from hvdtrain.models.recipe import Recipe
-
 S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class NetworkPlan:
+    """All that an architecture is told about the network that it is to build."""
+
+    name: str
+    elements: list[str]
+    cutoff: float
+    dtype: torch.dtype
+    settings: dict[str, Any]  # its options, its `shape_keys` and `average_neighbours`
+    outputs: list[str]  # the targets that it must give beside the energy
+    heads: int
+    stored_shapes: dict[str, list[int]]  # of a MACE that began as mace-torch's module
+    for_loading: bool  # whether it is about to be given stored weights
 
 
 class Architecture(Protocol):
@@ -23,7 +37,7 @@ class Architecture(Protocol):
     defaults: Mapping[str, Any] = {}
     """By dotted config key, where they differ from the schema's."""
     has_heads: bool = False
-    """Whether its networks follow `recipe.heads` and `graph.heads`."""
+    """Whether its networks follow `plan.heads` and `graph.atom_heads`."""
     runs_users_code: bool = False
     builds_on_meta: bool = False
     """Whether it can be built on torch's meta device, which gives its size without taking the memory."""
@@ -31,29 +45,9 @@ class Architecture(Protocol):
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`model.options`, checked and with their defaults."""
 
-    def build(self, recipe: "Recipe", blank: bool) -> nn.Module:
-        """A network whose `forward(graph)` gives one energy per atom. With `recipe.outputs` it gives a mapping of
-        those and `energy`. A `blank` one is about to be given stored weights."""
-
-
-@runtime_checkable
-class HasKernels(Protocol):
-    """A network with a faster path than plain torch."""
-
-    def use_kernels(self, mode: Any) -> str:
-        """Follow `model.kernels` on the present device and dtype, and describe the choice."""
-
-    @property
-    def is_fused(self) -> bool:
-        """If so, it does nothing on the host and ignores pairs beyond the cutoff, so CUDA graphs can replay it."""
-
-
-@runtime_checkable
-class HasAxes(Protocol):
-    """A network that can gain elements and heads after it was saved."""
-
-    def axes(self, kind: str) -> dict[str, int]:
-        """The tensors with an entry for each of the "elements" or of the "heads", and the axis of those entries."""
+    def build(self, plan: NetworkPlan) -> nn.Module:
+        """A network whose `forward(graph)` gives one energy per atom or, with `plan.outputs`, a mapping of those and
+        `energy`. It declares whatever else it can do by inheriting `Abilities`."""
 
 
 def checked_options(kind: type[S], name: str, given: Mapping[str, Any]) -> S:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.padding import Size, Sizes
-from hvdtrain.models.architecture import HasKernels
 from hvdtrain.models.cuda_recorder import Recorder, Results
 from hvdtrain.models.potential import Potential
 
@@ -60,10 +59,9 @@ class Replays:
 
     def size_for(self, graph: Graph) -> Size | None:
         """What to pad it to, or None if it will not be replayed. Any thread may ask."""
-        network = self._potential.network
         if self._given_up or not Recorder.works_on(self._potential.scale.device):
             return None
-        if not (isinstance(network, HasKernels) and network.is_fused):
+        if not self._potential.abilities.is_fused:
             return None
         return self._sizes.choose(Size.of(graph))
 

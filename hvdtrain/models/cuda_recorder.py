@@ -1,4 +1,4 @@
-"""Recording a function's launches as a CUDA graph. `replays` decides when."""
+"""Recording a function's launches as a CUDA graph. `cuda_graphs` decides when."""
 
 import threading
 from collections.abc import Callable

@@ -15,7 +15,7 @@ _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elem
 def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int, name: str) -> Potential:
     """`recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy
     of the base's head in `sources`. `name` is the base's in messages. The core, if any, has yet to be fitted."""
-    model, weights, old = recipe.build(seed, blank=True), dict(base.weights), base.recipe
+    model, weights, old = recipe.build(seed, for_loading=True), dict(base.weights), base.recipe
     if list(sources) != list(range(len(old.heads))):
         if (axes := model.axes("heads")) is None:
             raise InputError(f"{name} cannot take more heads. Give all frames one head, and leave out replay.")

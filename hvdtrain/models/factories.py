@@ -5,15 +5,12 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from hvdtrain.models.architecture import Architecture
+from hvdtrain.models.architecture import Architecture, NetworkPlan
 from hvdtrain.runtime.errors import InputError
-
-if TYPE_CHECKING:
-    from hvdtrain.models.recipe import Recipe
 
 
 class Factory(Architecture):
@@ -23,8 +20,8 @@ class Factory(Architecture):
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return dict(given)
 
-    def build(self, recipe: "Recipe", blank: bool) -> nn.Module:
-        return _call(recipe.name, recipe.elements, recipe.cutoff, recipe.settings).to(recipe.torch_dtype)
+    def build(self, plan: NetworkPlan) -> nn.Module:
+        return _call(plan.name, plan.elements, plan.cutoff, plan.settings).to(plan.dtype)
 
 
 def _call(name: str, elements: list[str], cutoff: float, options: Mapping[str, Any]) -> nn.Module:

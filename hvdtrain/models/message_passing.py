@@ -1,6 +1,6 @@
 """What the networks on our kernels share: their radial part, and the choice between fused kernels and plain torch."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,17 +16,17 @@ from hvdtrain.kernels.harmonics import clebsch_gordan
 from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.kernels.reference import Neighbours
 from hvdtrain.models import radial
-from hvdtrain.models.potential import OwnGradients
+from hvdtrain.models.abilities import Abilities
 
 
 class Coefficients(nn.Module):
     """Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
 
-    def __init__(self, degrees: Sequence[Degrees], blank: bool) -> None:
+    def __init__(self, degrees: Sequence[Degrees], for_loading: bool) -> None:
         super().__init__()
         self._names = {triple: "_".join(map(str, triple)) for triple in degrees}
         for triple, name in self._names.items():
-            values = np.zeros([2 * degree + 1 for degree in triple]) if blank else clebsch_gordan(triple)
+            values = np.zeros([2 * degree + 1 for degree in triple]) if for_loading else clebsch_gordan(triple)
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
 
     def by_degrees(self) -> dict[Degrees, Tensor]:
@@ -42,10 +42,11 @@ class GraphWeights(NamedTuple):
     readouts: dict[str, Tensor]  # by output: a vector, or a row for each atom
 
 
-class MessagePassing(nn.Module, OwnGradients):
+class MessagePassing(nn.Module, Abilities, ABC):
     """Weights are stored with about unit variance and scaled on use, so one learning rate suits them all."""
 
     _knots: Tensor
+    can_split = True
     solid_harmonics = False  # whether the harmonics are those of a pair's vector in Å, and not of its direction
 
     def __init__(
@@ -56,12 +57,12 @@ class MessagePassing(nn.Module, OwnGradients):
         radial_hidden: Sequence[int],
         divisor: float,
         dtype: torch.dtype,
-        blank: bool,
+        for_loading: bool,
     ) -> None:
-        """Messages are divided by `divisor`. A `blank` network waits for stored coefficients."""
+        """Messages are divided by `divisor`. With `for_loading`, the coefficients are left for stored ones."""
         super().__init__()
         self.cutoff, self.layout, self.basis = cutoff, layout, basis
-        self.coefficients = Coefficients(layout.degrees, blank)
+        self.coefficients = Coefficients(layout.degrees, for_loading)
         self.radial_scales = radial.scales([basis.count, *radial_hidden], divisor)
         if layout.knots:
             at_knots = basis.at_knots(layout.knots) * self.radial_scales[0]
@@ -72,10 +73,6 @@ class MessagePassing(nn.Module, OwnGradients):
 
     @abstractmethod
     def weights_for(self, graph: Graph) -> GraphWeights: ...
-
-    @abstractmethod
-    def axes(self, kind: str) -> dict[str, int]:
-        """The tensors with an entry for each of the "elements" or of the "heads", and the axis of those entries."""
 
     def forward(self, graph: Graph) -> dict[str, Tensor]:
         """In plain torch."""

@@ -1,16 +1,17 @@
 """Energies, forces and stress around any network that gives one number per atom."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.geometry.graph import Graph
-from hvdtrain.models.architecture import HasAxes
+from hvdtrain.models.abilities import Abilities, Axis, abilities_of
 from hvdtrain.models.repulsive_core import RepulsiveCore
-from hvdtrain.models.zbl import Zbl
+from hvdtrain.models.terms import Energies, Inner, Scales, Term
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.precision import default_dtype, full_float32
 from hvdtrain.targets import TARGETS
@@ -20,19 +21,11 @@ from hvdtrain.targets import TARGETS
 Prediction = dict[str, Tensor]
 
 
-class OwnGradients(ABC):
-    """A network that can find its energy's gradient faster than autograd can."""
-
-    @abstractmethod
-    def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
-        """Its outputs, and that gradient with respect to the pairs' vectors. None leaves it to autograd.
-
-        In the gradient, each atom's energy is multiplied by its entry of `shares`.
-        """
+T = TypeVar("T", bound=Term)
 
 
 class Potential(nn.Module):
-    """Scales a network's output, adds reference energies and differentiates.
+    """A network with its scale, its terms and its reference energies, which gives energies, forces and stress.
 
     Reference energies and sums are float64 whatever the network's dtype: float32 cannot tell totals
     near -1e6 eV apart to better than 0.06 eV, and a stress is what remains of many terms that cancel.
@@ -47,13 +40,15 @@ class Potential(nn.Module):
         network: nn.Module,
         elements: Sequence[str],
         cutoff: float,
-        repulsion: Zbl | None = None,
+        terms: Sequence[Term] = (),
         outputs: Sequence[str] = (),
         heads: int = 1,
-        core: RepulsiveCore | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.repulsion, self.core = network, repulsion, core
+        self.network = network
+        self.terms = list(terms)
+        for term in terms:
+            self.add_module(term.name, term)
         self.elements = list(elements)
         self.cutoff = cutoff
         self._outputs = [target for target in TARGETS if target.name in outputs]
@@ -63,14 +58,23 @@ class Potential(nn.Module):
         to_voigt = (entries[:, [0, 4, 8, 5, 2, 1]] + entries[:, [0, 4, 8, 7, 6, 3]]) / 2
         self.register_buffer("_to_voigt", to_voigt, persistent=False)
 
-    def axes(self, kind: str) -> dict[str, int] | None:
-        """As in `HasAxes`, or None if the network cannot tell. The core is left out, since it is fitted anew."""
-        if not isinstance(self.network, HasAxes) or not (inner := self.network.axes(kind)):
+    @property
+    def abilities(self) -> Abilities:
+        return abilities_of(self.network)
+
+    def term(self, kind: type[T]) -> T | None:
+        """Its term of that class, if it has one."""
+        return next((term for term in self.terms if isinstance(term, kind)), None)
+
+    def axes(self, kind: Axis) -> dict[str, int] | None:
+        """As in `Abilities.axes`, or None if the network cannot tell. The core has none, since it is fitted anew."""
+        of_network = self.abilities.axes(kind)
+        if not of_network:
             return None
-        own = {"reference_energies": 0, "scale": 0} if kind == "heads" else {"reference_energies": 1}
-        if self.repulsion is not None and kind == "elements":
-            own |= {f"repulsion.{name}": 0 for name in self.repulsion.state_dict()}
-        return own | {f"network.{name}": axis for name, axis in inner.items()}
+        axes = {"reference_energies": 0, "scale": 0} if kind == "heads" else {"reference_energies": 1}
+        for term in self.terms:
+            axes |= {f"{term.name}.{name}": axis for name, axis in term.axes(kind).items()}
+        return axes | {f"network.{name}": axis for name, axis in of_network.items()}
 
     def forward(
         self,
@@ -79,6 +83,7 @@ class Potential(nn.Module):
         virials: bool = False,
         features: bool = False,
         core_depths: bool = False,
+        training_frames: bool = False,
     ) -> Prediction:
         """Stress is computed if `volumes` (frames,) is given. In eval mode the result is detached.
 
@@ -86,21 +91,19 @@ class Potential(nn.Module):
         everything, and its forces and virials have rows for the ghosts too. `features` adds what the network read
         each atom's energy from or, if it does not tell, that energy. For a model with a repulsive core,
         `core_depths` adds how far each atom is inside it, and each frame's sum of those as `core_depth`.
+        `training_frames` says that the model was fitted to these frames, which saves the terms that are idle there.
         """
         # Forces are a gradient, which inference mode would silently make zero. Its tensors cannot enter one.
         with torch.inference_mode(False), default_dtype(graph.pair_vectors.dtype), full_float32():
             graph = graph.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
             with torch.set_grad_enabled(self.training):
-                return self._predict(graph, volumes, virials, features, core_depths)
+                energies = self._energies(graph, training_frames)
+                return self._predict(graph, energies, volumes, virials, features, core_depths)
 
     def _predict(
-        self, graph: Graph, volumes: Tensor | None, virials: bool, features: bool, core_depths: bool
+        self, graph: Graph, energies: Energies, volumes: Tensor | None, virials: bool, features: bool, core_depths: bool
     ) -> Prediction:
-        depths = None
-        if self.core is None or self.training or self.core.is_idle(graph):
-            outputs, learned, gradients = self._learned(graph)
-        else:
-            outputs, learned, gradients, depths = self._with_core(graph, self.core)
+        learned, gradients, outputs = energies
         vectors, (first, second) = graph.pair_vectors.detach(), graph.pair_index
         if len(self.scale) == 1:
             references = self.reference_energies[0].index_select(0, graph.species)
@@ -122,8 +125,8 @@ class Potential(nn.Module):
             prediction["virials"] = _sums(halves, first, graph.atoms_with_ghosts).index_add_(0, second, halves)
         if features:
             prediction["features"] = outputs.get("features", outputs["energy"][:, None]).detach()
-        if core_depths and self.core is not None:
-            depths = vectors.new_zeros(len(learned)) if depths is None else depths
+        if core_depths and self.term(RepulsiveCore) is not None:
+            depths = outputs["core_depths"] if "core_depths" in outputs else vectors.new_zeros(len(learned))
             prediction["core_depths"] = depths
             prediction["core_depth"] = depths.new_zeros(graph.frames).index_add_(0, graph.batch, depths)
         for target in self._outputs:  # a network gives each for its atoms, and a frame's value is their sum
@@ -133,44 +136,31 @@ class Potential(nn.Module):
             prediction[target.name] = values if self.training else values.detach()
         return prediction
 
-    def _with_core(self, graph: Graph, core: RepulsiveCore) -> tuple[Mapping[str, Tensor], Tensor, Tensor, Tensor]:
-        """What `_learned` gives, blended with the core, and the atoms' depths in it."""
-        vectors = graph.pair_vectors.detach().requires_grad_()
-        with torch.enable_grad():
-            trust, wall, seen, depths = core(replace(graph, pair_vectors=vectors))
-        outputs, learned, gradients = self._learned(replace(graph, pair_vectors=seen.detach()), trust.detach())
-        learned = learned.detach().to(trust.dtype)
-        (gradients,) = torch.autograd.grad(
-            [trust, wall, seen], vectors, [learned, torch.ones_like(wall), gradients.to(seen.dtype)]
-        )
-        return outputs, trust.detach() * learned + wall.detach(), gradients, depths
+    def _energies(self, graph: Graph, training_frames: bool) -> Energies:
+        """Those of the network, with each term applied in turn."""
+        scales = self._scales(graph)
+        energies: Inner = partial(self._network_energies, scales=scales)
+        for term in self.terms:
+            if term.acts_on_training_frames or not training_frames:
+                energies = partial(term.applied, energies, scales=scales)
+        return energies(graph, None)
 
-    def _learned(self, graph: Graph, shares: Tensor | None = None) -> tuple[Mapping[str, Tensor], Tensor, Tensor]:
-        """The network's outputs, the atoms' energies in eV beyond their references, and the pairs' gradients."""
-        outputs, gradients = self._differentiate(self.network, graph, shares)
+    def _scales(self, graph: Graph) -> Scales:
         if len(self.scale) == 1:
-            scale = pair_scale = self.scale[0]
-        else:
-            scale = self.scale.to(gradients.dtype).index_select(0, graph.atom_heads)
-            pair_scale = scale[torch.minimum(*graph.pair_index), None]  # that atom is never a ghost
-        learned, gradients = outputs["energy"] * scale, gradients * pair_scale
-        if self.repulsion is not None:
-            with torch.no_grad():  # it has no weights
-                repulsion, its_gradients = self._differentiate(self.repulsion, graph, shares)
-            if self.repulsion.form.scaled:
-                repulsion, its_gradients = {"energy": repulsion["energy"] * scale}, its_gradients * pair_scale
-            learned, gradients = learned + repulsion["energy"], gradients + its_gradients
-        return outputs, learned, gradients
+            scale = self.scale[0]
+            return Scales(scale, scale)
+        of_atoms = self.scale.to(graph.pair_vectors.dtype).index_select(0, graph.atom_heads)
+        return Scales(of_atoms, of_atoms[torch.minimum(*graph.pair_index), None])  # that atom is never a ghost
 
-    def _differentiate(
-        self, network: nn.Module, graph: Graph, shares: Tensor | None
-    ) -> tuple[Mapping[str, Tensor], Tensor]:
+    def _network_energies(self, graph: Graph, shares: Tensor | None, scales: Scales) -> Energies:
+        outputs, gradients = self.abilities.with_pair_gradients(graph, shares) or self._by_autograd(graph, shares)
+        return Energies(outputs["energy"] * scales.of_atoms, gradients * scales.of_pairs, outputs)
+
+    def _by_autograd(self, graph: Graph, shares: Tensor | None) -> tuple[Mapping[str, Tensor], Tensor]:
         """The network's outputs, and the gradient of its energy with respect to the pairs' vectors."""
-        if isinstance(network, OwnGradients) and (results := network.with_pair_gradients(graph, shares)):
-            return results
         for_training, vectors = torch.is_grad_enabled(), graph.pair_vectors.detach().requires_grad_()
         with torch.enable_grad():
-            outputs = network(replace(graph, pair_vectors=vectors))
+            outputs = self.network(replace(graph, pair_vectors=vectors))
             outputs = outputs if isinstance(outputs, Mapping) else {"energy": outputs}
             energies = self._checked(outputs, "energy", graph.species.shape)
             total = (energies if shares is None else energies * shares).sum()

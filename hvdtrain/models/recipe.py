@@ -3,20 +3,22 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
-from hvdtrain.models.architecture import Architecture, HasKernels
+from hvdtrain.kernels.choosing import Mode
+from hvdtrain.models.architecture import Architecture, NetworkPlan
 from hvdtrain.models.caveats import Caveat
 from hvdtrain.models.factories import Factory
 from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.repulsive_core import RepulsiveCore
+from hvdtrain.models.terms import Term
 from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.precision import default_dtype
@@ -91,8 +93,8 @@ class Recipe:
     def torch_dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "float64": torch.float64}[self.dtype]
 
-    def build(self, seed: int = 0, blank: bool = False) -> Potential:
-        """A potential on the CPU, whose first weights depend on `seed` alone. A `blank` one needs stored weights."""
+    def build(self, seed: int = 0, for_loading: bool = False) -> Potential:
+        """A potential on the CPU, whose first weights depend on `seed` alone. One `for_loading` needs stored ones."""
         if len(self.heads) > 1 and not self.architecture.has_heads:
             raise InputError(
                 f"The frames belong to the heads {', '.join(self.heads)}, but {self.name} has only one readout. Give "
@@ -100,10 +102,29 @@ class Recipe:
             )
         with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
             torch.default_generator.manual_seed(seed)
-            network = self.architecture.build(self, blank)
-            repulsion = Zbl(self.elements, self.cutoff, ZblForm(**self.zbl_form)) if self.zbl else None
-            core = RepulsiveCore(self.elements, self.cutoff) if self.core else None
-            return Potential(network, self.elements, self.cutoff, repulsion, self.outputs, len(self.heads), core)
+            network = self.architecture.build(self._network_plan(for_loading))
+            return Potential(network, self.elements, self.cutoff, self._terms(), self.outputs, len(self.heads))
+
+    def _network_plan(self, for_loading: bool) -> NetworkPlan:
+        return NetworkPlan(
+            name=self.name,
+            elements=self.elements,
+            cutoff=self.cutoff,
+            dtype=self.torch_dtype,
+            settings=self.settings,
+            outputs=self.outputs,
+            heads=len(self.heads),
+            stored_shapes=self.stored_shapes,
+            for_loading=for_loading,
+        )
+
+    def _terms(self) -> list[Term]:
+        terms: list[Term] = []
+        if self.zbl:
+            terms.append(Zbl(self.elements, self.cutoff, ZblForm(**self.zbl_form)))
+        if self.core:
+            terms.append(RepulsiveCore(self.elements, self.cutoff))
+        return terms
 
     def load_weights(self, potential: Potential, weights: Mapping[str, Tensor]) -> None:
         try:
@@ -123,10 +144,4 @@ def select_kernels(potential: Potential, mode: str) -> str:
     """Once the weights are loaded and on their device. Returns what was chosen, for the log."""
     if mode not in ("auto", "fused", "torch"):
         raise InputError(f"kernels must be auto, fused or torch, not {mode!r}.")
-    if isinstance(network := potential.network, HasKernels):
-        return network.use_kernels(mode)
-    if mode == "fused":
-        raise InputError(
-            f"`kernels: fused` is set, but the model ({type(network).__name__}) has no fused kernels. Set it to auto."
-        )
-    return "the model's own"
+    return potential.abilities.use_kernels(cast(Mode, mode))

@@ -5,13 +5,15 @@ It is therefore faded out, and not added to. The core does nothing on the traini
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from ase.data import atomic_numbers, covalent_radii
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdtrain.geometry.graph import Graph
+from hvdtrain.models.terms import Energies, Inner, Scales, Term
 from hvdtrain.models.zbl import Zbl, ZblForm
 
 # These are part of the model format.
@@ -56,9 +58,11 @@ class Crowding(Zbl):
         super().__init__(elements, cutoff, ZblForm(reach="cutoff"))
 
 
-class RepulsiveCore(nn.Module):
+class RepulsiveCore(Term):
     """A limit to the crowding of each element, and a floor to the distance of each pair of elements."""
 
+    name = "core"
+    acts_on_training_frames = False
     limits: Tensor  # (elements,), the largest crowding that the network is trusted to know; 0 for no limit
     floors: Tensor  # (elements, elements), in Å; the network sees no distance far below them; 0 for no floor
 
@@ -89,6 +93,28 @@ class RepulsiveCore(nn.Module):
         earlier_limits = earlier.limits.masked_fill(earlier.limits == 0, _LIMIT_IF_UNKNOWN)
         self.limits[places] = self.limits[places].maximum(earlier_limits)
         self.floors[pairs] = highest[pairs].minimum(earlier.floors)
+
+    def applied(self, inner: Inner, graph: Graph, shares: Tensor | None, scales: Scales) -> Energies:
+        """It must be the last term, since it fades out all the others. It adds the output `core_depths`."""
+        assert shares is None
+        if self.is_idle(graph):
+            return inner(graph, None)
+        for_training = torch.is_grad_enabled()
+        vectors = graph.pair_vectors.detach().requires_grad_()
+        with torch.enable_grad():
+            blend: Blend = self(replace(graph, pair_vectors=vectors))
+        trust = blend.trust.detach()
+        before = inner(replace(graph, pair_vectors=blend.vectors.detach()), trust)
+        energies = before.of_atoms.to(trust.dtype)
+        # The chain rule, through the three ways in which the blend depends on the pair vectors.
+        (gradients,) = torch.autograd.grad(
+            [blend.trust, blend.wall, blend.vectors],
+            vectors,
+            [energies, torch.ones_like(blend.wall), before.pair_gradients.to(vectors.dtype)],
+            create_graph=for_training,
+        )
+        outputs = {**before.outputs, "core_depths": blend.depths}
+        return Energies(trust * energies + blend.wall.detach(), gradients, outputs)
 
     def is_idle(self, graph: Graph) -> bool:
         """Asking a GPU would make the host wait, and a CUDA graph cannot branch, so there the core always runs."""

@@ -121,6 +121,6 @@ class SavedModel:
         return cls(recipe, state["weights"], state["reading"], state["origin"], state["trained_on"])
 
     def build(self) -> Potential:
-        potential = self.recipe.build(blank=True)
+        potential = self.recipe.build(for_loading=True)
         self.recipe.load_weights(potential, self.weights)
         return potential.eval()

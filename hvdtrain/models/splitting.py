@@ -10,7 +10,6 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.batches import Batch
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.halo import Halo, OwnAtoms, agreed_regions
-from hvdtrain.models.message_passing import MessagePassing
 from hvdtrain.models.potential import Potential, Prediction
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.runtime.errors import InputError
@@ -20,19 +19,16 @@ from hvdtrain.targets import TARGETS
 log = logging.getLogger(__name__)
 
 
-def can_split(potential: Potential) -> bool:
-    return isinstance(potential.network, MessagePassing)
-
-
 def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: str) -> None:
     """Once the kernels are chosen. `asked_by` and `cure` complete the refusal of a model that cannot be split."""
-    network = potential.network
-    if not isinstance(network, MessagePassing):
+    if not potential.abilities.can_split:
         raise InputError(
             f"{asked_by} splits a structure over the ranks, which exchange features between the layers. The model "
-            f"({type(network).__name__}) is a factory's, and has no place for that exchange. {cure}"
+            f"({type(potential.network).__name__}) is a factory's, and has no place for that exchange. {cure}"
         )
-    if len(set(ranks.gather(network.is_fused))) > 1:  # the two make other exchanges, and would wait for each other
+    if (
+        len(set(ranks.gather(potential.abilities.is_fused))) > 1
+    ):  # the two make other exchanges, and would wait for each other
         log.warning("All ranks use plain torch, which is slower, since some do and they share structures.")
         select_kernels(potential, "torch")
 
@@ -45,10 +41,10 @@ def select_kernels_together(potential: Potential, config: Config, ranks: Ranks) 
     return descriptions
 
 
-def predict_batch(potential: Potential, batch: Batch) -> Prediction:
-    """Collective if the batch is split."""
+def predict_batch(potential: Potential, batch: Batch, training_frames: bool = False) -> Prediction:
+    """The prediction for a batch, which all ranks must ask for together if it is split."""
     if batch.shared_by is None:
-        return potential(batch.graph, batch.volumes)
+        return potential(batch.graph, batch.volumes, training_frames=training_frames)
     (frame,), _, atoms = batch.frames.store.read(batch.frames.rows)
     positions, cell, pbc, given = np.ascontiguousarray(atoms["position"]), frame["cell"], frame["pbc"], batch.graph
     own = agreed_regions(positions, cell, pbc, potential.cutoff, batch.shared_by)
@@ -56,7 +52,7 @@ def predict_batch(potential: Potential, batch: Batch) -> Prediction:
     inputs = {kind: values.tolist() for kind, values in given.inputs.items()}
     graph = Halo(potential.cutoff, batch.shared_by).graph(part, cell, pbc, given.pair_vectors.dtype, inputs)
     graph = graph.map(lambda tensor: tensor.to(given.species.device))
-    return joined(potential(graph, batch.volumes), graph, len(positions))
+    return joined(potential(graph, batch.volumes, training_frames=training_frames), graph, len(positions))
 
 
 def joined(share: Prediction, graph: Graph, atoms: int) -> Prediction:

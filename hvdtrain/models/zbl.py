@@ -1,14 +1,17 @@
 """The screened nuclear repulsion of Ziegler, Biersack and Littmark, which keeps atoms apart."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
 from ase.data import atomic_numbers, covalent_radii
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdtrain.geometry.graph import Graph
+from hvdtrain.models.abilities import Axis
 from hvdtrain.models.radial import polynomial_envelope
+from hvdtrain.models.terms import Energies, Inner, Scales, Term
 
 
 class ZblForm(NamedTuple):
@@ -29,9 +32,10 @@ class ZblForm(NamedTuple):
     scaled: bool = False  # whether it is multiplied by the head's scale, as the network is
 
 
-class Zbl(nn.Module):
+class Zbl(Term):
     """By default it fades to zero at the sum of the covalent radii, so bonds are left to the network."""
 
+    name = "repulsion"
     charges: Tensor
     radii: Tensor
 
@@ -41,6 +45,21 @@ class Zbl(nn.Module):
         self.cutoff, self.form = cutoff, form
         self.register_buffer("charges", torch.tensor(numbers, dtype=torch.float64))
         self.register_buffer("radii", torch.tensor(covalent_radii[numbers], dtype=torch.float64))
+
+    def applied(self, inner: Inner, graph: Graph, shares: Tensor | None, scales: Scales) -> Energies:
+        before = inner(graph, shares)
+        vectors = graph.pair_vectors.detach().requires_grad_()
+        with torch.enable_grad():
+            energies = self(replace(graph, pair_vectors=vectors))
+            total = energies.sum() if shares is None else (energies * shares).sum()
+        (gradients,) = torch.autograd.grad(total, vectors, materialize_grads=True)
+        energies = energies.detach()  # it has no weights
+        if self.form.scaled:
+            energies, gradients = energies * scales.of_atoms, gradients * scales.of_pairs
+        return Energies(before.of_atoms + energies, before.pair_gradients + gradients, before.outputs)
+
+    def axes(self, kind: Axis) -> dict[str, int]:
+        return {"charges": 0, "radii": 0} if kind == "elements" else {}
 
     def forward(self, graph: Graph) -> Tensor:
         """Energies in eV. Each atom of a pair gets half."""

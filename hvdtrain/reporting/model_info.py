@@ -19,7 +19,7 @@ def model_info(model: SavedModel) -> dict[str, Any]:
     if recipe.architecture.runs_users_code:  # only its code could tell the parameters from other tensors
         parameters = sum(tensor.numel() for name, tensor in model.weights.items() if name.startswith("network."))
     else:
-        parameters = sum(parameter.numel() for parameter in recipe.build(blank=True).parameters())
+        parameters = sum(parameter.numel() for parameter in recipe.build(for_loading=True).parameters())
     return {
         "name": recipe.name,
         "parameters": parameters,

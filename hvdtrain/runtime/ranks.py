@@ -37,16 +37,12 @@ class Ranks(Protocol):
         """Give objects with a `state_dict` the writer's state."""
 
     def distribute(self, *objects: Any) -> None:
-        """`broadcast_state`. From then on, optimizers sum their gradients and batch normalisation spans the ranks."""
+        """`broadcast_state`. From then on, the batch normalisation of the modules among them spans the ranks."""
 
-    def reduce_gradients(
-        self,
-        optimizer: torch.optim.Optimizer,
-        flags: Sequence[float] = (),
-        meanwhile: Callable[[], object] | None = None,
-    ) -> list[float]:
-        """Sum the gradients over the processes, and return the sums of `flags`. `meanwhile` is called if
-        there is a wait."""
+    def sum_gradient(
+        self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
+    ) -> tuple[torch.Tensor, list[float]]:
+        """The sums of a flat gradient and of some flags, in one collective. `meanwhile` fills the wait for them."""
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         """The statistics over the samples of all processes."""
@@ -79,13 +75,10 @@ class SingleProcess(Ranks):
     def distribute(self, *objects: Any) -> None:
         pass
 
-    def reduce_gradients(
-        self,
-        optimizer: torch.optim.Optimizer,
-        flags: Sequence[float] = (),
-        meanwhile: Callable[[], object] | None = None,
-    ) -> list[float]:
-        return list(flags)
+    def sum_gradient(
+        self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
+    ) -> tuple[torch.Tensor, list[float]]:
+        return gradient, list(flags)
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         return stats

@@ -13,7 +13,7 @@ from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.repulsive_core import Crowding, Known
+from hvdtrain.models.repulsive_core import Crowding, Known, RepulsiveCore
 from hvdtrain.runtime.errors import Interruption
 from hvdtrain.runtime.progress import Progress
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
@@ -35,7 +35,8 @@ class Coverage:
 
     def widen_core(self, model: Potential, replayed: "Coverage | None" = None, earlier: Known | None = None) -> None:
         """Fit the model's core, if it has one, to be idle on these frames, the replayed ones and an earlier model's."""
-        if model.core is None:
+        core = model.term(RepulsiveCore)
+        if core is None:
             return
         limits: dict[str, float] = {}
         shortest: dict[tuple[str, str], float] = {}
@@ -46,7 +47,7 @@ class Coverage:
                 limits[symbol] = max(limit, limits.get(symbol, 0.0))
             for first, second, distance in coverage.pairs:
                 shortest[first, second] = min(distance, shortest.get((first, second), distance))
-        model.core.fit(limits, shortest, earlier)
+        core.fit(limits, shortest, earlier)
 
 
 def measure_coverage(

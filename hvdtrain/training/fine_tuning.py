@@ -141,11 +141,11 @@ def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:
     tables = [(table.data, axes[name]) for name, table in state.model.named_parameters() if name in axes]
     kept = [table.index_select(axis, index) for table, axis in tables]
 
-    def restore(*_: object) -> None:
+    def restore() -> None:
         for (table, axis), values in zip(tables, kept, strict=True):
             table.index_copy_(axis, index, values)
 
-    state.optimizer.register_step_post_hook(restore)
+    state.update.after_each_step(restore)
 
 
 def freeze(model: Potential, patterns: Sequence[str]) -> None:

@@ -172,7 +172,7 @@ class Loop:
         state, position = self._state, self._state.position
         epoch, validation = position.epoch + 1, self._dataset.validation
         records = [self._training_record(epoch)]
-        with state.ema.applied():
+        with state.update.averaged():
             if validated := len(validation) > 0:
                 metrics, sample = Metrics(state.recipe, state.loss, validation.store), ParitySample(validation)
                 records.append(self._evaluate(validation, "validation", epoch, metrics, sample))

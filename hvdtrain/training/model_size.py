@@ -14,7 +14,7 @@ def require_room(recipe: Recipe, device: torch.device) -> None:
     if not recipe.architecture.builds_on_meta:
         return
     with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in recipe.build(blank=True).parameters())
+        parameters = sum(parameter.numel() for parameter in recipe.build(for_loading=True).parameters())
     needed = _COPIES * parameters * recipe.torch_dtype.itemsize
     room = (
         torch.cuda.get_device_properties(device).total_memory

@@ -126,8 +126,8 @@ class StartingPoint:
         fine_tuning.freeze(model, self.config.model.freeze)
         if dataset.replay:
             self._replay = fine_tuning.labelled_replay(dataset.replay, recipe, model, self.config, ranks)
-        state = TrainingState(self.config, recipe, model.to(ranks.device), ranks)
-        ranks.distribute(state.model, state.optimizer, state.ema)
+        ranks.distribute(model.to(ranks.device))
+        state = TrainingState(self.config, recipe, model, ranks)
         if self._checkpoint:
             state.restore(self._checkpoint)
         fine_tuning.keep_absent_elements(state, dataset.statistics.elements)
@@ -139,7 +139,7 @@ class StartingPoint:
             resuming.require_same_data(self._checkpoint, config, dataset)
             # The factory that is imported is always the one that the config names.
             recipe = Recipe(**self._checkpoint["recipe"] | {"name": config.model.name})
-            return recipe, recipe.build(config.seed, blank=True)
+            return recipe, recipe.build(config.seed, for_loading=True)
         assert coverage is not None
         if self._base is not None:
             return fine_tuning.adapted_model(self._base, config, dataset, coverage, ranks)

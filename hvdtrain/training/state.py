@@ -15,8 +15,9 @@ from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training import timing
-from hvdtrain.training.optim import optimizers
-from hvdtrain.training.optim.weights import FlatWeights, MovingAverage
+from hvdtrain.training.optim.schedule import Schedule
+from hvdtrain.training.optim.update import Update
+from hvdtrain.training.optim.weights import FlatWeights
 
 
 @dataclass
@@ -36,10 +37,9 @@ class TrainingState:
         self.recipe, self.model = recipe, model
         self._losses = Loss(config.loss), Loss(config.second_loss)
         self.logger_id = uuid.uuid4().hex[:12]
-        self.weights = FlatWeights(model)
-        self.optimizer = optimizers.build_optimizer(config.optimizer, self.weights, ranks)
-        self.ema = MovingAverage(self.weights, config.training.ema_decay or 0.0)
-        self.schedule = optimizers.Schedule(config.schedule)
+        self.weights = FlatWeights(model.named_parameters())
+        self.update = Update(self.weights, config, ranks)
+        self.schedule = Schedule(config.schedule)
         self.position = Position()
         self.best_weights: dict[str, Tensor] | None = None
         self.validation: str | None = None  # validation.json, which describes the best weights
@@ -73,8 +73,7 @@ class TrainingState:
         return {
             "recipe": asdict(self.recipe),
             "weights": self.model.state_dict(),
-            "ema": self.ema.state_dict(),
-            "optimizer": optimizers.named_state(self.optimizer, self.weights),
+            **self.update.state_dict(),
             "schedule": self.schedule.state_dict(),
             "position": asdict(self.position),
             "best_weights": self.best_weights,
@@ -86,8 +85,7 @@ class TrainingState:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.recipe.load_weights(self.model, saved["weights"])
-        self.ema.load_state_dict(saved["ema"])
-        optimizers.load_named_state(self.optimizer, self.weights, saved["optimizer"])
+        self.update.load_state_dict(saved)
         self.schedule.load_state_dict(saved["schedule"])
         self.position = Position(**saved["position"])
         self.best_weights = saved["best_weights"]

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -76,19 +75,19 @@ class Stepper:
         meanwhile: Callable[[], object] | None = None,
     ) -> StepResult:
         """`flags` is read as late as possible, and travels with the gradients. `meanwhile` fills the wait for them."""
-        state, flat = self._state, self._state.weights.flat
+        state = self._state
         state.stopwatch.lap("data")
         statistics = [buffer.clone() for buffer in self._running_statistics]
-        flat.grad, errors = self._gradient(batches)
-        own_norm = torch.linalg.vector_norm(flat.grad)  # shows later whether a NaN came from this rank
-        if flat.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
+        gradient, errors = self._gradient(batches)
+        own_norm = torch.linalg.vector_norm(gradient)  # shows later whether a NaN came from this rank
+        if gradient.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
             torch.cuda.current_stream().synchronize()
         state.stopwatch.lap("compute")
-        sums = self._ranks.reduce_gradients(state.optimizer, flags(), meanwhile)
+        gradient, sums = self._ranks.sum_gradient(gradient, flags(), meanwhile)
         state.stopwatch.lap("waiting")
 
         # The step's only transfer to the host, made while the device is idle.
-        results = torch.cat([torch.linalg.vector_norm(flat.grad)[None], *errors]).cpu().numpy()
+        results = torch.cat([torch.linalg.vector_norm(gradient)[None], *errors]).cpu().numpy()
         _, *host_errors, _ = np.split(results, np.cumsum([1, *map(len, errors)]))
         norm = float(results[0])
         if skipped := not math.isfinite(norm):
@@ -96,7 +95,8 @@ class Stepper:
                 buffer.copy_(before)
             self._skip(batches, host_errors, own_norm)
         else:
-            self._update(norm)
+            state.update.apply(gradient, norm, self.learning_rate(state.position.step))
+            state.position.skipped_in_a_row = 0
             for batch, error in zip(batches, host_errors, strict=True):
                 if batch.counts_here:
                     state.metrics.add(error, batch)
@@ -110,7 +110,7 @@ class Stepper:
         state = self._state
 
         def differentiate(batch: Batch) -> dict[str, Tensor]:
-            errors = prediction_errors(predict_batch(state.model, batch), batch)
+            errors = prediction_errors(predict_batch(state.model, batch, training_frames=True), batch)
             values = errors.detach()
             return {"gradient": state.weights.gradient(errors, state.loss.slopes(values, batch)), "errors": values}
 
@@ -121,17 +121,6 @@ class Stepper:
             gradient = results["gradient"] if gradient is None else gradient.add_(results["gradient"])
             errors.append(batch.without_padding(results["errors"]))
         return torch.zeros_like(state.weights.flat) if gradient is None else gradient, errors
-
-    def _update(self, norm: float) -> None:
-        state, limit = self._state, self._config.training.clip_norm
-        if limit is not None and norm > limit:
-            assert state.weights.flat.grad is not None
-            state.weights.flat.grad.mul_(limit / norm)
-        state.optimizer.param_groups[0]["lr"] = self.learning_rate(state.position.step)
-        with state.weights.relative_change() if self._config.optimizer.relative else nullcontext():
-            state.optimizer.step()
-        state.ema.update()
-        state.position.skipped_in_a_row = 0
 
     def _skip(self, batches: Sequence[Batch], errors: Sequence[np.ndarray], own_norm: Tensor) -> None:
         position = self._state.position

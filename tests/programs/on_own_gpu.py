@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch_runstats import RunningStats
 
 import hvdtrain
-from hvdtrain.distributed.mixin.gradients import HorovodReducer
+from hvdtrain.distributed.mixin.reducer import HorovodReducer
 from hvdtrain.kernels import choosing
 from hvdtrain.training.state import TrainingState
 from tests import samples
@@ -62,7 +62,7 @@ def main(data, output):
 
     def watched(state, checkpoint):
         restore(state, checkpoint)
-        found["resumed"] = devices([part.state_dict() for part in (state.model, state.optimizer, state.ema)])
+        found["resumed"] = devices([part.state_dict() for part in (state.model, state.update)])
 
     TrainingState.restore = watched
 

@@ -35,9 +35,9 @@ def compare(potential, atoms, ranks):
     compact = agreed_regions(*geometry, CUTOFF, ranks)
     for own in (compact, np.arange(len(atoms))[ranks.rank :: ranks.size]):
         part = OwnAtoms(atoms.positions[own], species[own], own)
-        graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, head=1)
+        graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, {HEAD: [1]})
         if own is compact:
-            prediction = splitting.whole(potential.train()(graph, volumes, virials=True), graph, len(atoms))
+            prediction = splitting.joined(potential.train()(graph, volumes, virials=True), graph, len(atoms))
             prediction, gradient = results(potential, prediction)
             torch.testing.assert_close((prediction, ranks.sum(gradient)), expected, rtol=1e-10, atol=1e-10)
         else:  # as in LAMMPS, which may divide the atoms in any way

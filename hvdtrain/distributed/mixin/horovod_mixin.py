@@ -52,10 +52,12 @@ class RankMethods:
         All get rank 0's state. From now on an optimizer's `step` first sums the gradients over the ranks,
         and a model's batch normalisation takes its statistics over all ranks' samples.
         """
+        self._job_ranks.distribute(*objects)
         if isinstance(self._job_ranks, HorovodRanks):
-            self._job_ranks.distribute(*objects, summing=UsersGradientSum)
-        else:
-            self._job_ranks.distribute(*objects)
+            engine = self._job_ranks.engine
+            for item in objects:
+                if isinstance(item, torch.optim.Optimizer) and item not in engine.gradient_sums:
+                    engine.gradient_sums[item] = UsersGradientSum(engine, item)
 
     def broadcast_state(self, *objects: Any) -> None:
         """Load rank 0's `state_dict` of each object on every other rank. No optimizer step is taken."""
@@ -63,7 +65,13 @@ class RankMethods:
 
     def reduce_gradients(self, optimizer: torch.optim.Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients before `step` would, to clip or inspect them. Returns the sums of `flags`."""
-        return self._job_ranks.reduce_gradients(optimizer, [float(flag) for flag in flags])
+        numbers = [float(flag) for flag in flags]
+        if not isinstance(self._job_ranks, HorovodRanks):
+            return numbers
+        gradient_sum = self._job_ranks.engine.gradient_sums.get(optimizer)
+        if gradient_sum is None:
+            raise ValueError("Pass the optimizer to distribute() before reducing its gradients.")
+        return gradient_sum.reduce(optimizer, numbers)
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         """A RunningStats over all ranks' samples. `stats` is left as it is, so nothing counts twice."""

@@ -45,7 +45,7 @@ def read_mace(module: Record) -> tuple[SavedModel, None]:
     settings = read_settings(module, weights, len(heads))
     settings["average_neighbours"] = neighbours[0]
     with torch.device("meta"):  # for its shapes, which the weights must bear out before they take any memory
-        network = Mace(elements, cutoff, dtype=torch.float64, heads=len(heads), blank=True, **settings)
+        network = Mace(elements, cutoff, dtype=torch.float64, heads=len(heads), for_loading=True, **settings)
 
     theirs = {
         "node_embedding.linear.weight": weights.take("node_embedding.linear.weight", *network.shapes["embedding"])

@@ -1,16 +1,13 @@
 """MACE (Batatia et al., NeurIPS 2022) on our kernels."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hvdtrain.models.architecture import Architecture, checked_options
+from hvdtrain.models.architecture import Architecture, NetworkPlan, checked_options
 from hvdtrain.models.mace.network import Mace
 from hvdtrain.models.mace.options import Options
 from hvdtrain.models.mace.stored import StoredMace
 from hvdtrain.runtime.errors import InputError
-
-if TYPE_CHECKING:
-    from hvdtrain.models.recipe import Recipe
 
 __all__ = ["Mace", "MaceArchitecture"]
 
@@ -24,8 +21,8 @@ class MaceArchitecture(Architecture):
         chosen = checked_options(Options, "mace", given)
         return chosen.model_dump(include={"correlation", "max_ell"} | chosen.model_fields_set)
 
-    def build(self, recipe: "Recipe", blank: bool) -> Mace:
-        settings = dict(recipe.settings)
+    def build(self, plan: NetworkPlan) -> Mace:
+        settings = dict(plan.settings)
         if isinstance(settings["features"], list):
             raise InputError("model.features must be one number for mace, whose rotation orders share their channels.")
         if settings.get("agnesi") and settings["radial_knots"]:
@@ -35,7 +32,7 @@ class MaceArchitecture(Architecture):
             )
         if (frequencies := settings.get("frequencies")) is not None and len(frequencies) != settings["radial_basis"]:
             raise InputError("model.options.frequencies must have one number for each of model.radial_basis.")
-        settings |= {"dtype": recipe.torch_dtype, "heads": len(recipe.heads), "blank": blank}
-        if recipe.stored_shapes:
-            return StoredMace(recipe.elements, recipe.cutoff, stored_shapes=recipe.stored_shapes, **settings)
-        return Mace(recipe.elements, recipe.cutoff, **settings)
+        settings |= {"dtype": plan.dtype, "heads": plan.heads, "for_loading": plan.for_loading}
+        if plan.stored_shapes:
+            return StoredMace(plan.elements, plan.cutoff, stored_shapes=plan.stored_shapes, **settings)
+        return Mace(plan.elements, plan.cutoff, **settings)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.couplings import independent_couplings
 from hvdtrain.kernels.layout import SCALAR, Contraction, Irrep, LayerLayout, Layout, allowed_paths
+from hvdtrain.models.abilities import Axis
 from hvdtrain.models.mace.options import Options
 from hvdtrain.models.message_passing import GraphWeights, MessagePassing, by_head
 from hvdtrain.models.radial import Basis
@@ -32,7 +33,7 @@ class Mace(MessagePassing):
         average_neighbours: float,
         dtype: torch.dtype,
         heads: int = 1,
-        blank: bool = False,
+        for_loading: bool = False,
         **options: Any,
     ) -> None:
         self.options = chosen = Options(**options)
@@ -41,7 +42,7 @@ class Mace(MessagePassing):
             elements, cutoff, radial_basis, dtype, chosen.frequencies, chosen.envelope_order, None, chosen.agnesi
         )
         super().__init__(
-            cutoff, layout, basis, radial_hidden, 1.0 if chosen.density else average_neighbours, dtype, blank
+            cutoff, layout, basis, radial_hidden, 1.0 if chosen.density else average_neighbours, dtype, for_loading
         )
         self.l_max, self.heads, self.radial_sizes = l_max, heads, [radial_basis, *radial_hidden]
         self.shapes = self._shapes(len(elements), features)
@@ -51,7 +52,7 @@ class Mace(MessagePassing):
     def tensors(self) -> Mapping[str, Tensor]:
         return dict(self.named_parameters())
 
-    def axes(self, kind: str) -> dict[str, int]:
+    def axes(self, kind: Axis) -> dict[str, int]:
         roles = _BY_ELEMENT if kind == "elements" else ("readout", "hidden")
         radii = {"basis.radii": 0} if kind == "elements" and self.options.agnesi else {}
         return {name: 0 for name in self.shapes if any(role in name.split(".") for role in roles)} | radii

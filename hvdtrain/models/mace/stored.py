@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.models.abilities import Axis
 from hvdtrain.models.mace import mace_torch
 from hvdtrain.models.mace.network import Mace, add_tensor
 
@@ -31,7 +32,7 @@ class StoredMace(Mace):
         )
         return mace_torch.our_tensors(self, theirs, known, self._neighbours_each)
 
-    def axes(self, kind: str) -> dict[str, int]:
+    def axes(self, kind: Axis) -> dict[str, int]:
         return {}
 
     def _add_parameters(self, dtype: torch.dtype) -> None:

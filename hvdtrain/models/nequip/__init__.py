@@ -1,16 +1,13 @@
 """NequIP (Batzner et al., Nature Communications 13, 2453, 2022)."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hvdtrain.models.architecture import Architecture, checked_options
+from hvdtrain.models.architecture import Architecture, NetworkPlan, checked_options
 from hvdtrain.models.nequip.network import NequIP
 from hvdtrain.models.nequip.options import Options
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import TARGETS
-
-if TYPE_CHECKING:
-    from hvdtrain.models.recipe import Recipe
 
 __all__ = ["NequIP", "NequIPArchitecture"]
 
@@ -31,17 +28,17 @@ class NequIPArchitecture(Architecture):
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return checked_options(Options, "nequip", given).model_dump(exclude_unset=True)
 
-    def build(self, recipe: "Recipe", blank: bool) -> NequIP:
-        for name in (target.name for target in TARGETS if target.name in recipe.outputs and target.shape):
+    def build(self, plan: NetworkPlan) -> NequIP:
+        for name in (target.name for target in TARGETS if target.name in plan.outputs and target.shape):
             raise InputError(f"nequip reads out scalars, and {name} is none. Set loss.{name}: 0, or use a factory.")
-        settings = recipe.settings
+        settings = plan.settings
         if any(max(path) > settings["l_max"] for path in settings.get("paths") or ()):
             raise InputError(f"model.options.paths has a degree above model.l_max, which is {settings['l_max']}.")
         if (frequencies := settings.get("frequencies")) is not None and len(frequencies) != settings["radial_basis"]:
             raise InputError("model.options.frequencies must have one number for each of model.radial_basis.")
-        if (settings.get("xplor_start") or 0) >= recipe.cutoff:
-            raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {recipe.cutoff}.")
+        if (settings.get("xplor_start") or 0) >= plan.cutoff:
+            raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {plan.cutoff}.")
         if settings.get("solid_harmonics") and settings["radial_knots"]:
             raise InputError("model.options.solid_harmonics does not work with a spline. Set model.radial_knots: null.")
-        extras: dict[str, Any] = {"dtype": recipe.torch_dtype, "outputs": recipe.outputs, "heads": len(recipe.heads)}
-        return NequIP(recipe.elements, recipe.cutoff, blank=blank, **settings | extras)
+        extras: dict[str, Any] = {"dtype": plan.dtype, "outputs": plan.outputs, "heads": plan.heads}
+        return NequIP(plan.elements, plan.cutoff, for_loading=plan.for_loading, **settings | extras)

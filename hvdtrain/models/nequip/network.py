@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.layout import Layout
+from hvdtrain.models.abilities import Axis
 from hvdtrain.models.message_passing import GraphWeights, MessagePassing, by_head
 from hvdtrain.models.nequip.layer import Layer, self_connection_tables
 from hvdtrain.models.nequip.options import Options
@@ -36,7 +37,7 @@ class NequIP(MessagePassing):
         dtype: torch.dtype,
         outputs: Sequence[str] = (),
         heads: int = 1,
-        blank: bool = False,
+        for_loading: bool = False,
         **options: Any,
     ) -> None:
         """`outputs` are scalars to read out beside the energy. `options` are those of `Options`."""
@@ -55,7 +56,7 @@ class NequIP(MessagePassing):
         basis = Basis(
             elements, cutoff, radial_basis, dtype, chosen.frequencies, chosen.envelope_order, chosen.xplor_start
         )
-        super().__init__(cutoff, layout, basis, radial_hidden, average_neighbours**0.5, dtype, blank)
+        super().__init__(cutoff, layout, basis, radial_hidden, average_neighbours**0.5, dtype, for_loading)
         self.solid_harmonics = chosen.solid_harmonics
         embedded = chosen.embedding_width or widths[0]
         self.embedding = nn.Parameter(torch.randn(len(elements), embedded, dtype=dtype))
@@ -78,7 +79,7 @@ class NequIP(MessagePassing):
             for stack in stacks:
                 stack.data /= gain
 
-    def axes(self, kind: str) -> dict[str, int]:
+    def axes(self, kind: Axis) -> dict[str, int]:
         scales = {} if self.element_scales is None else {"element_scales": int(kind == "elements")}
         names = [name for name, _ in self.named_parameters()]
         if kind == "elements":

@@ -5,7 +5,6 @@ torch.optim.Muon works in bfloat16, whose rounding would make the result depend 
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,15 +18,13 @@ _UPDATE_RMS = 0.4  # about that of Adam's updates, so that one learning rate sui
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(
-        self, params: Any, lr: float = 0.0, weight_decay: float = 0.0, weights: FlatWeights | None = None
-    ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        self._weights = weights  # Horovod builds a copy from the parameters alone, which never steps
+    def __init__(self, weights: FlatWeights, lr: float, weight_decay: float) -> None:
+        super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
+        self._weights = weights
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        assert self._weights is not None and self._weights.flat.grad is not None
+        assert self._weights.flat.grad is not None
         flat, gradient, group = self._weights.flat, self._weights.flat.grad, self.param_groups[0]
         state = self.state[flat]
         if not state:

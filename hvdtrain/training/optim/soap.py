@@ -33,17 +33,8 @@ def axes_of(shape: Sequence[int]) -> tuple[int, ...]:
 class Soap(torch.optim.Optimizer):
     """Tensors with equal axes form a group, and share their products. Moments are kept in the rotated bases."""
 
-    def __init__(
-        self,
-        params: Any,
-        lr: float = 0.0,
-        weight_decay: float = 0.0,
-        weights: FlatWeights | None = None,
-        ranks: Ranks | None = None,
-    ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        if weights is None or ranks is None:  # Horovod builds a copy from the parameters alone, which never steps
-            return
+    def __init__(self, weights: FlatWeights, lr: float, weight_decay: float, ranks: Ranks) -> None:
+        super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
         self._flat, self._ranks, by_axes = weights.flat, ranks, defaultdict(list)
         for _, places in sorted(weights.split(torch.arange(len(weights.flat))).items()):
             by_axes[axes_of(places.shape)].append(places.flatten())

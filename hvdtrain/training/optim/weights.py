@@ -4,7 +4,7 @@ With one tensor, a step's reduction, clipping, update and averaging are one oper
 a step does not use has a gradient of zero, on any number of ranks.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,9 +17,9 @@ _SMALLEST_SIZE = 0.01  # or a tensor of zeros could never learn
 
 
 class FlatWeights:
-    def __init__(self, model: nn.Module) -> None:
-        """The model must be on its device already: its parameters become views of `flat`."""
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    def __init__(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
+        """The parameters must be on their device already. Those that are trained become views of `flat`."""
+        self._parameters = {name: parameter for name, parameter in parameters if parameter.requires_grad}
         if not self._parameters:
             raise InputError("The model has no trainable parameter. Check the model section of the config.")
         self.flat = nn.Parameter(self.join(self._parameters).detach())

@@ -1,0 +1,64 @@
+"""What a network can do beyond giving one energy for each atom."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from hvdtrain.geometry.graph import Graph
+from hvdtrain.kernels.choosing import Mode
+from hvdtrain.runtime.errors import InputError
+
+Axis = Literal["elements", "heads"]
+
+
+class Abilities:
+    """The one way in which a network declares its abilities: it inherits this class and overrides what it can do.
+
+    The defaults describe a plain torch module, such as the network of a user's factory.
+    """
+
+    can_split = False
+    """Whether it exchanges the features of a graph's ghosts between its layers, so that ranks can share a structure."""
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it runs on fused kernels. It then does nothing on the host and ignores pairs beyond the cutoff, so
+        CUDA graphs can replay it."""
+        return False
+
+    def use_kernels(self, mode: Mode) -> str:
+        """Follow `model.kernels` on the present device and dtype, and describe the choice for the log."""
+        if mode == "fused":
+            raise InputError(
+                f"`kernels: fused` is set, but the model ({self._name()}) has no fused kernels. Set it to auto."
+            )
+        return "the model's own"
+
+    def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
+        """Its outputs, and its energy's gradient with respect to the pair vectors. None leaves both to autograd.
+
+        In the gradient, each atom's energy is multiplied by its entry of `shares`.
+        """
+        return None
+
+    def axes(self, kind: Axis) -> dict[str, int]:
+        """The tensors that have an entry for each element, or for each head, with the axis of those entries.
+
+        A network that names them can gain elements or heads after it was saved.
+        """
+        return {}
+
+    def _name(self) -> str:
+        return type(self).__name__
+
+
+class _OfPlainModule(Abilities):
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+
+    def _name(self) -> str:
+        return type(self._network).__name__
+
+
+def abilities_of(network: nn.Module) -> Abilities:
+    return network if isinstance(network, Abilities) else _OfPlainModule(network)

@@ -86,15 +86,12 @@ def try_collective(device: DeviceChoice, interface: str | None) -> str:
     """Sum a gradient as training does. Returns a table with a row for each rank."""
     with failing_together():
         ranks = join_ranks(device, interface=interface)
-    weights = torch.nn.Parameter(torch.zeros(_GRADIENT_SIZE, device=ranks.device))
-    optimizer = torch.optim.SGD([weights])
-    ranks.distribute(optimizer)
+    gradient = torch.full((_GRADIENT_SIZE,), ranks.rank + 1.0, device=ranks.device)
     times = []
     for _ in range(5):
-        weights.grad = torch.full_like(weights, ranks.rank + 1)
         started = time.perf_counter()
-        ranks.reduce_gradients(optimizer)
-        right = bool((weights.grad == sum(range(ranks.size + 1))).all())
+        total, _ = ranks.sum_gradient(gradient, ())
+        right = bool((total == sum(range(ranks.size + 1))).all())
         times.append(time.perf_counter() - started)
     row = [
         ranks.rank,

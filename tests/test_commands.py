@@ -33,7 +33,7 @@ def test_init_overwrites_nothing(tmp_path, capsys):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_doctor_proves_a_collective(capsys):
+def test_doctor_tries_a_collective(capsys):
     assert main(["doctor"]) == 0
     assert "two-rank allreduce gave the right sum" in capsys.readouterr().out
 
@@ -49,10 +49,10 @@ def test_doctor_without_horovod_says_that_one_process_works(capsys, monkeypatch)
 
 @pytest.fixture
 def with_nccl(monkeypatch):
-    """A Horovod that claims to have NCCL, and has passed its proof on the CPU."""
+    """A Horovod that claims to have NCCL, and has passed its trial on the CPU."""
     monkeypatch.setattr(engine.import_horovod(), "nccl_built", lambda: True)
     monkeypatch.setattr(installer, "install_horovod", lambda *_: None)
-    monkeypatch.setattr(self_test, "prove_two_ranks", lambda: "")
+    monkeypatch.setattr(self_test, "try_two_ranks", lambda: "")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 

@@ -78,9 +78,15 @@ def test_any_order_of_passes_sums_and_steps_matches_one_process_without_a_warnin
 
 
 @pytest.mark.parametrize("name", careless_loops.WRONG)
-def test_a_silent_mistake_is_refused_on_every_rank(results, name):
+def test_a_loop_that_would_silently_learn_something_else_is_refused_on_every_rank(results, name):
     for result in results:
         assert ("before you clip" if "clip" in name else "BalancedBatchSampler") in result["loops"][name]["refusal"]
+
+
+def test_parameters_may_be_transposed_frozen_and_converted_after_distribute(results):
+    alone = careless_loops.step_after_changes(hvdtrain.HorovodMixin())
+    for result in results:
+        harness.assert_close(result["changed parameters"], alone, 1e-12)
 
 
 def test_samplers_with_different_plans_are_refused(results):

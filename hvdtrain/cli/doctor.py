@@ -36,6 +36,6 @@ def _try_alone(arguments: argparse.Namespace) -> None:
     if engine.horovod_problem() == engine.NOT_INSTALLED:
         print("One process works without Horovod. To train with several, run `hvdtrain install-horovod`.")
         return
-    print(self_test.prove_two_ranks(), flush=True)
-    if not arguments.cpu and (verdict := self_test.prove_nccl(arguments.gpus)):
+    print(self_test.try_two_ranks(), flush=True)
+    if not arguments.cpu and (verdict := self_test.try_nccl(arguments.gpus)):
         print(verdict)

@@ -12,11 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hvdtrain.distributed.self_test import prove_nccl, prove_two_ranks
+    from hvdtrain.distributed.self_test import try_nccl, try_two_ranks
     from hvdtrain.install.installer import install_horovod
 
     install_horovod(arguments.nccl, arguments.mpi, arguments.rebuild)
-    print(prove_two_ranks(), flush=True)
-    if verdict := prove_nccl():
+    print(try_two_ranks(), flush=True)
+    if verdict := try_nccl():
         print(verdict)
     return 0

@@ -10,7 +10,7 @@ DeviceChoice = str | Sequence[int]
 
 
 def choose_gpu(choice: DeviceChoice, local_rank: int, local_size: int, visible: int) -> int | None:
-    """The index of this rank's GPU among the `visible` ones, or None for the CPU."""
+    """Return the index of this rank's GPU among the `visible` ones, or None for the CPU."""
     if choice == "cpu" or (choice == "auto" and not visible):
         return None
     if not visible:
@@ -35,7 +35,8 @@ def choose_gpu(choice: DeviceChoice, local_rank: int, local_size: int, visible: 
 def claim_device(choice: DeviceChoice, local_rank: int, local_size: int) -> torch.device:
     """Choose the device and make it current, so that no CUDA context appears on another rank's GPU."""
     # device_count asks the driver's management library and creates no context.
-    gpu = choose_gpu(choice, local_rank, local_size, 0 if choice == "cpu" else torch.cuda.device_count())
+    visible = 0 if choice == "cpu" else torch.cuda.device_count()
+    gpu = choose_gpu(choice, local_rank, local_size, visible)
     if gpu is None:
         return torch.device("cpu")
     try:
@@ -46,7 +47,7 @@ def claim_device(choice: DeviceChoice, local_rank: int, local_size: int) -> torc
 
 
 def driver_problem() -> str | None:
-    """Why torch cannot use the GPUs that it counts. It counts them even if their driver is too old for it."""
+    """Return why torch cannot start its GPUs, or None. It counts them even if their driver is too old for it."""
     try:
         torch.cuda.init()  # creates no context
     except RuntimeError as error:
@@ -55,25 +56,26 @@ def driver_problem() -> str | None:
 
 
 def gpu_platform() -> str | None:
-    """What this torch was built for. A ROCm build calls its GPUs `cuda` too."""
+    """Return the CUDA or ROCm version of this torch, or None. A ROCm build calls its GPUs `cuda` too."""
     if torch.version.hip:
         return f"ROCm {torch.version.hip}"
     return f"CUDA {torch.version.cuda}" if torch.version.cuda else None
 
 
 def how_to_get_nccl() -> str:
+    """Return a sentence of advice for a user whose Horovod has no GPU operations."""
     if torch.version.hip:
         return "hvdtrain cannot build Horovod's GPU operations for ROCm."
     return "`hvdtrain install-horovod --nccl` builds a Horovod with GPU operations."
 
 
 def _cannot_start(error: RuntimeError) -> str:
-    said = " ".join(str(error).split()).rstrip(".")
-    return f"torch {torch.__version__}, built for {gpu_platform()}, cannot start the GPU: {said}."
+    reason = " ".join(str(error).split()).rstrip(".")
+    return f"torch {torch.__version__}, built for {gpu_platform()}, cannot start the GPU: {reason}."
 
 
 def gpu_identity(device: torch.device) -> str | None:
-    """A name for the physical GPU, which is the same in every process that sees it."""
+    """Return a name for the physical GPU that is the same in every process, or None for the CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import struct
 import time
 from importlib import metadata
 from pathlib import Path
@@ -19,13 +20,16 @@ from hvdtrain.runtime.errors import ExplainedError, InputError
 DEFAULT_TIMEOUT = 600.0
 NOT_INSTALLED = "Horovod is not installed"
 
+# Horovod joins what it gathers end to end, so each rank's bytes begin with their length and whether they are a failure.
+_PACKET_HEADER = struct.Struct("<Q?")
+
 
 class RankLostError(ExplainedError):
     """This rank is well, but cannot go on because of another."""
 
 
 def horovod_problem() -> str | None:
-    """Why Horovod cannot be used with this torch, or None if it can."""
+    """Return why Horovod cannot be used with this torch, or None if it can. This does not import it."""
     try:
         record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
         built_for = json.loads(record.read_text()).get("pytorch")
@@ -41,6 +45,7 @@ def horovod_problem() -> str | None:
 
 
 def import_horovod() -> ModuleType:
+    """Return the module `horovod.torch`, or refuse with the reason why it cannot be used."""
     problem = horovod_problem()
     if problem is None:
         try:
@@ -55,7 +60,11 @@ def import_horovod() -> ModuleType:
 
 
 class Engine:
-    """Horovod, once the ranks have met. It starts only once in a process, so all that must last as long is here."""
+    """Horovod once the ranks have met, with a time limit on its collectives.
+
+    Horovod starts only once in a process, so there is one engine, `Engine.current`, however many trainers a program
+    makes. It is None in a lone process. Horovod matches the ranks' tensors by the `name` that a collective is given.
+    """
 
     current: ClassVar["Engine | None"] = None
 
@@ -66,19 +75,21 @@ class Engine:
         self.size: int = hvd.size()
         self.local_rank: int = hvd.local_rank()
         self.local_size: int = hvd.local_size()
-        self.batch_norm_layers: list[Any] = []  # in the same order on all ranks
-        self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
-        self.has_summed_optimizer = False  # now or earlier
-        self.divides_batches = False  # whether a user's training loop has taken its share of a batch
         self.gpu: torch.device | None = None  # this rank's, if tensors can travel between the ranks' GPUs
-        self._numbers = itertools.count()
+        self._name_numbers = itertools.count()
+
+        # Other modules keep here what must outlive a trainer.
+        self.batch_norm_layers: list[Any] = []  # those that span the ranks, in the same order on all
+        self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()  # the mixin's
+        self.sums_gradients = False  # whether any trainer has done so, or has distributed an optimizer
+        self.divides_batches = False  # whether a user's training loop has taken its share of a batch
 
     def new_name(self, prefix: str) -> str:
-        """Horovod matches tensors by name, and remembers a name's shape."""
-        return f"hvdtrain.{prefix}{next(self._numbers)}"
+        """Return a name for a collective that no other has. Ranks that ask in the same order get the same names."""
+        return f"hvdtrain.{prefix}{next(self._name_numbers)}"
 
     def wait(self, handle: int, timeout: float | None = None) -> Tensor:
-        """The result of a collective. Horovod's own wait spins on a core and never gives up."""
+        """Return the result of a collective that has begun. Horovod's own wait spins on a core and never gives up."""
         started = time.monotonic()
         while not self.hvd.poll(handle):
             waited = time.monotonic() - started
@@ -91,52 +102,62 @@ class Engine:
         return self.hvd.synchronize(handle)
 
     def for_sending(self, tensor: Tensor) -> Tensor:
-        """The tensor as a collective takes it: as it is if it can travel from its GPU, and else on the host."""
+        """Return the tensor as it is if it can travel from its GPU, and otherwise on the host."""
         return tensor if tensor.device == self.gpu else tensor.cpu()
 
     def start_sum(self, tensor: Tensor, name: str) -> int:
-        """Begin a sum over the ranks, and give the handle to `wait` for."""
+        """Begin a sum over the ranks, and return the handle to `wait` for."""
         tensor = self.for_sending(tensor)
         return self.hvd.allreduce_async(tensor, name=f"{name}.{tensor.device.type}", op=self.hvd.Sum)
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:
-        """The sum of a tensor over the ranks, on the device that it came from."""
+        """Return the sum of a tensor over the ranks, on the device that it came from."""
         return self.wait(self.start_sum(tensor, name), self.timeout).to(tensor.device)
 
     def all_to_all(self, values: Tensor, counts: list[int]) -> tuple[Tensor, list[int]]:
-        """Send each rank its count of a flat tensor's values. Gives those that arrive, and their counts."""
+        """Send each rank its count of a flat tensor's values. Return those that arrive, and their counts."""
         sent = self.for_sending(values)
         handle = self.hvd.alltoall_async(sent, counts, name=f"hvdtrain.all_to_all.{sent.dtype}.{sent.device.type}")
         received, received_counts = self.wait(handle, self.timeout)
         return received.to(values.device), received_counts.tolist()
 
     def gather_bytes(self, content: bytes, failed: bool = False, timeout: float | None = None) -> list[bytes]:
-        """Every rank's bytes. If some rank sends a failure instead, all ranks raise the first one.
+        """Return every rank's bytes. If some rank sends a failure instead, all ranks raise the first one.
 
         All gathers share one name, so a failing rank's message meets whichever gather the others are in.
         """
-        packet = bytearray(len(content).to_bytes(8, "little") + bytes([failed]) + content)
+        packet = bytearray(_PACKET_HEADER.pack(len(content), failed) + content)
         handle = self.hvd.allgather_async(torch.frombuffer(packet, dtype=torch.uint8), name="hvdtrain.gather")
-        rest, parts = self.wait(handle, timeout).numpy().data, []
-        while rest:
-            end = 9 + int.from_bytes(rest[:8], "little")
-            if rest[8]:
-                raise _shared_error(*json.loads(bytes(rest[9:end])))
-            parts.append(bytes(rest[9:end]))
-            rest = rest[end:]
-        return parts
+        return _unpack(self.wait(handle, timeout).numpy().data)
 
     def gather(self, value: Any, timeout: float | None = None) -> list[Any]:
-        return [json.loads(part) for part in self.gather_bytes(json.dumps(value).encode(), timeout=timeout)]
+        """Return every rank's JSON value, in rank order."""
+        contents = self.gather_bytes(json.dumps(value).encode(), timeout=timeout)
+        return [json.loads(content) for content in contents]
 
     def share_failure(self, error: ExplainedError, timeout: float) -> ExplainedError:
-        """The job's first failure if all ranks hear of it within `timeout`, or else `error` itself."""
+        """Return the job's first failure if all ranks hear of it within `timeout`, or else `error` itself."""
+        content = json.dumps([str(error), error.exit_status]).encode()
         try:
-            self.gather_bytes(json.dumps([str(error), error.exit_status]).encode(), True, timeout)
-        except Exception as heard:
-            if isinstance(heard, ExplainedError) and heard.known_to_all_ranks:
-                return heard
+            self.gather_bytes(content, failed=True, timeout=timeout)
+        except Exception as first_failure:
+            if isinstance(first_failure, ExplainedError) and first_failure.known_to_all_ranks:
+                return first_failure
         return error
+
+
+def _unpack(packets: memoryview) -> list[bytes]:
+    """Return the contents of the ranks' joined packets, or raise the first failure among them."""
+    contents = []
+    while packets:
+        length, failed = _PACKET_HEADER.unpack_from(packets)
+        end = _PACKET_HEADER.size + length
+        content = bytes(packets[_PACKET_HEADER.size : end])
+        if failed:
+            raise _shared_error(*json.loads(content))
+        contents.append(content)
+        packets = packets[end:]
+    return contents
 
 
 def _shared_error(message: str, exit_status: int) -> ExplainedError:
@@ -146,10 +167,10 @@ def _shared_error(message: str, exit_status: int) -> ExplainedError:
 
 
 def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | None = None) -> Engine:
-    """Meet the other ranks, unless this process already has."""
-    if engine := Engine.current:
-        engine.timeout = timeout
-        return engine
+    """Meet the other ranks, unless this process already has, and return the engine."""
+    if Engine.current is not None:
+        Engine.current.timeout = timeout
+        return Engine.current
     hvd = import_horovod()
     # Gloo's 30 s would end a job whose rank 0 loads slowly from a network file system.
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(max(1, round(timeout)))
@@ -173,7 +194,7 @@ def start(launch: Launch, timeout: float = DEFAULT_TIMEOUT, interface: str | Non
 
 
 def is_lost_rank(error: BaseException) -> bool:
-    """Whether `error` is only the echo of another rank's end."""
+    """Return whether `error` only follows from another rank's end, and so is not the cause of a failure."""
     if Engine.current is None:
         return False
     from horovod.common.exceptions import HorovodInternalError

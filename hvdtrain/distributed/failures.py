@@ -1,7 +1,6 @@
 """Ending a job of several ranks so that the cause is said first, and once."""
 
 import atexit
-import contextlib
 import os
 import re
 import signal
@@ -9,89 +8,99 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from hvdtrain.distributed import engine
-from hvdtrain.distributed.engine import RankLostError
+from hvdtrain.distributed.engine import Engine, RankLostError, is_lost_rank
 from hvdtrain.distributed.launchers import is_first_rank
 from hvdtrain.runtime.errors import ExplainedError, show
 
-_WAIT_FOR_OTHERS = 5.0
-_ONLY_AN_ECHO = "Horovod has been shut down"
+_WAIT_FOR_OTHERS = 5.0  # seconds
+_GENERIC_HOROVOD_ERROR = "Horovod has been shut down"
+_GPU_ERROR = re.compile(r"\b(nccl|cuda|libcuda|cuCtx|GetGpuEvent)", re.IGNORECASE)
 
 
-@contextlib.contextmanager
+@contextmanager
 def failing_together() -> Iterator[None]:
-    """An explained error on one rank is raised on all, if they are at a point where they can hear of it."""
+    """Raise one rank's explained error on all ranks, if the others reach a gather in time to hear of it."""
     try:
         yield
     except ExplainedError as error:
-        ranks = engine.Engine.current
-        if ranks is None or error.known_to_all_ranks or engine.is_lost_rank(error):
+        engine = Engine.current
+        if engine is None or error.known_to_all_ranks or is_lost_rank(error):
             raise
-        raise ranks.share_failure(error, _WAIT_FOR_OTHERS) from None
+        raise engine.share_failure(error, _WAIT_FOR_OTHERS) from None
 
 
 def end_rank(error: BaseException) -> NoReturn:
     """Report `error` and exit at once: Horovod's clean-up would wait for ranks that may never answer."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher is already ending the job
-    ranks = engine.Engine.current
-    if ranks is not None and engine.is_lost_rank(error):
+    engine = Engine.current
+    if is_lost_rank(error):
         time.sleep(1)  # the rank that failed speaks first
         show(describe(error))
     elif not isinstance(error, ExplainedError):
-        print(f"hvdtrain: rank {ranks.rank if ranks else '?'} failed:", file=sys.stderr)
+        print(f"hvdtrain: rank {engine.rank if engine else '?'} failed:", file=sys.stderr)
         traceback.print_exception(error)
-    elif ranks is not None:
-        _show_once(ranks, error)
+    elif engine is not None:
+        _show_once(engine, error)
     else:
-        if not is_first_rank():
-            # Rank 0 most likely has the same error, and the launcher then ends this rank while it waits.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(2 * _WAIT_FOR_OTHERS)
-        show(str(error))
+        _show_before_meeting(error)
     exit_at_once(getattr(error, "exit_status", 1))
 
 
 def exit_at_once(status: int) -> NoReturn:
+    """End the process without running its exit handlers."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
 def describe(error: BaseException) -> str:
-    """One line on a failure, for the log and for status.json."""
+    """Return one line on a failure, for the log and for status.json."""
     if isinstance(error, ExplainedError):
         return str(error)
-    if engine.is_lost_rank(error):
-        said = " ".join(str(error).split()).rstrip(".")
-        if re.search(r"\b(nccl|cuda|libcuda|cuCtx|GetGpuEvent)", said, re.IGNORECASE):
-            return (
-                f"An exchange between GPUs failed: {said}. If another rank gave a cause, that is above. The same "
-                "command resumes, and with NCCL_DEBUG=WARN set, NCCL gives its reasons."
-            )
+    if not is_lost_rank(error):
+        return f"{type(error).__name__}: {error}"
+    reason = " ".join(str(error).split()).rstrip(".")
+    if _GPU_ERROR.search(reason):
         return (
-            "Another rank has failed, was killed, or has not answered within cluster.timeout. If it gave a "
-            "cause, that is above. Run the same command to resume."
-        ) + ("" if said.startswith(_ONLY_AN_ECHO) else f" Horovod said: {said}.")
-    return f"{type(error).__name__}: {error}"
+            f"An exchange between GPUs failed: {reason}. If another rank gave a cause, that is above. The same "
+            "command resumes, and with NCCL_DEBUG=WARN set, NCCL gives its reasons."
+        )
+    message = (
+        "Another rank has failed, was killed, or has not answered within cluster.timeout. If it gave a "
+        "cause, that is above. Run the same command to resume."
+    )
+    if reason.startswith(_GENERIC_HOROVOD_ERROR):
+        return message
+    return f"{message} Horovod said: {reason}."
 
 
-def _show_once(ranks: engine.Engine, error: ExplainedError) -> None:
+def _show_once(engine: Engine, error: ExplainedError) -> None:
+    """Show an error on rank 0 if all ranks have it, and otherwise on the rank that has it."""
     if not error.known_to_all_ranks:
-        show(f"rank {ranks.rank}: {error}")
+        show(f"rank {engine.rank}: {error}")
         return
-    if ranks.rank == 0:
+    if engine.rank == 0:
         show(str(error))
     # The first exit makes the launcher kill the rest, so nobody leaves before the message is out.
-    with contextlib.suppress(Exception):
-        ranks.gather(None, _WAIT_FOR_OTHERS)
+    with suppress(Exception):
+        engine.gather(None, _WAIT_FOR_OTHERS)
+
+
+def _show_before_meeting(error: ExplainedError) -> None:
+    """Show an error of a rank that cannot ask whether the others have it too."""
+    if not is_first_rank():
+        # Rank 0 most likely has the same error, and the launcher then ends this rank while it waits.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(2 * _WAIT_FOR_OTHERS)
+    show(str(error))
 
 
 @contextmanager
 def abandoning_lost_ranks() -> Iterator[None]:
-    """If a rank is lost inside this, the process skips Horovod's exit handler, which would wait for NCCL for ever."""
+    """Skip Horovod's exit handler if a rank is lost inside this block. It would wait for NCCL for ever."""
     try:
         yield
     except RankLostError:

@@ -1,4 +1,4 @@
-"""The Ranks protocol on Horovod."""
+"""Joining a job's ranks, and the Ranks protocol on Horovod. `runtime.ranks` says what each method does."""
 
 import logging
 import math
@@ -30,6 +30,7 @@ MESSAGE = Format("hvdtrain-message")
 
 
 def single_process(device: devices.DeviceChoice) -> Ranks:
+    """Claim a device, and return the ranks of a process that works alone."""
     return SingleProcess(devices.claim_device(device, local_rank=0, local_size=1))
 
 
@@ -41,21 +42,28 @@ def join_ranks(
     if launch is None or launch.size == 1:
         return single_process(device)
     engine = start(launch, timeout, interface)
-    ranks = HorovodRanks(engine, devices.claim_device(device, engine.local_rank, engine.local_size))
+    local_device = devices.claim_device(device, engine.local_rank, engine.local_size)
 
-    host, cores = socket.gethostname(), usable_cores()
-    gpu = devices.gpu_identity(ranks.device)
-    places = engine.gather({"host": host, "cores": cores, "gpu": gpu, "version": hvdtrain.__version__})
-    versions = [{"the version of hvdtrain": place.get("version", "an earlier one")} for place in places]
+    host = socket.gethostname()
+    cores = usable_cores()
+    gpu = devices.gpu_identity(local_device)
+    # A plain dict, so that even a rank with another version of hvdtrain can read it.
+    peers = engine.gather({"host": host, "cores": cores, "gpu": gpu, "version": hvdtrain.__version__})
+
+    versions = [{"the version of hvdtrain": peer.get("version", "an earlier one")} for peer in peers]
     require_equal(versions, "Install the same version on every host.")
-    devices.refuse_shared_gpus([place["gpu"] for place in places])
-    engine.gpu = _gpu_for_collectives(engine, ranks.device, all(place["gpu"] for place in places))
-    threads.use_threads(threads.thread_share(cores, [place["cores"] for place in places if place["host"] == host]))
-    return ranks
+
+    gpus = [peer["gpu"] for peer in peers]
+    devices.refuse_shared_gpus(gpus)
+    engine.gpu = _gpu_for_collectives(engine, local_device, all_have_gpus=all(gpus))
+
+    cores_of_local_ranks = [peer["cores"] for peer in peers if peer["host"] == host]
+    threads.use_threads(threads.thread_share(cores, cores_of_local_ranks))
+    return HorovodRanks(engine, local_device)
 
 
 def _gpu_for_collectives(engine: Engine, device: torch.device, all_have_gpus: bool) -> torch.device | None:
-    """This rank's GPU if tensors can go straight to the other ranks' GPUs, and None if they go through the host."""
+    """Return this rank's GPU if tensors can go straight between GPUs, and None if they go through the host."""
     if not all_have_gpus:
         return None
     if engine.hvd.nccl_built():
@@ -75,8 +83,11 @@ class HorovodRanks(Ranks):
     """
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.engine, self.device = engine, device
-        self.rank, self.size, self.is_writer = engine.rank, engine.size, engine.rank == 0
+        self.engine = engine
+        self.device = device
+        self.rank = engine.rank
+        self.size = engine.size
+        self.is_writer = engine.rank == 0
 
     def share(self, costs: np.ndarray) -> np.ndarray:
         return np.flatnonzero(assign_by_cost(costs, self.size) == self.rank)
@@ -89,17 +100,19 @@ class HorovodRanks(Ranks):
             return self.engine.sum(tensor, f"hvdtrain.sum.{tensor.dtype}.{tensor.numel()}")
 
     def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        width = math.prod(rows.shape[1:])
+        row_shape = rows.shape[1:]
+        width = math.prod(row_shape)
         with abandoning_lost_ranks():
-            values, sizes = self.engine.all_to_all(rows.flatten(), [count * width for count in counts])
-        return values.view(len(values) // width, *rows.shape[1:]), [size // width for size in sizes]
+            values, value_counts = self.engine.all_to_all(rows.flatten(), [count * width for count in counts])
+        received_rows = values.view(len(values) // width, *row_shape)
+        return received_rows, [count // width for count in value_counts]
 
     def sum_gradient(
         self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
     ) -> tuple[torch.Tensor, list[float]]:
         engine = self.engine
         batchnorm.wait_for_running_ranks(engine)
-        engine.has_summed_optimizer = True
+        engine.sums_gradients = True
         joined = torch.cat([gradient, gradient.new_tensor(flags)])
         handle = engine.start_sum(joined, f"hvdtrain.gradient.{joined.dtype}.{len(joined)}")
         if meanwhile is not None:
@@ -109,14 +122,20 @@ class HorovodRanks(Ranks):
         return total[: len(gradient)].to(gradient.device), total[len(gradient) :].tolist()
 
     def broadcast(self, state: T) -> T:
-        content = self.engine.gather_bytes(tensor_files.encode(state, MESSAGE) if self.is_writer else b"")[0]
-        return state if self.is_writer else tensor_files.decode(content, MESSAGE, lambda t: t.to(self.device))
+        # As a gather, so that the ranks hear of it if the writer fails before it gets here.
+        if self.is_writer:
+            self.engine.gather_bytes(tensor_files.encode(state, MESSAGE))
+            return state
+        content = self.engine.gather_bytes(b"")[0]
+        return tensor_files.decode(content, MESSAGE, lambda tensor: tensor.to(self.device))
 
     def broadcast_state(self, *objects: Any) -> None:
-        states = self.broadcast([item.state_dict() for item in objects] if self.is_writer else [])
-        if not self.is_writer:
-            for item, state in zip(objects, states, strict=True):
-                item.load_state_dict(state)
+        if self.is_writer:
+            self.broadcast([item.state_dict() for item in objects])
+            return
+        states: list[Any] = self.broadcast([])
+        for item, state in zip(objects, states, strict=True):
+            item.load_state_dict(state)
 
     def distribute(self, *objects: Any) -> None:
         for item in objects:
@@ -126,8 +145,8 @@ class HorovodRanks(Ranks):
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         batchnorm.wait_for_running_ranks(self.engine)
-        state = runstats.get_state(stats)
-        parts = self.engine.gather_bytes(tensor_files.encode(state, MESSAGE), timeout=self.engine.timeout)
-        received = [tensor_files.decode(part, MESSAGE) for part in parts]
-        home = state[0].device if state[0].is_cpu else self.device
-        return runstats.with_state(stats, runstats.merge_states(received, home))
+        means, counts = runstats.get_state(stats)
+        contents = self.engine.gather_bytes(tensor_files.encode((means, counts), MESSAGE), timeout=self.engine.timeout)
+        states = [tensor_files.decode(content, MESSAGE) for content in contents]
+        device = means.device if means.is_cpu else self.device
+        return runstats.with_state(stats, runstats.merge_states(states, device))

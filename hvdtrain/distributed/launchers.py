@@ -13,6 +13,8 @@ import psutil
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place among those that a launcher started."""
+
     launcher: str
     rank: int
     size: int
@@ -20,24 +22,34 @@ class Launch:
     one_node: bool = False
 
 
+@dataclass(frozen=True)
+class _Launcher:
+    """A launcher, and the environment variables that it sets for each rank."""
+
+    name: str
+    rank_variable: str
+    size_variable: str
+    job_variables: tuple[str, ...] = ()  # whose values tell one launch from another
+
+
 # Innermost first: horovodrun, torchrun and mpirun may each run inside a SLURM step.
 _LAUNCHERS = (
-    ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", ()),
-    (
+    _Launcher("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
+    _Launcher(
         "torchrun",
         "RANK",
         "WORLD_SIZE",
         ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
     ),
-    (
+    _Launcher(
         "mpirun",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
         ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"),
     ),
-    ("mpirun", "PMI_RANK", "PMI_SIZE", ("PMI_KVSNAME", "SLURM_STEP_ID")),
+    _Launcher("mpirun", "PMI_RANK", "PMI_SIZE", ("PMI_KVSNAME", "SLURM_STEP_ID")),
     # A batch script also has SLURM_PROCID and SLURM_NTASKS, but only srun sets the step's task count.
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_STEP_ID",)),
+    _Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_STEP_ID",)),
 )
 _JOB_VARIABLES = ("HVDTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "PBS_JOBID", "LSB_JOBID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -45,16 +57,16 @@ _SPECIAL_SLURM_STEPS = 0xFFFFFFF0  # the batch script and salloc's shell have st
 
 
 def detect_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """The launch that this process is a rank of, or None if it was started alone."""
-    for launcher, rank, size, identifiers in _LAUNCHERS:
-        if not (environment.get(rank, "").isdecimal() and environment.get(size, "").isdecimal()):
+    """Return the launch that this process is a rank of, or None if it was started alone."""
+    for launcher in _LAUNCHERS:
+        rank = environment.get(launcher.rank_variable, "")
+        size = environment.get(launcher.size_variable, "")
+        if not (rank.isdecimal() and size.isdecimal()):
             continue
-        if launcher == "srun" and _is_slurm_shell(environment):
+        if launcher.name == "srun" and _is_slurm_shell(environment):
             continue
-        job = "|".join(environment.get(name, "") for name in (*identifiers, *_JOB_VARIABLES, size))
-        key = hashlib.sha256(job.encode()).hexdigest()[:16]
-        one_node = _has_one_node(launcher, environment[size], environment)
-        return Launch(launcher, int(environment[rank]), int(environment[size]), key, one_node)
+        one_node = _has_one_node(launcher.name, size, environment)
+        return Launch(launcher.name, int(rank), int(size), _job_key(launcher, environment), one_node)
     return None
 
 
@@ -68,7 +80,15 @@ def is_first_rank() -> bool:
     return launch is None or launch.rank == 0
 
 
+def _job_key(launcher: _Launcher, environment: Mapping[str, str]) -> str:
+    """Return a name for the launch that all its ranks work out alike."""
+    variables = [*launcher.job_variables, *_JOB_VARIABLES, launcher.size_variable]
+    values = "|".join(environment.get(name, "") for name in variables)
+    return hashlib.sha256(values.encode()).hexdigest()[:16]
+
+
 def _has_one_node(launcher: str, size: str, environment: Mapping[str, str]) -> bool:
+    """Return whether all ranks are known to be on this node."""
     local_sizes = [environment[name] for name in _LOCAL_SIZES if name in environment]
     if local_sizes and launcher != "srun":
         return size in local_sizes
@@ -79,7 +99,7 @@ def _has_one_node(launcher: str, size: str, environment: Mapping[str, str]) -> b
 
 
 def _is_slurm_shell(environment: Mapping[str, str]) -> bool:
-    """In a batch script, or the shell of `salloc` or `srun --pty`, the step's other tasks will never join.
+    """Return whether this runs in a batch script or the shell of `salloc` or `srun --pty`, where no task will join.
 
     Variables cannot tell, because `srun` and `sbatch` hand on those of the shell in which they are typed. So this
     looks at the task, the process that SLURM itself started.
@@ -116,6 +136,9 @@ def _reads_terminal(process: int) -> bool:
 
 
 def without_launch() -> dict[str, str]:
-    """This process's environment, for a child that is not one of its launch's ranks."""
-    markers = {name for _, rank, size, _ in _LAUNCHERS for name in (rank, size)}
-    return {name: value for name, value in os.environ.items() if name not in markers}
+    """Return this process's environment for a child that must not take itself for one of the ranks."""
+    environment = dict(os.environ)
+    for launcher in _LAUNCHERS:
+        environment.pop(launcher.rank_variable, None)
+        environment.pop(launcher.size_variable, None)
+    return environment

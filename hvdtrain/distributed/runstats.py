@@ -19,7 +19,7 @@ def get_state(stats: RunningStats) -> StatsState:
 
 
 def with_state(stats: RunningStats, state: StatsState) -> RunningStats:
-    """A copy of `stats` that holds `state`."""
+    """Return a copy of `stats` that holds `state`."""
     result = copy.copy(stats)
     result._state, result._n = state
     result._n_bins = len(result._n)
@@ -27,14 +27,15 @@ def with_state(stats: RunningStats, state: StatsState) -> RunningStats:
 
 
 def merge_states(states: Iterable[StatsState], device: torch.device) -> StatsState:
-    """The state that one process would have after all the samples, in float64 on `device`."""
+    """Return the state that one process would have after all the samples, in float64 on `device`."""
     # A tensor from another rank must never be trusted to be on this rank's device.
-    local = [(means.to(device), counts.to(device)) for means, counts in states]
-    shape = max(counts.shape for _, counts in local)
+    local_states = [(means.to(device), counts.to(device)) for means, counts in states]
+    shape = max(counts.shape for _, counts in local_states)
     sums = torch.zeros(shape, dtype=torch.float64, device=device)
-    total = torch.zeros(shape, dtype=torch.int64, device=device)
-    for means, counts in local:
-        padding = (0, 0) * (len(shape) - 1) + (0, shape[0] - len(counts))
+    total_counts = torch.zeros(shape, dtype=torch.int64, device=device)
+    for means, counts in local_states:
+        missing_bins = shape[0] - len(counts)
+        padding = (0, 0) * (len(shape) - 1) + (0, missing_bins)  # torch lists the last axis first
         sums = sums + torch.nn.functional.pad(means.double() * counts, padding)
-        total = total + torch.nn.functional.pad(counts, padding)
-    return sums / total.clamp(min=1), total
+        total_counts = total_counts + torch.nn.functional.pad(counts, padding)
+    return sums / total_counts.clamp(min=1), total_counts

@@ -15,19 +15,20 @@ T = TypeVar("T")
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    """Return the shuffled order of `count` samples in an epoch."""
     # RandomState's stream is frozen, so a run resumes in the same order under any NumPy.
     return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 def assign_by_cost(costs: np.ndarray, ranks: int) -> np.ndarray:
-    """The rank of each item: the costliest first, each to the rank with the least so far."""
+    """Return the rank of each item. The costliest go first, each to the rank with the least so far."""
     owners = np.empty(len(costs), dtype=np.int64)
-    loads = [(0.0, 0, rank) for rank in range(ranks)]
+    loads = [(0.0, 0, rank) for rank in range(ranks)]  # a heap of each rank's cost, number of items and rank
     order = np.argsort(-np.asarray(costs, dtype=np.float64), kind="stable")
     for item in order:
-        load, items, rank = loads[0]
+        load, item_count, rank = loads[0]
         owners[item] = rank
-        heapq.heapreplace(loads, (load + float(costs[item]), items + 1, rank))
+        heapq.heapreplace(loads, (load + float(costs[item]), item_count + 1, rank))
     return owners
 
 
@@ -45,14 +46,18 @@ class BalancedBatchSampler:
         self._costs = np.asarray(costs, dtype=np.float64)
         if batch_size < 1 or self._costs.ndim != 1 or not (self._costs >= 0).all():
             raise ValueError("batch_size must be at least 1, and costs must be one number of 0 or more per sample.")
-        self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
+        self._batch_size = batch_size
+        self._shuffle = shuffle
+        self._seed = seed
         launch = detect_launch()
-        self._rank, self._ranks = (launch.rank, launch.size) if launch else (0, 1)
+        self._rank = launch.rank if launch else 0
+        self._ranks = launch.size if launch else 1
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Choose the epoch's order. `start` skips that many global batches, to resume on any number of ranks."""
-        self._epoch, self._start = epoch, start
+        self._epoch = epoch
+        self._start = start
 
     def __iter__(self) -> Iterator[list[int]]:
         return (share.tolist() for _, share in self._plan() if len(share))
@@ -61,7 +66,7 @@ class BalancedBatchSampler:
         return sum(1 for _ in self)
 
     def steps(self, loader: Iterable[T], epoch: int, start: int = 0) -> Iterator[tuple[T | None, np.ndarray]]:
-        """For each step of the epoch, on every rank: its batch from `loader` or None, and the global batch's indices.
+        """Yield for each step this rank's batch from `loader` or None, and the global batch's indices.
 
         Divide a sum of losses by a count over those indices, and step the optimizer even without a batch.
         """
@@ -69,10 +74,11 @@ class BalancedBatchSampler:
         self._require_one_plan()
         batches = iter(loader)
         for indices, share in self._plan():
-            yield next(batches) if len(share) else None, indices
+            batch = next(batches) if len(share) else None
+            yield batch, indices
 
     def _require_one_plan(self) -> None:
-        """Ranks with different plans would repeat some samples and miss others."""
+        """Refuse ranks with different plans, which would repeat some samples and miss others."""
         engine = Engine.current
         if engine is None:
             return
@@ -89,8 +95,10 @@ class BalancedBatchSampler:
         engine.divides_batches = True
 
     def _plan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the indices of each global batch, and those of this rank's share of it."""
         count = len(self._costs)
         order = epoch_order(count, self._seed, self._epoch) if self._shuffle else np.arange(count)
         for first in range(self._start * self._batch_size, count, self._batch_size):
             indices = order[first : first + self._batch_size]
-            yield indices, indices[assign_by_cost(self._costs[indices], self._ranks) == self._rank]
+            owners = assign_by_cost(self._costs[indices], self._ranks)
+            yield indices, indices[owners == self._rank]

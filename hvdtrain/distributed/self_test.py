@@ -14,34 +14,41 @@ from hvdtrain.runtime.errors import ExplainedError
 _TIMEOUT = 300
 
 
-def prove_two_ranks() -> str:
-    """Run the doctor on two CPU ranks, and return its verdict."""
-    if problem := engine.horovod_problem():
+def try_two_ranks() -> str:
+    """Run the doctor on two CPU ranks. Return a sentence that says that it worked, or raise."""
+    problem = engine.horovod_problem()
+    if problem:
         raise ExplainedError(f"{problem}, so only one process can train. Run `hvdtrain install-horovod`.")
-    if failure := _failure(2, "hvdtrain", "doctor", "--cpu"):
+    failure = _launch_failure(2, "hvdtrain", "doctor", "--cpu")
+    if failure:
         raise ExplainedError(f"A two-rank allreduce failed:\n{failure}\nTry `hvdtrain install-horovod --rebuild`.")
     return "Horovod works: a two-rank allreduce gave the right sum."
 
 
-def prove_nccl(gpus: Sequence[int] | None = None) -> str:
-    """Try NCCL on `gpus`, or on the first two, and return the verdict. A build without NCCL may have none."""
-    count = torch.cuda.device_count()
+def try_nccl(gpus: Sequence[int] | None = None) -> str:
+    """Try NCCL on `gpus`, or on the first two, and return the verdict. It is empty without both NCCL and a GPU."""
+    gpu_count = torch.cuda.device_count()
     if not engine.import_horovod().nccl_built():
-        return f"Gradients on GPUs will travel through host memory. {devices.how_to_get_nccl()}" if count else ""
-    if problem := devices.driver_problem() if count else "torch sees no GPU here.":
+        return f"Gradients on GPUs will travel through host memory. {devices.how_to_get_nccl()}" if gpu_count else ""
+    problem = devices.driver_problem() if gpu_count else "torch sees no GPU here."
+    if problem:
         return f"NCCL has not been tried: {problem} Run `hvdtrain doctor` on a GPU node."
-    names = [f"cuda:{gpu}" for gpu in gpus or range(min(2, count))]
-    if failure := _failure(len(names), self_test_rank.__name__, *names):
+    names = [f"cuda:{gpu}" for gpu in gpus or range(min(2, gpu_count))]
+    failure = _launch_failure(len(names), self_test_rank.__name__, *names)
+    if failure:
         raise ExplainedError(
             f"An allreduce with NCCL on {' and '.join(names)} failed:\n{failure}\nIf those GPUs are busy, pick others "
             "with `hvdtrain doctor --gpus`. Otherwise try `hvdtrain install-horovod --rebuild`, or `--cpu` to do "
             "without NCCL."
         )
-    alone = " With one GPU, nothing travelled between devices." if len(names) == 1 else ""
-    return f"NCCL works: an allreduce on {' and '.join(names)} gave the right sum.{alone}"
+    verdict = f"NCCL works: an allreduce on {' and '.join(names)} gave the right sum."
+    if len(names) == 1:
+        verdict += " With one GPU, nothing travelled between devices."
+    return verdict
 
 
-def _failure(ranks: int, module: str, *arguments: str) -> str | None:
+def _launch_failure(ranks: int, module: str, *arguments: str) -> str | None:
+    """Run a module under horovodrun. Return the cause if it does not report the right sum, or else None."""
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(ranks)]
     try:
         output = subprocess.run(

@@ -14,6 +14,7 @@ PROOF = "The allreduce gave the right sum on all"
 
 
 def main(devices: list[str]) -> None:
+    """Sum a tensor with each rank on its device, and print that it worked if all ranks got the right sum."""
     hvd = import_horovod()
     hvd.init()
     device = torch.device(devices[hvd.rank()])
@@ -21,8 +22,10 @@ def main(devices: list[str]) -> None:
         torch.cuda.set_device(device)
     # The factor runs one of Horovod's own CUDA kernels, which must have been compiled for this GPU.
     total = hvd.allreduce(torch.full((1000,), hvd.rank() + 1.0, device=device), op=hvd.Sum, postscale_factor=2.0)
-    right = (total == 2 * sum(range(hvd.size() + 1))).all().cpu()
-    if not hvd.allgather(right.int()[None]).all():
+    expected = 2 * sum(range(hvd.size() + 1))
+    is_right = bool((total == expected).all())
+    verdicts = hvd.allgather(torch.tensor([is_right], dtype=torch.int32))
+    if not verdicts.all():
         raise ArithmeticError("The allreduce gave a wrong sum.")
     print(f"{PROOF} {hvd.size()} ranks.")
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 import psutil
 import torch
@@ -9,27 +10,27 @@ import torch
 _SET_BY_TORCHRUN = "TORCHELASTIC_RUN_ID"
 
 
-def thread_share(own_cores: Sequence[int], local_cores: Sequence[Sequence[int]]) -> int:
-    """Threads for a rank, given the cores that each rank on its node may use, itself included."""
-    sharers = sum(not set(own_cores).isdisjoint(cores) for cores in local_cores)
-    return max(1, len(own_cores) // sharers)
+def thread_share(cores: Sequence[int], cores_of_local_ranks: Sequence[Sequence[int]]) -> int:
+    """Return a rank's number of threads, given its cores and those of every rank on its node, itself included."""
+    sharing_ranks = [others for others in cores_of_local_ranks if set(cores).intersection(others)]
+    return max(1, len(cores) // len(sharing_ranks))
 
 
 def use_threads(share: int) -> None:
     """Take `share` threads, unless the user has chosen a number. Like torch, take no more than the real cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(share, torch.get_num_threads()))
-    elif "MKL_NUM_THREADS" not in os.environ and is_torchruns_default():
+    elif "MKL_NUM_THREADS" not in os.environ and _is_torchruns_default():
         torch.set_num_threads(min(share, psutil.cpu_count(logical=False) or share))
 
 
-def is_torchruns_default() -> bool:
-    """torchrun sets OMP_NUM_THREADS to 1 if it is unset. Only the environment that torchrun began with tells."""
+def _is_torchruns_default() -> bool:
+    """Return whether OMP_NUM_THREADS is 1 only because torchrun set it, which torchrun's own environment tells."""
     if os.environ.get("OMP_NUM_THREADS") != "1" or _SET_BY_TORCHRUN not in os.environ:
         return False
-    try:
-        environments = (parent.environ() for parent in psutil.Process().parents())
-        torchruns = next((found for found in environments if _SET_BY_TORCHRUN not in found), None)
-    except psutil.Error:
-        return False
-    return torchruns is not None and "OMP_NUM_THREADS" not in torchruns
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            environment = parent.environ()
+            if _SET_BY_TORCHRUN not in environment:  # so this parent is torchrun itself
+                return "OMP_NUM_THREADS" not in environment
+    return False

@@ -22,22 +22,22 @@ def require_agreement(ranks: Ranks, facts: Mapping[str, Any], cure: str = _CURE)
 
 
 def require_equal(facts_by_rank: Sequence[Mapping[str, Any]], cure: str = _CURE) -> None:
-    """The same check, for facts that have been gathered already."""
-    names: dict[str, Any] = {}
+    """Raise unless the facts that have been gathered from the ranks are all the same."""
+    all_facts: dict[str, Any] = {}
     for facts in facts_by_rank:
-        names.update(facts)
-    for name in names:
-        holders = defaultdict(list)
+        all_facts.update(facts)
+    for name in all_facts:
+        ranks_by_value = defaultdict(list)
         for rank, facts in enumerate(facts_by_rank):
             value = json.dumps(facts[name], sort_keys=True) if name in facts else "not set"
-            holders[value].append(rank)
-        if len(holders) > 1:
-            sides = [f"{value:.{_LONGEST_VALUE}} on {named_ranks(group)}" for value, group in holders.items()]
+            ranks_by_value[value].append(rank)
+        if len(ranks_by_value) > 1:
+            sides = [f"{value:.{_LONGEST_VALUE}} on {named_ranks(group)}" for value, group in ranks_by_value.items()]
             raise InputError(f"The ranks disagree: {name} is {', but '.join(sides[:_MOST_NAMED])}. {cure}")
 
 
 def named_ranks(numbers: Sequence[int]) -> str:
-    """Words such as `rank 1` or `ranks 2, 3`."""
+    """Return words such as `rank 1` or `ranks 2, 3`."""
     if len(numbers) == 1:
         return f"rank {numbers[0]}"
     listed = ", ".join(map(str, numbers[:_MOST_NAMED]))
@@ -47,7 +47,7 @@ def named_ranks(numbers: Sequence[int]) -> str:
 
 
 def together(ranks: Ranks, work: Callable[[], T]) -> list[T]:
-    """Every rank's result of `work`. If one rank is interrupted or refuses its input, all do."""
+    """Do `work` on every rank and return all the results. If one is interrupted or refuses its input, all do."""
     outcome: dict[str, Any]
     try:
         outcome = {"result": work()}
@@ -56,14 +56,19 @@ def together(ranks: Ranks, work: Callable[[], T]) -> list[T]:
     except InputError as error:
         outcome = {"refusal": str(error)}
     outcomes = ranks.gather(outcome)
-    refusals = [outcome.get("refusal") for outcome in outcomes]
-    refusal = next(filter(None, refusals), None)
-    if refusal and all(refusals):
-        raise InputError(refusal)
-    if refusal:
-        refusing = [rank for rank, message in enumerate(refusals) if message == refusal]
-        raise InputError(f"On {named_ranks(refusing)}: {refusal}")
-    for outcome in outcomes:
-        if "reason" in outcome:
-            raise Interruption(outcome["reason"])
+    refusals = {rank: outcome["refusal"] for rank, outcome in enumerate(outcomes) if "refusal" in outcome}
+    if refusals:
+        raise InputError(_first_refusal(refusals, ranks.size))
+    reasons = [outcome["reason"] for outcome in outcomes if "reason" in outcome]
+    if reasons:
+        raise Interruption(reasons[0])
     return [outcome["result"] for outcome in outcomes]
+
+
+def _first_refusal(refusals: Mapping[int, str], rank_count: int) -> str:
+    """Return the message of the first rank that refuses. Unless all refuse, it names the ranks that gave it."""
+    first_message = refusals[min(refusals)]
+    if len(refusals) == rank_count:
+        return first_message
+    refusing_ranks = [rank for rank, message in refusals.items() if message == first_message]
+    return f"On {named_ranks(refusing_ranks)}: {first_message}"

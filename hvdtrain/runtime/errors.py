@@ -9,7 +9,7 @@ class ExplainedError(Exception):
     """A failure whose message holds the cause and the cure."""
 
     exit_status = 1
-    known_to_all_ranks = False
+    known_to_all_ranks = False  # set once every rank raises it, so that only one of them shows it
 
 
 class InputError(ExplainedError):
@@ -27,4 +27,5 @@ class Interruption(Exception):
 
 
 def show(message: str) -> None:
+    """Print a failure's message on stderr, with any control characters made visible."""
     print(f"hvdtrain: error: {visible(message)}", file=sys.stderr, flush=True)

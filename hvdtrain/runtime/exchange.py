@@ -12,33 +12,42 @@ from hvdtrain.runtime.ranks import Ranks
 
 @dataclass(frozen=True)
 class Exchange:
-    """Both methods are collective, and each is the other's derivative, so they can be differentiated to any order."""
+    """Which rows this process lends to the others, and how many it borrows from each.
+
+    All processes call `fetch` and `send_home` together. Each is the other's derivative, so they can be differentiated
+    to any order.
+    """
 
     ranks: Ranks
-    owned: int
-    lent: Tensor  # the rows of this process that others copy, by process
-    lent_counts: Sequence[int]
-    borrowed_counts: Sequence[int]
+    owned: int  # the number of this process's rows
+    lent: Tensor  # the indices of those that others copy, ordered by the process that copies them
+    lent_counts: Sequence[int]  # for each process
+    borrowed_counts: Sequence[int]  # for each process
 
     @property
     def borrowed(self) -> int:
         return sum(self.borrowed_counts)
 
     def fetch(self, rows: Tensor) -> Tensor:
-        """From this process's rows, the copies of the others'."""
+        """Lend this process's rows, and return its copies of the others' rows."""
         return _Exchanging.apply(rows, self, True)
 
     def send_home(self, copies: Tensor) -> Tensor:
-        """For each row of this process, the sum of the others' copies of it."""
+        """Send copies to their owners, and return for each row of this process the sum of the others' copies of it."""
         return _Exchanging.apply(copies, self, False)
 
 
 class _Exchanging(torch.autograd.Function):
+    """An exchange in either direction, as an operation of autograd."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, exchange: Exchange, fetching: bool) -> Tensor:
-        ctx.exchange, ctx.fetching, lent = exchange, fetching, exchange.lent.to(rows.device)
+        ctx.exchange = exchange
+        ctx.fetching = fetching
+        lent = exchange.lent.to(rows.device)
         if fetching:
-            return exchange.ranks.all_to_all(rows.index_select(0, lent), exchange.lent_counts)[0]
+            copies, _ = exchange.ranks.all_to_all(rows.index_select(0, lent), exchange.lent_counts)
+            return copies
         returned, _ = exchange.ranks.all_to_all(rows, exchange.borrowed_counts)
         return rows.new_zeros(exchange.owned, *rows.shape[1:]).index_add_(0, lent, returned)
 

@@ -22,14 +22,15 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. Path.expanduser would raise for a name that is no user's."""
+    """Return the path with ~ expanded. Path.expanduser would raise for a name that is no user's."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def cache_folder(purpose: str) -> Path:
-    """Where things that can be rebuilt are kept. The folder may not exist yet."""
-    if chosen := os.environ.get("HVDTRAIN_CACHE"):
-        return user_path(chosen).absolute() / purpose
+    """Return the folder for one kind of thing that can be rebuilt. It may not exist yet."""
+    root = os.environ.get("HVDTRAIN_CACHE")
+    if root:
+        return user_path(root).absolute() / purpose
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain" / purpose
 
 
@@ -39,8 +40,8 @@ def explained_write(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "Free some space there" if full else "Make that place writable"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "Free some space there" if is_full else "Make that place writable"
         raise ExplainedError(
             f"Could not write {path}: {error.strerror or error}. Files written earlier are whole. "
             f"{cure} and run the same command again."
@@ -54,7 +55,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
-    """After a crash or a power cut, `path` holds either all of the old content or all of the new."""
+    """Open a file that will replace `path`. After a crash, `path` has all of the old content or all of the new."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     with explained_write(path):
         try:
@@ -68,6 +69,7 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,9 +97,8 @@ class FileLock:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-            log.warning(
-                "%s cannot be locked (%s). Do not run two jobs on it at once.", self.path.parent, error.strerror
-            )
+            folder = self.path.parent
+            log.warning("%s cannot be locked (%s). Do not run two jobs on it at once.", folder, error.strerror)
         return True
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""A quicker start."""
+"""Importing large packages quickly."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """torch makes a million objects on import and frees none. Searching them for cycles is a third of the time."""
+    """Switch the garbage collector off inside this block.
+
+    torch makes a million objects on import and frees none. Searching them for cycles is a third of the time.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -11,34 +11,47 @@ T = TypeVar("T")
 
 
 class _SharedSetting(Generic[T]):
-    """Threads that want the same value hold it together, and one that wants another waits for them.
+    """A setting of the process that threads can borrow.
 
-    If each thread saved and restored the setting by itself, the first to finish would change it under the others.
+    Threads that want the same value hold it together, and one that wants another waits for them. If each thread saved
+    and restored the setting by itself, the first to finish would change it under the others.
     """
 
     def __init__(self, change: Callable[[T], Callable[[], None]]) -> None:
         """`change` sets a value, and returns a function that undoes that."""
         self._change = change
         self._turn = threading.Condition()
-        self._holders: list[tuple[int, T]] = []
-        self._undo: list[Callable[[], None]] = []
+        self._holders: list[tuple[int, T]] = []  # each thread with its value, the latest last
+        self._undo_stack: list[Callable[[], None]] = []
 
     @contextmanager
     def held(self, value: T) -> Iterator[None]:
+        """Keep the setting at `value` inside this block. A thread may nest blocks with different values."""
         thread = threading.get_ident()
         with self._turn:
-            self._turn.wait_for(lambda: all(owner == thread or held == value for owner, held in self._holders))
-            if not self._holders or self._holders[-1][1] != value:
-                self._undo.append(self._change(value))
+            self._turn.wait_for(lambda: self._is_free_for(thread, value))
+            if not self._is_held_at(value):
+                self._undo_stack.append(self._change(value))
             self._holders.append((thread, value))
         try:
             yield
         finally:
             with self._turn:
-                del self._holders[-1 - self._holders[::-1].index((thread, value))]
-                if not self._holders or self._holders[-1][1] != value:
-                    self._undo.pop()()
+                places = [place for place, holder in enumerate(self._holders) if holder == (thread, value)]
+                del self._holders[places[-1]]
+                if not self._is_held_at(value):
+                    undo = self._undo_stack.pop()
+                    undo()
                 self._turn.notify_all()
+
+    def _is_free_for(self, thread: int, value: T) -> bool:
+        return all(holder == thread or held_value == value for holder, held_value in self._holders)
+
+    def _is_held_at(self, value: T) -> bool:
+        if not self._holders:
+            return False
+        _, latest_value = self._holders[-1]
+        return latest_value == value
 
 
 def _set_default_dtype(dtype: torch.dtype) -> Callable[[], None]:
@@ -47,28 +60,52 @@ def _set_default_dtype(dtype: torch.dtype) -> Callable[[], None]:
     return lambda: torch.set_default_dtype(previous)
 
 
-def _switch_tf32_off(_: None) -> Callable[[], None]:
-    """torch 2.9 added a switch for each operation, and raises if those disagree with the older one for products."""
+class _Switch(NamedTuple):
+    """An attribute under `torch.backends` that can allow TF32, and the value with which it does not."""
+
+    backend: Any
+    name: str
+    off: bool | str
+
+    def read(self) -> bool | str:
+        return getattr(self.backend, self.name)
+
+    def write(self, value: bool | str) -> None:
+        if self.read() != value:
+            setattr(self.backend, self.name, value)
+
+    def restore(self, value: bool | str) -> None:
+        # Reading a switch does not tell whether it inherited its value, so inheriting is tried first.
+        if isinstance(value, str) and self.read() != value:
+            setattr(self.backend, self.name, "none")
+        self.write(value)
+
+
+def _tf32_switches() -> list[_Switch]:
+    """Return this torch's switches, with a parent before those that inherit from it."""
     backends: Any = torch.backends
-    switches: list[tuple[Any, str, Any]] = [(backends.cudnn, "allow_tf32", False)]
-    if hasattr(backends, "fp32_precision"):  # a parent comes before those that inherit from it
-        owners = (backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul)
-        switches = [(owner, "fp32_precision", "ieee") for owner in owners]
-    before = [getattr(owner, name) for owner, name, _ in switches]
-    for owner, name, off in switches:
-        if getattr(owner, name) != off:
-            setattr(owner, name, off)
-    if (products := torch.get_float32_matmul_precision()) != "highest":
+    if not hasattr(backends, "fp32_precision"):  # it came in torch 2.9
+        return [_Switch(backends.cudnn, "allow_tf32", False)]
+    owners = (backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul)
+    return [_Switch(owner, "fp32_precision", "ieee") for owner in owners]
+
+
+def _switch_tf32_off(_: None) -> Callable[[], None]:
+    """Forbid TF32 everywhere, and return a function that undoes that."""
+    switches = _tf32_switches()
+    previous_values = [switch.read() for switch in switches]
+    for switch in switches:
+        switch.write(switch.off)
+    # This older setting comes last, since torch raises on reading it while the switches disagree with it.
+    matmul_precision = torch.get_float32_matmul_precision()
+    if matmul_precision != "highest":
         torch.set_float32_matmul_precision("highest")
 
     def undo() -> None:
-        if products != "highest":
-            torch.set_float32_matmul_precision(products)
-        for (owner, name, _), value in zip(switches, before, strict=True):
-            # Reading a switch does not tell whether it inherited its value, so inheriting is tried first.
-            for attempt in ("none", value) if isinstance(value, str) else (value,):
-                if getattr(owner, name) != value:
-                    setattr(owner, name, attempt)
+        if matmul_precision != "highest":
+            torch.set_float32_matmul_precision(matmul_precision)
+        for switch, value in zip(switches, previous_values, strict=True):
+            switch.restore(value)
 
     return undo
 
@@ -79,13 +116,13 @@ _no_tf32 = _SharedSetting(_switch_tf32_off)
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Other people's networks create tensors without naming a dtype."""
+    """Set torch's default dtype inside this block, for networks that create tensors without naming one."""
     with _default_dtype.held(dtype):
         yield
 
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """TF32 keeps 10 bits of a mantissa, which makes the energy rough. NVIDIA's containers switch it on."""
+    """Forbid TF32 inside this block. Its 10 bits make the energy rough, and NVIDIA's containers switch it on."""
     with _no_tf32.held(None):
         yield

@@ -12,8 +12,12 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Progress:
+    """Shows how much of `total` is done. `ranks` is the number of processes, which would garble a bar."""
+
     def __init__(self, title: str, total: int, ranks: int = 1, done: int = 0) -> None:
-        self._title, self._total, self._done = title, max(1, total), done
+        self._title = title
+        self._total = max(1, total)
+        self._done = done
         self._detail = ""
         self._last_line = time.monotonic()
         self._bar = None

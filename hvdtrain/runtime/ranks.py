@@ -1,7 +1,7 @@
 """How work is shared between processes, and what that comes to for one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,37 +19,41 @@ class Ranks(Protocol):
     device: torch.device
 
     def share(self, costs: np.ndarray) -> np.ndarray:
-        """The positions, ascending, of the items that this process handles, so that all get about equal costs."""
+        """Return the ascending positions of the items that this process handles. All get about equal costs."""
 
     def gather(self, value: T, time_limit: bool = False) -> list[T]:
-        """A JSON value from every process, in order. With `time_limit`, a late process counts as frozen."""
+        """Return a JSON value from every process, in order. With `time_limit`, a late process counts as frozen."""
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Of all processes' tensors, on this one's device."""
+        """Return the sum of all processes' tensors, on the device of this one's."""
 
     def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        """Send the first `counts[0]` rows to process 0, and so on. Gives what arrives, in the same way."""
+        """Send the first `counts[0]` rows to process 0, and so on. Return the rows that arrive and their counts."""
 
     def broadcast(self, state: T) -> T:
-        """The writer's nested tensors and plain values. What it has on a GPU arrives on this process's own."""
+        """Return the writer's nested tensors and plain values. What it has on a GPU arrives on this one's GPU."""
 
     def broadcast_state(self, *objects: Any) -> None:
         """Give objects with a `state_dict` the writer's state."""
 
     def distribute(self, *objects: Any) -> None:
-        """`broadcast_state`. From then on, the batch normalisation of the modules among them spans the ranks."""
+        """Give the objects the writer's state, and make the batch normalisation of modules span the ranks."""
 
     def sum_gradient(
         self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
     ) -> tuple[torch.Tensor, list[float]]:
-        """The sums of a flat gradient and of some flags, in one collective. `meanwhile` fills the wait for them."""
+        """Return the sums of a flat gradient and of some flags, from one collective. `meanwhile` fills the wait."""
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
-        """The statistics over the samples of all processes."""
+        """Return the statistics over the samples of all processes."""
 
 
 class SingleProcess(Ranks):
-    rank, size, is_writer = 0, 1, True
+    """The ranks of a job that has only this process, so that nothing is sent."""
+
+    rank = 0
+    size = 1
+    is_writer = True
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
@@ -86,4 +90,5 @@ class SingleProcess(Ranks):
 
 def on_writer(ranks: Ranks, work: Callable[[], T]) -> T:
     """Do `work` once, and give every process its result, which must be a JSON value."""
-    return ranks.gather([work()] if ranks.is_writer else [])[0][0]
+    result = work() if ranks.is_writer else None
+    return cast(T, ranks.gather(result)[0])

@@ -1,4 +1,4 @@
-"""Loops that leave the usual order of calls, or make a mistake. Each runs alike alone and as a rank."""
+"""Loops that leave the usual order of calls, rightly or wrongly. Each runs alike alone and as a rank."""
 
 import contextlib
 import logging
@@ -70,6 +70,23 @@ def run(ranks, script):
     except hvdtrain.InputError as error:
         return {"refusal": str(error)}
     return {"weights": weights.tolist(), "flags": repr(flags)}
+
+
+def step_after_changes(ranks):
+    """The weights after steps between which a transposed parameter is frozen, thawed and converted to float64."""
+    model = torch.nn.Module()
+    model.weights = torch.nn.Parameter(torch.ones(2, 3).T)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    ranks.distribute(optimizer)
+    model.requires_grad_(False)
+    optimizer.step()
+    model.requires_grad_(True)
+    ranks.reduce_gradients(optimizer)
+    model.double()
+    (INPUTS[ranks.share(np.ones(len(INPUTS)))] @ model.weights).square().sum().backward()
+    with torch.no_grad():
+        optimizer.step()
+    return model.weights.tolist()
 
 
 def sampled_steps(seed):

@@ -89,6 +89,7 @@ def main(output):
     result["rms"] = [trainer.merge_stats(stats).current_result().tolist() for _ in range(2)]
     scripts = careless_loops.RIGHT | careless_loops.WRONG
     result["loops"] = {name: careless_loops.run(trainer, script) for name, script in scripts.items()}
+    result["changed parameters"] = careless_loops.step_after_changes(trainer)
     result["gathered"] = careless_loops.gathered(trainer)
     result["errors"] = described_errors(trainer.rank)
     result["environment"] = [os.environ.get(name) for name in ("NCCL_SOCKET_IFNAME", "HOROVOD_ENABLE_ASYNC_COMPLETION")]

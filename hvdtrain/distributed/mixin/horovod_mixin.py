@@ -11,15 +11,15 @@ from torch_runstats import RunningStats
 from hvdtrain.distributed.devices import DeviceChoice
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine
 from hvdtrain.distributed.horovod_ranks import HorovodRanks, join_ranks
+from hvdtrain.distributed.mixin.gradients import GradientSum
 from hvdtrain.distributed.mixin.loop_checks import watch_for_undistributed_steps
-from hvdtrain.distributed.mixin.users_loop import UsersGradientSum
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
 
 T = TypeVar("T")
 
 
 class RankMethods:
-    """A `Ranks` as the methods and attributes of a trainer."""
+    """A `Ranks` as the methods and attributes of a trainer. HorovodMixin and hvdtrain's Trainer share them."""
 
     rank = 0
     world_size = 1
@@ -28,8 +28,12 @@ class RankMethods:
     _job_ranks: Ranks = SingleProcess()
 
     def _use_ranks(self, ranks: Ranks) -> torch.device:
-        self._job_ranks, self.local_device = ranks, ranks.device
-        self.rank, self.world_size, self.is_writer = ranks.rank, ranks.size, ranks.is_writer
+        """Become one of `ranks`, and return this rank's device."""
+        self._job_ranks = ranks
+        self.rank = ranks.rank
+        self.world_size = ranks.size
+        self.is_writer = ranks.is_writer
+        self.local_device = ranks.device
         return ranks.device
 
     def share(self, costs: np.ndarray) -> np.ndarray:
@@ -57,7 +61,7 @@ class RankMethods:
             engine = self._job_ranks.engine
             for item in objects:
                 if isinstance(item, torch.optim.Optimizer) and item not in engine.gradient_sums:
-                    engine.gradient_sums[item] = UsersGradientSum(engine, item)
+                    engine.gradient_sums[item] = GradientSum(engine, item)
 
     def broadcast_state(self, *objects: Any) -> None:
         """Load rank 0's `state_dict` of each object on every other rank. No optimizer step is taken."""
@@ -90,8 +94,8 @@ class HorovodMixin(RankMethods):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        trainers = cls.__mro__[cls.__mro__.index(HorovodMixin) + 1 :]
-        cls._trainer_joins = any("join_ranks" in vars(trainer) for trainer in trainers)
+        later_bases = cls.__mro__[cls.__mro__.index(HorovodMixin) + 1 :]
+        cls._trainer_joins = any("join_ranks" in vars(base) for base in later_bases)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if not self._trainer_joins:

@@ -1,10 +1,10 @@
-"""Stopping the mistakes with which a user's loop would run on several ranks, and silently learn something else."""
+"""Checks for loops that would run on several ranks, and silently learn something else than on one."""
 
 import atexit
 import logging
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from hvdtrain.runtime.errors import InputError
 log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_DISTRIBUTE = 10  # a few may serve to give an optimizer its state
-_WATCHED_STEPS = 20  # both mistakes are in a loop from its start, and watching costs a norm for each parameter
-_EQUAL_STEPS = 3
+_WATCHED_STEPS = 20  # a faulty loop is so from its start, and watching costs a norm for each parameter
+_EQUAL_STEPS = 3  # in a row, after which equal gradients on all ranks are no accident
 _SHARE_THE_DATA = "give each rank its share of each batch with hvdtrain.BalancedBatchSampler"
 
 
@@ -29,17 +29,20 @@ def watch_for_undistributed_steps(engine: Engine) -> None:
     They are refused if the ranks divide the batches. Otherwise each rank gets what one process would, which is only
     a waste, and earns a warning.
     """
-    watch = _StepCount(engine)
-    register_optimizer_step_pre_hook(watch.count)
-    atexit.register(watch.after_a_short_run)
+    counter = _StepCounter(engine)
+    register_optimizer_step_pre_hook(counter.count)
+    atexit.register(counter.after_a_short_run)
 
 
-class _StepCount:
+class _StepCounter:
+    """Counts the steps of all optimizers in the process, and objects if none of them is distributed."""
+
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._steps = engine, 0
+        self._engine = engine
+        self._steps = 0
 
     def count(self, *_: Any) -> None:
-        if self._engine.divides_batches and not self._engine.has_summed_optimizer:
+        if self._engine.divides_batches and not self._engine.sums_gradients:
             raise InputError(
                 f"No optimizer was passed to distribute(), so each of the {self._engine.size} ranks would learn from "
                 "its own share of the data alone. Call self.distribute(model, optimizer) before the first step."
@@ -53,7 +56,7 @@ class _StepCount:
             self._warn()
 
     def _warn(self) -> None:
-        if not self._engine.has_summed_optimizer:
+        if not self._engine.sums_gradients:
             log.warning(
                 "No optimizer was passed to distribute(), so each of the %d ranks trains a model of its own. "
                 "Inheriting from HorovodMixin is not enough: call self.distribute(model, optimizer), and %s.",
@@ -62,50 +65,73 @@ class _StepCount:
             )
 
 
+class _PassResult(NamedTuple):
+    """A gradient as a backward pass left it."""
+
+    version: int  # torch's count of changes in place
+    norm: Tensor
+
+
 class GradientWatch:
-    """Compares the ranks' own gradients, as the backward pass left them and as they enter the sum."""
+    """Refuses a loop that clips before the sum, or in which all ranks train on the same data.
+
+    In the first steps it compares each rank's gradient as the backward pass left it and as it enters the sum.
+    """
 
     def __init__(self, engine: Engine, parameters: Sequence[Tensor]) -> None:
         self._engine = engine
-        self._steps_left, self._equal_steps = _WATCHED_STEPS, 0
-        self._after_pass: dict[Tensor, tuple[int, Tensor]] = {}  # each gradient's count of changes, and its norm
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in parameters]
+        self._steps_left = _WATCHED_STEPS
+        self._equal_steps = 0
+        self._pass_results: dict[Tensor, _PassResult] = {}  # by parameter
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._after_pass) for parameter in parameters]
 
     def report(self) -> list[float]:
-        """Numbers to be summed with the gradients. Each rank fills its own row, so the sum shows them all."""
+        """Return a flat table to be summed over the ranks. Each rank fills its row, so the sum shows them all.
+
+        A row says whether the gradient has changed since its pass, its norm then, and its norm now.
+        """
         if not self._steps_left:
             return []
+        parameters = []
+        norms_after_pass = []
+        was_changed = False
+        for parameter, result in self._pass_results.items():
+            if parameter.grad is None or not parameter.grad.any():
+                continue  # a gradient that has been cleared since its pass says nothing
+            parameters.append(parameter)
+            norms_after_pass.append(result.norm)
+            if parameter.grad._version != result.version:
+                was_changed = True
         rows = np.zeros((self._engine.size, 3))
-        # A gradient that has been cleared since its pass says nothing.
-        if noted := {p: note for p, note in self._after_pass.items() if p.grad is not None and p.grad.any()}:
-            changed = any(p.grad is not None and p.grad._version != version for p, (version, _) in noted.items())
-            before = torch.nn.utils.get_total_norm([norm for _, norm in noted.values()]).item()
-            rows[self._engine.rank] = changed, before, gradient_norm(list(noted))
+        if parameters:
+            norm_after_pass = torch.nn.utils.get_total_norm(norms_after_pass).item()
+            rows[self._engine.rank] = was_changed, norm_after_pass, gradient_norm(parameters)
         return rows.ravel().tolist()
 
     def judge(self, summed_reports: Sequence[float]) -> None:
+        """Raise if the reports show a faulty loop. All ranks judge the same sums, so all of them raise."""
         if not self._steps_left:
             return
-        self._after_pass.clear()
+        self._pass_results.clear()
         self._steps_left -= 1
         rows = np.reshape(summed_reports, (-1, 3))
-        mistake = self._mistake(rows[np.isfinite(rows).all(axis=1) & (rows[:, 1] > 0)])
-        if mistake:
-            self._steps_left = 0
+        has_gradient = np.isfinite(rows).all(axis=1) & (rows[:, 1] > 0)
+        refusal = self._refusal(rows[has_gradient])
+        if refusal:
+            self._stop_watching()
+            raise InputError(refusal)
         if not self._steps_left:
-            for hook in self._hooks:
-                hook.remove()
-        if mistake:
-            raise InputError(mistake)  # on every rank, since all judge the same sums
+            self._stop_watching()
 
-    def _mistake(self, rows: np.ndarray) -> str | None:
-        changed, before, after = rows.T
-        alike = len(rows) == self._engine.size and _all_equal(before)
-        self._equal_steps = self._equal_steps + 1 if alike else 0
-        factors = after / before
+    def _refusal(self, rows: np.ndarray) -> str | None:
+        """Return what is wrong with the loop, given the rows of the ranks that have a gradient, or None."""
+        was_changed, norms_after_pass, norms_now = rows.T
+        are_alike = len(rows) == self._engine.size and _all_equal(norms_after_pass)
+        self._equal_steps = self._equal_steps + 1 if are_alike else 0
+        factors = norms_now / norms_after_pass
         # One factor for all ranks, as in a division by the number of passes, may come before the sum or after it.
-        scaled = _all_equal(factors) and not _all_equal([1, *factors]) and not alike
-        if changed.any() and not scaled:
+        is_only_scaled = _all_equal(factors) and not _all_equal([1, *factors]) and not are_alike
+        if was_changed.any() and not is_only_scaled:
             return (
                 "The gradients were changed before they were summed over the ranks. If that was clipping, each rank "
                 "clipped its own part, and the result depends on the number of ranks. Call "
@@ -118,18 +144,25 @@ class GradientWatch:
             )
         return None
 
-    def _note(self, parameter: Tensor) -> None:
+    def _after_pass(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
-            self._after_pass[parameter] = parameter.grad._version, _norm(parameter.grad)
+            self._pass_results[parameter] = _PassResult(parameter.grad._version, _norm(parameter.grad))
+
+    def _stop_watching(self) -> None:
+        self._steps_left = 0
+        for hook in self._hooks:
+            hook.remove()
 
 
 def gradient_norm(parameters: Sequence[Tensor]) -> float:
-    return torch.nn.utils.get_total_norm([_norm(p.grad) for p in parameters if p.grad is not None]).item()
+    """Return the norm of all the parameters' gradients together."""
+    norms = [_norm(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    return torch.nn.utils.get_total_norm(norms).item()
 
 
 def _norm(gradient: Tensor) -> Tensor:
-    wide = torch.promote_types(gradient.dtype, torch.float32)
-    return torch.linalg.vector_norm(gradient.detach().to_dense(), dtype=wide)
+    dtype = torch.promote_types(gradient.dtype, torch.float32)
+    return torch.linalg.vector_norm(gradient.detach().to_dense(), dtype=dtype)
 
 
 def _all_equal(values: Any) -> bool:

@@ -5,21 +5,24 @@ The config's keys, the readers, the store, batches, the loss, metrics, predictio
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 DEFAULT_HEAD = "default"  # of frames that name none
 
 
 @dataclass(frozen=True)
 class Target:
+    """A quantity that a model predicts and that files may give as a label."""
+
     name: str
-    """In the config, in metrics, and among a model's predictions."""
+    """Its name in the config, in metrics, and among a model's predictions."""
     meaning: str
     """Completes "Name of the ..." in the config reference."""
     unit: str
-    """Of its errors, which are shown in thousandths of this."""
+    """The unit of its errors, which are shown in thousandths of this."""
     per_atom: bool
     components: int = 1
-    """Numbers for each atom, or for the frame."""
+    """How many numbers it has for each atom, or for the frame."""
     energy_power: int = 0
     length_power: int = 0
     """A file's values are multiplied by its energy unit and its length unit, to these powers."""
@@ -35,17 +38,18 @@ class Target:
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The names under which files may hold this label, in lower case."""
         return with_prefixes(self.name, *self.aliases)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one atom's or one frame's value."""
+        """The shape of one atom's or one frame's value."""
         return () if self.components == 1 else (self.components,)
 
 
 def with_prefixes(*names: str) -> tuple[str, ...]:
-    """MACE's and GAP's users put these before a label's name."""
-    return tuple(prefix + name for prefix in ("", "ref_", "dft_") for name in names)
+    """Return the names as they are, and with each prefix that MACE's and GAP's users put before a label's name."""
+    return tuple(prefix + name for prefix, name in product(("", "ref_", "dft_"), names))
 
 
 ENERGY = Target(
@@ -97,8 +101,9 @@ class FrameInput:
 
 HEAD = FrameInput("head", default=0)  # the frame's place in the model's list of heads
 
-INPUTS = [HEAD]
+INPUTS = [HEAD]  # all that a graph may carry
 
 
 def is_per_atom_key(key: str) -> bool:
+    """Whether a key in a file names a label that has a value for each atom."""
     return any(target.per_atom and key.lower() in target.keys for target in TARGETS)

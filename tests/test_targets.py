@@ -1,10 +1,15 @@
-"""A label that is added to the table, and nowhere else, is read, learnt, scored, written and reported."""
+"""A label or an input that is added to its table, and nowhere else, reaches every place that needs it."""
 
 import json
 
 import ase.io
 import numpy as np
+import pytest
+import torch
 
+from hvdtrain.geometry.graph import Graph, Pairs
+from hvdtrain.geometry.padding import Size, padded_graph
+from hvdtrain.targets import HEAD, INPUTS, FrameInput
 from tests import harness, samples
 
 
@@ -36,3 +41,35 @@ def test_a_new_per_atom_label_is_trained_on(tmp_path):
     harness.assert_close([best["charges_rmse"], best["loss"]], [rmse, rmse**2])
     assert rmse < labels.std() / 4 and best["elements"]["Au"]["charges_mae"] > 0
     assert "charges RMSE" in (tmp_path / "run/report.html").read_text()
+
+
+MULTIPLICITY = FrameInput("multiplicity", default=1)
+
+
+def dimer_and_trimer(inputs):
+    pairs = Pairs(np.array([[0, 1]]), np.ones((1, 3)))
+    return Graph.join([np.zeros(2), np.zeros(3)], [pairs, pairs], torch.float64, inputs)
+
+
+@pytest.fixture
+def second_input():
+    INPUTS.append(MULTIPLICITY)
+    yield
+    INPUTS.remove(MULTIPLICITY)
+
+
+def test_a_second_input_survives_mapping_and_padding_and_reaches_the_atoms(second_input):
+    graph = dimer_and_trimer({HEAD: [2, 1], MULTIPLICITY: [3, 4]})
+    assert graph.input_by_atom(MULTIPLICITY).tolist() == [3, 3, 4, 4, 4]
+    assert graph.map(lambda tensor: tensor.to("meta")).inputs[MULTIPLICITY].is_meta
+
+    padded = padded_graph(graph, Size(pairs=4, atoms=7, frames=4, species=1), cutoff=3.0).map(torch.clone)
+    assert padded.inputs[MULTIPLICITY].tolist() == [3, 4, 1, 1]
+    assert padded.input_by_atom(MULTIPLICITY).tolist() == [3, 3, 4, 4, 4, 1, 1]
+    assert padded.atom_heads.tolist() == [2, 2, 1, 1, 1, 0, 0]
+    assert dimer_and_trimer({}).input_by_atom(MULTIPLICITY).tolist() == [1] * 5
+
+
+def test_an_input_that_is_not_in_the_table_is_refused():
+    with pytest.raises(ValueError, match=r"multiplicity.* is not in hvdtrain\.targets\.INPUTS"):
+        dimer_and_trimer({MULTIPLICITY: [3, 4]})

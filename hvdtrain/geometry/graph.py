@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.runtime.exchange import Exchange
-from hvdtrain.targets import HEAD, FrameInput
+from hvdtrain.targets import HEAD, INPUTS, FrameInput
 
 # For each input that a model uses, the value of each frame.
 Inputs = Mapping[FrameInput, Sequence[int] | np.ndarray]
@@ -33,7 +33,7 @@ class Ghosts(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Every pair of neighbours gives two edges, one in each direction.
+    """A batch of frames, in which every pair of neighbours gives two edges, one in each direction.
 
     `species`, `batch`, `edge_index` and `edge_vectors` are promised to users' models. Forces and stress
     are derivatives with respect to `pair_vectors`, from which the edges follow on demand.
@@ -62,45 +62,45 @@ class Graph:
         """The graph of some frames, from each one's species and pairs. Every graph is built here."""
         sizes = [len(frame) for frame in species]
         starts = np.cumsum([0, *sizes[:-1]])
-        index = np.concatenate([p.atoms + start for p, start in zip(pairs, starts, strict=True)])
+        index = np.concatenate([frame.atoms + start for frame, start in zip(pairs, starts, strict=True)])
         all_species = np.concatenate(species).astype(np.int64)
         present_species, present_index = np.unique(all_species, return_inverse=True)
         return cls(
             species=torch.from_numpy(all_species),
             batch=torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)),
             pair_index=torch.from_numpy(np.ascontiguousarray(index.T)),
-            pair_vectors=torch.from_numpy(np.concatenate([p.vectors for p in pairs])).to(dtype),
+            pair_vectors=torch.from_numpy(np.concatenate([frame.vectors for frame in pairs])).to(dtype),
             frames=len(sizes),
             present_species=torch.from_numpy(present_species),
             present_index=torch.from_numpy(present_index),
-            inputs={kind: torch.from_numpy(np.array(values, np.int64)) for kind, values in (inputs or {}).items()},
+            inputs=_input_tensors(inputs or {}),
             ghosts=ghosts,
         )
 
     @cached_property
     def edge_index(self) -> Tensor:
-        """(2, edges). Row 0 sends to row 1."""
+        """The atoms of each edge, (2, edges). Row 0 sends to row 1."""
         return torch.cat([self.pair_index, self.pair_index.flip(0)], dim=1)
 
     @cached_property
     def edge_vectors(self) -> Tensor:
-        """(edges, 3), from the sender to the receiver."""
+        """The vector from each edge's sender to its receiver, (edges, 3)."""
         return torch.cat([self.pair_vectors, -self.pair_vectors])
 
-    def input_by_atom(self, kind: FrameInput) -> Tensor:
-        """(atoms,), the value that each atom's frame has for this input."""
-        if kind not in self.inputs:
-            return torch.full_like(self.batch, kind.default)
-        return self.inputs[kind].index_select(0, self.batch)
+    def input_by_atom(self, frame_input: FrameInput) -> Tensor:
+        """Return the value that each atom's frame has for this input, (atoms,)."""
+        if frame_input not in self.inputs:
+            return torch.full_like(self.batch, frame_input.default)
+        return self.inputs[frame_input].index_select(0, self.batch)
 
     @cached_property
     def atom_heads(self) -> Tensor:
-        """(atoms,), the head of each atom's frame."""
+        """The head of each atom's frame, (atoms,)."""
         return self.input_by_atom(HEAD)
 
     @cached_property
     def pair_species(self) -> Tensor:
-        """(2, pairs)"""
+        """The species of the two atoms of each pair, (2, pairs)."""
         ghosts = [] if self.ghosts is None else [self.ghosts.species.to(self.species.device)]
         return torch.cat([self.species, *ghosts])[self.pair_index]
 
@@ -109,7 +109,21 @@ class Graph:
         return len(self.species) + (0 if self.ghosts is None else len(self.ghosts.species))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
-        """The same graph with `change` applied to each tensor, such as a move to another device."""
-        values = {member.name: getattr(self, member.name) for member in fields(self)}
-        changed: dict[str, Any] = {k: change(v) for k, v in values.items() if isinstance(v, Tensor)}
-        return replace(self, **changed, inputs={kind: change(values) for kind, values in self.inputs.items()})
+        """Return the same graph with `change` applied to each tensor, such as a move to another device."""
+        changed: dict[str, Any] = {}
+        for member in fields(self):
+            value = getattr(self, member.name)
+            if isinstance(value, Tensor):
+                changed[member.name] = change(value)
+        inputs = {frame_input: change(values) for frame_input, values in self.inputs.items()}
+        return replace(self, **changed, inputs=inputs)
+
+
+def _input_tensors(inputs: Inputs) -> dict[FrameInput, Tensor]:
+    """Convert the inputs to tensors. One that is not in the table is refused, since no model would look it up."""
+    tensors = {}
+    for frame_input, values in inputs.items():
+        if frame_input not in INPUTS:
+            raise ValueError(f"{frame_input} is not in hvdtrain.targets.INPUTS. Add it there.")
+        tensors[frame_input] = torch.from_numpy(np.array(values, np.int64))
+    return tensors

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from itertools import compress
 
 import numpy as np
 import vesin
@@ -29,6 +30,7 @@ def find_pairs(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff:
 def edges_and_closest_pair(
     positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
 ) -> tuple[int, float]:
+    """Return a frame's number of edges and its shortest distance, which is infinite if it has no edge."""
     (distances,) = _search(positions, cell, pbc, cutoff, "d")
     return 2 * len(distances), distances.min(initial=np.inf)
 
@@ -53,6 +55,7 @@ def cell_volume(cell: np.ndarray) -> float:
 def _search(
     positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, quantities: str, threads: int = 1
 ) -> list[np.ndarray]:
+    """Return vesin's `quantities`: "PD" for the pairs and their vectors, or "d" for their distances."""
     cell, images = _search_cell(cell, pbc, cutoff)
     if len(positions) ** 2 * images > MAX_EDGES:
         _refuse_crowding(positions, cell, pbc, cutoff)
@@ -60,10 +63,11 @@ def _search(
         cell = cell if pbc.any() else np.eye(3)
         pairs = find_sparse_pairs(positions, cell, pbc, np.array(_heights(cell)), cutoff)
         return list(pairs) if quantities == "PD" else [np.linalg.norm(pairs.vectors, axis=1)]
-    finder = getattr(_per_thread, "finder", None)
     threads = min(threads, 1 + len(positions) // _ATOMS_PER_THREAD)
+    finder = getattr(_per_thread, "finder", None)  # it keeps its buffers, so threads cannot share one
     if finder is None or (finder.cutoff, finder.n_threads) != (cutoff, threads):
-        finder = _per_thread.finder = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=threads)
+        finder = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=threads)
+        _per_thread.finder = finder
     return finder.compute(positions, cell, pbc, quantities)
 
 
@@ -98,6 +102,7 @@ def _search_cell(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.n
 
 
 def _heights(cell: np.ndarray) -> list[float]:
+    """Return the distance between the cell's opposite faces, along each axis."""
     volume = cell_volume(cell)
     a, b, c = cell.tolist()
     return [
@@ -107,11 +112,12 @@ def _heights(cell: np.ndarray) -> list[float]:
 
 
 def _images(cell: np.ndarray, periodic: list[bool], cutoff: float) -> float:
-    return math.prod(2 * cutoff / height + 1 for height, on in zip(_heights(cell), periodic, strict=True) if on)
+    """Return about how many periodic copies of the cell the cutoff reaches."""
+    return math.prod(2 * cutoff / height + 1 for height in compress(_heights(cell), periodic))
 
 
 def _refuse_crowding(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
-    """Estimate the edges from how many atoms share each box of about the cutoff's size."""
+    """Refuse a frame with too many edges, estimated from how many atoms share each box of about the cutoff's size."""
     cell = cell if pbc.any() else np.eye(3)
     boxes_per_cell = np.array(_heights(cell)) / cutoff
     fractions = np.linalg.solve(cell.T, positions.T).T

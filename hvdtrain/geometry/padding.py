@@ -22,6 +22,8 @@ MOST_PAIRS_PER_ADDED_ATOM = 128  # one Triton program goes through all pairs of 
 
 
 class Size(NamedTuple):
+    """The four numbers that decide the shapes of a graph's tensors."""
+
     pairs: int
     atoms: int
     frames: int
@@ -43,35 +45,47 @@ class Size(NamedTuple):
 
 
 class Sizes:
-    """The sizes in use. A new one has room to spare, so that similar graphs share it."""
+    """The padded sizes that are in use. Several threads may choose from them at once."""
 
     def __init__(self, elements: int) -> None:
-        self._elements, self._sizes, self._lock = elements, list[Size](), threading.Lock()
+        self._elements = elements
+        self._sizes: list[Size] = []
+        self._lock = threading.Lock()
 
     def choose(self, real: Size) -> Size | None:
-        """None for a graph that is to stay as it is."""
+        """Return the size to pad a graph to, or None if it is to stay as it is."""
         if not real.atoms or real.pairs > MOST_PAIRS:
             return None
         with self._lock:
             size = min((size for size in self._sizes if size.suits(real)), default=None)
             if size is None and len(self._sizes) < MOST_SIZES:
-                pairs = real.pairs // 8 + 128
-                atoms = max(real.atoms // 8 + 16, math.ceil(pairs / MOST_PAIRS_PER_ADDED_ATOM))
-                species = min(real.species * 3 // 2 + 2, self._elements)
-                self._sizes.append(size := Size(real.pairs + pairs, real.atoms + atoms, 2 * real.frames + 1, species))
+                size = self._with_room(real)
+                self._sizes.append(size)
                 if len(self._sizes) == MOST_SIZES:
                     log.info("CUDA graphs have all their %d sizes. Any other size uses plain launches.", MOST_SIZES)
             return size
 
+    def _with_room(self, real: Size) -> Size:
+        """Return a size with room to spare, so that similar graphs share it."""
+        added_pairs = real.pairs // 8 + 128
+        added_atoms = max(real.atoms // 8 + 16, math.ceil(added_pairs / MOST_PAIRS_PER_ADDED_ATOM))
+        species = min(real.species * 3 // 2 + 2, self._elements)
+        return Size(real.pairs + added_pairs, real.atoms + added_atoms, 2 * real.frames + 1, species)
+
 
 def extended(tensor: Tensor, rows: int, value: float) -> Tensor:
+    """Return the tensor with rows of `value` appended, so that it has `rows` of them."""
     return torch.cat([tensor, tensor.new_full((rows - len(tensor), *tensor.shape[1:]), value)])
 
 
 def padded_graph(graph: Graph, size: Size, cutoff: float) -> Graph:
-    """`graph` must be on the CPU."""
-    real, first_species = Size.of(graph), int(graph.present_species[0])
+    """Return the graph padded to `size`. It must be on the CPU."""
+    real = Size.of(graph)
+    first_species = int(graph.present_species[0])
     owners = real.atoms + torch.arange(size.pairs - real.pairs, device="cpu") % (size.atoms - real.atoms)
+    inputs = {}
+    for frame_input, values in graph.inputs.items():
+        inputs[frame_input] = extended(values, size.frames, frame_input.default)
     return replace(
         graph,
         species=extended(graph.species, size.atoms, first_species),
@@ -81,5 +95,5 @@ def padded_graph(graph: Graph, size: Size, cutoff: float) -> Graph:
         frames=size.frames,
         present_species=extended(graph.present_species, size.species, first_species),
         present_index=extended(graph.present_index, size.atoms, 0),
-        inputs={kind: extended(values, size.frames, kind.default) for kind, values in graph.inputs.items()},
+        inputs=inputs,
     )

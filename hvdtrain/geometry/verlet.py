@@ -14,6 +14,8 @@ SKIN = 0.8  # Å
 
 
 class Structure(NamedTuple):
+    """A copy of the geometry at one step, to measure later motion against."""
+
     positions: np.ndarray
     lattice: np.ndarray  # the cell, with rows of zero along open directions
     pbc: np.ndarray
@@ -24,7 +26,7 @@ class Structure(NamedTuple):
 
 
 class _Motion(NamedTuple):
-    """From one structure to another: the cell deforms and takes the atoms along, and then they move."""
+    """The motion from one structure to another: the cell deforms and takes the atoms along, and then they move."""
 
     deformation: np.ndarray | None
     displacements: np.ndarray  # without the jumps of atoms that were wrapped into the cell
@@ -32,7 +34,7 @@ class _Motion(NamedTuple):
 
 
 class VerletList:
-    """Gives the pairs that `find_pairs` would, in another order. It knows only geometry, so species may change."""
+    """A neighbour list that gives the pairs of `find_pairs` in another order. Species may change between steps."""
 
     def __init__(self, cutoff: float) -> None:
         self._cutoff = cutoff
@@ -40,16 +42,22 @@ class VerletList:
         self._kept: tuple[Structure, Pairs] | None = None
 
     def pairs(self, positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, threads: int = 1) -> Pairs:
-        now = Structure.of(positions, cell, pbc)
-        last, self._last = self._last, now
-        if self._kept and (motion := _motion(self._kept[0], now, self._cutoff)) and motion.approach < SKIN:
-            return self._within_cutoff(_moved(self._kept[1], motion))
+        """Return the pairs within the cutoff, from the kept list if the atoms have not moved too far for it."""
+        structure = Structure.of(positions, cell, pbc)
+        previous = self._last
+        self._last = structure
+        if self._kept:
+            searched, kept_pairs = self._kept
+            motion = _motion(searched, structure, self._cutoff)
+            if motion and motion.approach < SKIN:
+                return self._within_cutoff(_moved(kept_pairs, motion))
         self._kept = None
         # A skin makes the search dearer, which pays only if the next steps are short too.
-        if last and (motion := _motion(last, now, self._cutoff)) and motion.approach < SKIN / 3:
+        if previous and approach(previous, structure, self._cutoff) < SKIN / 3:
             try:
-                self._kept = now, find_pairs(positions, cell, pbc, self._cutoff + SKIN, threads)
-                return self._within_cutoff(self._kept[1])
+                kept_pairs = find_pairs(positions, cell, pbc, self._cutoff + SKIN, threads)
+                self._kept = structure, kept_pairs
+                return self._within_cutoff(kept_pairs)
             except FrameError:
                 pass  # the limits apply to the cutoff itself, so the search below decides
         return find_pairs(positions, cell, pbc, self._cutoff, threads)
@@ -66,9 +74,12 @@ def approach(old: Structure, new: Structure, cutoff: float) -> float:
 
 
 def _motion(old: Structure, new: Structure, cutoff: float) -> _Motion | None:
+    """Return the motion between two structures, or None if they cannot be compared."""
     if old.positions.shape != new.positions.shape or old.pbc.tolist() != new.pbc.tolist():
         return None
-    deformation, shrinkage, displacements = None, 0.0, new.positions - old.positions
+    deformation = None
+    shrinkage = 0.0
+    displacements = new.positions - old.positions
     if new.pbc.any():
         before, after = _completed(old), _completed(new)
         if not (cell_volume(before) > 1e-9 and cell_volume(after) > 1e-9):
@@ -78,10 +89,12 @@ def _motion(old: Structure, new: Structure, cutoff: float) -> _Motion | None:
             shrinkage = (cutoff + SKIN) * (1 - np.linalg.svd(deformation, compute_uv=False)[-1])
             displacements = new.positions - old.positions @ deformation
         displacements -= np.rint(displacements @ np.linalg.inv(after)) @ new.lattice
-    return _Motion(deformation, displacements, shrinkage + 2 * _squares(displacements).max(initial=0) ** 0.5)
+    longest_move = _squares(displacements).max(initial=0) ** 0.5
+    return _Motion(deformation, displacements, shrinkage + 2 * longest_move)
 
 
 def _completed(structure: Structure) -> np.ndarray:
+    """Return the lattice with unit vectors along its open directions, unless a periodic vector is zero."""
     if structure.pbc.all() or not structure.lattice[structure.pbc].any(axis=1).all():
         return structure.lattice
     with np.errstate(invalid="ignore"):
@@ -89,6 +102,7 @@ def _completed(structure: Structure) -> np.ndarray:
 
 
 def _moved(pairs: Pairs, motion: _Motion) -> Pairs:
+    """Return the same pairs, with their vectors after the motion."""
     vectors = motion.displacements.take(pairs.atoms[:, 1], axis=0)
     vectors -= motion.displacements.take(pairs.atoms[:, 0], axis=0)
     vectors += pairs.vectors if motion.deformation is None else pairs.vectors @ motion.deformation

@@ -6,13 +6,13 @@ import time
 from pathlib import Path
 
 from hvdtrain.cli import main
-from hvdtrain.data.store import cache, joining
+from hvdtrain.data.store import building, joining
 from hvdtrain.runtime import files
 from hvdtrain.training import loop, step
 from hvdtrain.training.folder import checkpoints, writer
 
 PHASES = {
-    "preparation": [(cache, "parse_piece"), (cache, "publish")],
+    "preparation": [(building, "parse_slice"), (building, "join_into_store")],
     "training": [(step.Stepper, "step")],
     "validation": [(loop.Loop, "_evaluate")],
     "saving": [(checkpoints.Checkpoints, "save"), (writer.RunWriter, "write_model")],

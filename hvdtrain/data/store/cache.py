@@ -1,4 +1,4 @@
-"""Finding a prepared store by content and settings, or building it with all ranks."""
+"""Finding a prepared store by its content and settings, and having it built once if it is missing or damaged."""
 
 import logging
 import shutil
@@ -10,21 +10,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from hvdtrain.config.schema import DataConfig, ReadingConfig
+from hvdtrain.config.schema import DataConfig
 from hvdtrain.data.reading.sources import Source, head_for, settings_for, weight_for
-from hvdtrain.data.store.checksums import share_is_whole, store_identity
+from hvdtrain.data.store.building import StoreBuilder
+from hvdtrain.data.store.checksums import share_is_intact, store_identity
 from hvdtrain.data.store.host_copies import Copies, compare_copies
-from hvdtrain.data.store.joining import publish
 from hvdtrain.data.store.leases import Lease, remove_useless_stores
-from hvdtrain.data.store.parsing import Piece, cut_into_pieces, parse_piece
 from hvdtrain.data.store.prepared import Store, digest
-from hvdtrain.data.store.tables import TABLES
 from hvdtrain.runtime.agreement import require_agreement, together
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, explained_write, user_path
-from hvdtrain.runtime.progress import Progress
+from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, cache_folder, user_path
 from hvdtrain.runtime.ranks import Ranks, SingleProcess, on_writer
 from hvdtrain.targets import DEFAULT_HEAD
 
@@ -35,31 +30,34 @@ _tidied: set[Path] = set()  # the caches that this process has looked through
 
 
 class DataCache:
+    """The folder in which stores are kept, as the ranks of one job use it."""
+
     def __init__(
         self, data: DataConfig, cutoff: float, ranks: Ranks, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
-        """`heartbeat` is called often during long work, and may raise Interruption."""
-        self._data, self._cutoff, self._ranks, self._heartbeat = data, cutoff, ranks, heartbeat
+        self._data = data
+        self._cutoff = cutoff
+        self._ranks = ranks
+        self._heartbeat = heartbeat  # called often during long work; it may raise Interruption
         self._root = user_path(data.cache) if data.cache else cache_folder("data")
         self._compared: dict[tuple[str, ...], Copies] = {}
 
     def compare(self, patterns: Sequence[str]) -> Copies:
         """Refuse files that differ between the ranks, without writing anything. Every rank must call this."""
-        if tuple(patterns) not in self._compared:
-            self._compared[tuple(patterns)] = compare_copies(
-                patterns, self._ranks, self._heartbeat, self._data.old_rules
-            )
-        return self._compared[tuple(patterns)]
+        key = tuple(patterns)
+        if key not in self._compared:
+            self._compared[key] = compare_copies(patterns, self._ranks, self._heartbeat, self._data.old_rules)
+        return self._compared[key]
 
     def open(self, patterns: Sequence[str], usual_head: str = DEFAULT_HEAD) -> Store:
-        """The frames of these files. Those that name no head get `usual_head`. Every rank must call this."""
+        """Return the store of these files. Frames that name no head get `usual_head`. Every rank must call this."""
         data = self._data
         file_lists = _file_lists(data)
         if self._ranks.size > 1 and list(patterns) in file_lists:  # so that a refusal leaves no store behind
             for files in file_lists:
                 self.compare(files)
         copies = self.compare(patterns)
-        names = [[member.name for member in source.members] for source in copies.sources if source.path.is_dir()]
+        names = [_member_names(source) for source in copies.sources if source.path.is_dir()]
         settings = [settings_for(path, data) for path in copies.paths]
         choices: list[Any] = [self._cutoff, data.keep_unconverged, data.skip_unreadable, data.old_rules]
         choices += [setting.model_dump() for setting in settings]
@@ -68,9 +66,9 @@ class DataCache:
 
         places = [source.path.absolute() for source in copies.sources]
         lease = Lease(folder, digest([list(map(str, places)), choices]), places)
-        is_new = not self._is_whole(folder)
+        is_new = not self._is_intact(folder)
         if is_new:
-            self._prepare(folder, copies.sources, settings)
+            self._prepare(StoreBuilder(folder, copies.sources, settings, data, self._cutoff, self._heartbeat))
         self._tidy(lease, is_new)
         store = Store.open(folder, copies.paths, copies.hashes, data.keep_unconverged)
         _leases[store] = lease
@@ -78,26 +76,32 @@ class DataCache:
         store.assign_weights([weight_for(path, data) for path in store.paths], data.config_type_weights)
         return store
 
-    def _prepare(self, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
-        if not self._root_is_shared():
-            # Of the ranks that have one folder, whichever gets its lock builds the store, as between separate jobs.
-            alone = DataCache(self._data, self._cutoff, SingleProcess(), self._heartbeat)
-            together(self._ranks, lambda: alone._build_if_missing(folder, sources, settings))
+    def _prepare(self, builder: StoreBuilder) -> None:
+        """Have the store built: by all ranks together if they share the cache, and otherwise once in each cache."""
+        if self._root_is_shared():
+            self._build_if_missing(builder)
             return
-        self._build_if_missing(folder, sources, settings)
+        # Of the ranks that have one folder, whichever gets its lock builds the store, as between separate jobs.
+        alone = DataCache(self._data, self._cutoff, SingleProcess(), self._heartbeat)
+        together(self._ranks, lambda: alone._build_if_missing(builder))
 
-    def _build_if_missing(self, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
+    def _build_if_missing(self, builder: StoreBuilder) -> None:
+        """Build the store under its lock, so that jobs with the same data wait for each other."""
+        folder = builder.folder
         lock = FileLock(folder.with_suffix(".lock"))
         try:
             together(self._ranks, lambda: self._lock(lock) if self._ranks.is_writer else None)
-            if not self._is_whole(folder):  # another job may have built it meanwhile
+            if not self._is_intact(folder):  # another job may have built it meanwhile
                 build_directory = self._root / on_writer(self._ranks, lambda: self._clear(folder))
-                self._build(build_directory, folder, sources, settings)
+                self._build(builder, build_directory)
         finally:
             lock.release()
 
     def _root_is_shared(self) -> bool:
-        """Paths cannot tell: one path may be each node's own disk, and two paths may lead to one folder."""
+        """Whether all ranks see one cache folder, which is tried by leaving a mark in it.
+
+        Paths cannot tell: one path may be each node's own disk, and two paths may lead to one folder.
+        """
         if self._ranks.size == 1:
             return True
         with ExitStack() as stack:
@@ -110,15 +114,17 @@ class DataCache:
             mark = on_writer(self._ranks, leave_mark)
             return all(self._ranks.gather(_can_see(self._root / mark)))
 
-    def _is_whole(self, folder: Path) -> bool:
+    def _is_intact(self, folder: Path) -> bool:
+        """Whether every rank sees the store, and finds it as it was written."""
         identities = self._ranks.gather(store_identity(folder) if _can_see(folder) else None)
         if None in identities:
             return False
         # Ranks divide the checking only if they all see one store.
         checkers = self._ranks if len(set(identities)) == 1 else SingleProcess()
-        return all(together(self._ranks, lambda: share_is_whole(folder, checkers, self._heartbeat)))
+        return all(together(self._ranks, lambda: share_is_intact(folder, checkers, self._heartbeat)))
 
     def _tidy(self, lease: Lease, is_new: bool) -> None:
+        """Remove useless stores, after a build and once in each process. One rank does it for each cache."""
         stores = self._ranks.gather(store_identity(lease.folder))
         is_first_in_this_cache = stores.index(stores[self._ranks.rank]) == self._ranks.rank
         if is_first_in_this_cache and (is_new or self._root not in _tidied):
@@ -135,18 +141,20 @@ class DataCache:
 
     def _clear(self, folder: Path) -> str:
         """Remove what is left of an earlier store or build, and return the name of a new build directory."""
-        if folder.exists() and not share_is_whole(folder, SingleProcess(), lambda: None):
+        if folder.exists() and not share_is_intact(folder, SingleProcess(), lambda: None):
             log.warning("The prepared data in %s is damaged, so it is prepared again.", folder)
-        elif folder.exists():  # the writer finds it whole, and another rank does not
+        elif folder.exists():  # the writer finds it intact, and another rank does not
             raise self._not_shared()
         with self._writable():
             for leftover in (folder, *self._root.glob(f"{folder.name}.*{PARTIAL_SUFFIX}")):
                 shutil.rmtree(leftover, ignore_errors=True)
-            (build_directory := folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")).mkdir()
+            build_directory = folder.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+            build_directory.mkdir()
         return build_directory.name
 
     @contextmanager
     def _writable(self) -> Iterator[None]:
+        """Turn a failure to write in the cache into a message that names the cure."""
         try:
             yield
         except OSError as error:
@@ -154,69 +162,15 @@ class DataCache:
                 f"Cannot write prepared data in {self._root}: {error.strerror}. Set data.cache to a writable folder."
             ) from None
 
-    def _build(self, build_directory: Path, folder: Path, sources: list[Source], settings: list[ReadingConfig]) -> None:
+    def _build(self, builder: StoreBuilder, build_directory: Path) -> None:
         try:
-            visible = self._ranks.gather(_can_see(build_directory))
-            if not all(visible):
+            if not all(self._ranks.gather(_can_see(build_directory))):
                 raise self._not_shared()
-            pieces = cut_into_pieces(sources, workers=len(visible))
-            with explained_write(build_directory):
-                parts = together(self._ranks, lambda: self._parse_share(build_directory, pieces, sources, settings))
-            results = {place: result for part in parts for place, result in part}
-            unreadable = self._unreadable(pieces, results, sources)
-            on_writer(self._ranks, lambda: publish(build_directory, folder, pieces, results, len(sources), unreadable))
-            _can_see(folder)
+            builder.build(build_directory, self._ranks)
+            _can_see(builder.folder)  # so that this node forgets that the store was absent
         finally:
             if self._ranks.is_writer:
                 shutil.rmtree(build_directory, ignore_errors=True)
-
-    def _parse_share(
-        self, build_directory: Path, pieces: list[Piece], sources: list[Source], settings: list[ReadingConfig]
-    ) -> list[tuple[int, dict[str, Any]]]:
-        mine = self._ranks.share(np.array([piece.size for piece in pieces])).tolist()
-        part = uuid.uuid4().hex
-        results = []
-        total = sum(pieces[place].size for place in mine)
-        with ExitStack() as stack:
-            progress = stack.enter_context(Progress("Preparing data", total, self._ranks.size))
-            tables = {name: stack.enter_context((build_directory / f"{part}.{name}").open("wb")) for name in TABLES}
-            frames = 0
-
-            def count(new_frames: int) -> None:
-                nonlocal frames
-                frames += new_frames
-                progress.advance(0, f"{frames:,} frames read by this process")
-                self._heartbeat()
-
-            for place in mine:
-                piece = pieces[place]
-                source = sources[piece.source]
-                result = parse_piece(
-                    source, piece.span, settings[piece.source], self._cutoff, self._data.keep_unconverged, tables, count
-                )
-                results.append((place, result | {"part": part}))
-                # Every earlier piece is still parsed by its rank, so frames can be counted.
-                if "error" in result and not self._data.skip_unreadable:
-                    break
-                progress.advance(piece.size)
-        return results
-
-    def _unreadable(self, pieces: list[Piece], results: dict[int, Any], sources: list[Source]) -> dict[int, str]:
-        """By file, what follows its name in a message. Unless such files are skipped, the first is raised."""
-        frames, problems = [0] * len(sources), dict[int, str]()
-        for place, piece in enumerate(pieces):
-            file = piece.source
-            frames[file] += results[place]["frames"]
-            if "error" in results[place]:
-                problems.setdefault(file, f", frame {frames[file]}: {results[place]['error']}")
-            elif not frames[file] and (place + 1 == len(pieces) or pieces[place + 1].source != file):
-                problems.setdefault(file, " is empty: it has no frame 0. Remove it from the config.")
-            if problems and not self._data.skip_unreadable:
-                cure = " `data.skip_unreadable: true` goes on without such files." if len(sources) > 1 else ""
-                raise InputError(f"{sources[file].path}{problems[file]}{cure}")
-        if len(problems) == len(sources):
-            raise InputError(f"No file can be read. {sources[0].path}{problems[0]}")
-        return problems
 
     def _not_shared(self) -> InputError:
         return InputError(f"Not every rank can see {self._root}. Set data.cache to a folder that all nodes share.")
@@ -228,6 +182,10 @@ def _file_lists(data: DataConfig) -> list[list[str]]:
     if isinstance(data.reference_energies, str) and data.reference_energies != "fit":
         lists.append([data.reference_energies])
     return [files for files in lists if isinstance(files, list) and files]
+
+
+def _member_names(source: Source) -> list[str]:
+    return [member.name for member in source.members]
 
 
 def _can_see(path: Path) -> bool:

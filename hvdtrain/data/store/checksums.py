@@ -1,4 +1,4 @@
-"""Telling a store that is whole from one that a disk, a scratch purge or a full quota has been at."""
+"""Telling a store that is intact from one that a disk, a scratch purge or a full quota has been at."""
 
 import json
 import zlib
@@ -14,12 +14,13 @@ _BLOCK = 16_000_000  # bytes; ranks share the checking block by block
 
 
 def write_checksums(folder: Path) -> None:
+    """Record the checksum of every block of a finished store."""
     sums = [[name, offset, _checksum(folder / name, offset)] for name, offset in _blocks(folder)]
     (folder / _FILE).write_text(json.dumps(sums))
 
 
 def store_identity(folder: Path) -> str | None:
-    """Equal on nodes that see one store through a shared file system, and None where there is no store."""
+    """Return a text that is equal on nodes that see the very same store, or None where there is no store."""
     try:
         status = (folder / _FILE).stat()
     except OSError:
@@ -27,10 +28,11 @@ def store_identity(folder: Path) -> str | None:
     return f"{status.st_ino}-{status.st_mtime_ns}"
 
 
-def share_is_whole(folder: Path, ranks: Ranks, heartbeat: Callable[[], None]) -> bool:
+def share_is_intact(folder: Path, ranks: Ranks, heartbeat: Callable[[], None]) -> bool:
     """Whether this rank's share of the blocks is as it was written."""
     try:
-        sums, blocks = json.loads((folder / _FILE).read_bytes()), _blocks(folder)
+        sums = json.loads((folder / _FILE).read_bytes())
+        blocks = _blocks(folder)
         if not blocks or blocks != [(name, offset) for name, offset, _ in sums]:
             return False
         for place in ranks.share(np.ones(len(blocks))).tolist():
@@ -44,8 +46,12 @@ def share_is_whole(folder: Path, ranks: Ranks, heartbeat: Callable[[], None]) ->
 
 
 def _blocks(folder: Path) -> list[tuple[str, int]]:
-    files = sorted(path for path in folder.iterdir() if path.suffix in (".bin", ".json") and path.name != _FILE)
-    return [(path.name, offset) for path in files for offset in range(0, path.stat().st_size + 1, _BLOCK)]
+    """Return the file name and the offset of every block of a store."""
+    blocks = []
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".bin", ".json") and path.name != _FILE:
+            blocks += [(path.name, offset) for offset in range(0, path.stat().st_size + 1, _BLOCK)]
+    return blocks
 
 
 def _checksum(path: Path, offset: int) -> int:

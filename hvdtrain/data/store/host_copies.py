@@ -9,7 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class Copies:
 def compare_copies(
     patterns: Sequence[str], ranks: Ranks, heartbeat: Callable[[], None], old_rules: bool = False
 ) -> Copies:
-    """The files that `patterns` name. Raises on every rank if they differ between any two. Collective."""
+    """Find and hash the files that `patterns` name. Every rank must call this, and all raise if any two differ."""
     sources: list[Source] = []
 
     def look() -> dict[str, Any]:
@@ -50,23 +50,23 @@ def compare_copies(
     views = together(ranks, look)
     sharing = [rank for rank, view in enumerate(views) if view["copy"] == views[ranks.rank]["copy"]]
     blocks_by_source = [hash_blocks(source) for source in sources]
-    blocks = [block for source_blocks in blocks_by_source for block in source_blocks]
+    blocks = list(chain.from_iterable(blocks_by_source))
     first_listing = views[0]["listing"]
     difference = _other_files(_listing(sources), first_listing)
-    my_hashes: dict[int, str] = {}
+    local_hashes: dict[int, str] = {}
 
     def hash_share() -> list[tuple[int, str]]:
         if difference is None:
             for place in range(sharing.index(ranks.rank), len(blocks), len(sharing)):
                 heartbeat()
-                my_hashes[place] = hash_block(*blocks[place])
+                local_hashes[place] = hash_block(*blocks[place])
         # Only the writer's copy is sent around, so the message does not grow with the number of hosts.
-        return list(my_hashes.items()) if 0 in sharing else []
+        return list(local_hashes.items()) if 0 in sharing else []
 
     first_hashes: dict[int, str] = {}
     for part in together(ranks, hash_share):
         first_hashes.update(part)
-    for place, sha256 in my_hashes.items():
+    for place, sha256 in local_hashes.items():
         if sha256 != first_hashes.get(place):
             difference = _other_content(blocks[place][0], sources, first_listing)
             break
@@ -79,7 +79,7 @@ def compare_copies(
 
 
 def _identity(sources: list[Source]) -> str:
-    """Equal only for the very same files on one running machine, whatever paths and mounts lead to them."""
+    """Return a text that is equal only for the very same files on one running machine, by whatever paths."""
     try:
         machine = [socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text()]
         files = []
@@ -93,11 +93,14 @@ def _identity(sources: list[Source]) -> str:
 
 
 def _listing(sources: list[Source]) -> list[dict[str, Any]]:
-    return [{"path": str(s.path), "size": s.size, "members": list(map(str, s.members))} for s in sources]
+    """Return each source's path, size and files, as JSON that other ranks can be sent."""
+    return [
+        {"path": str(source.path), "size": source.size, "members": list(map(str, source.members))} for source in sources
+    ]
 
 
 def _members(listing: list[dict[str, Any]]) -> list[str]:
-    return [member for entry in listing for member in entry["members"]]
+    return list(chain.from_iterable(entry["members"] for entry in listing))
 
 
 def _other_files(listing: list[dict[str, Any]], first_listing: list[dict[str, Any]]) -> str | None:
@@ -114,7 +117,7 @@ def _other_files(listing: list[dict[str, Any]], first_listing: list[dict[str, An
 
 
 def _shape(entry: dict[str, Any]) -> list[Any]:
-    """In a folder that is one data set, the files' names say what they hold."""
+    """Return what must be equal in two copies of a source. In a folder, the files' names say what they hold."""
     is_folder = entry["path"] not in entry["members"]
     names = [Path(member).name for member in entry["members"]] if is_folder else []
     return [entry["size"], len(entry["members"]), names]
@@ -125,7 +128,8 @@ def _unmatched(more: list[str], fewer: list[str]) -> str:
     surplus = Counter(Path(file).name for file in more) - Counter(Path(file).name for file in fewer)
     candidates = [file for file in more if Path(file).name in surplus]
     shared = set(fewer)
-    return next((file for file in candidates if file not in shared), candidates[0])
+    unshared = [file for file in candidates if file not in shared]
+    return (unshared or candidates)[0]
 
 
 def _other_content(file: Path, sources: list[Source], first_listing: list[dict[str, Any]]) -> str:
@@ -134,8 +138,9 @@ def _other_content(file: Path, sources: list[Source], first_listing: list[dict[s
 
 
 def _refuse_differences(differences: list[str | None], views: list[dict[str, Any]]) -> None:
+    """Raise the first difference that any rank reported, and name all ranks that see such a copy."""
     for difference in differences:
         if difference is not None:
-            copies = {view["copy"] for view, found in zip(views, differences, strict=True) if found == difference}
+            copies = {view["copy"] for view, reported in zip(views, differences, strict=True) if reported == difference}
             affected = [rank for rank, view in enumerate(views) if view["copy"] in copies]
             raise InputError(f"The ranks see different data: on {named_ranks(affected)}, {difference}. {_CURE}")

@@ -4,62 +4,79 @@ import json
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from hvdtrain.data.store.checksums import write_checksums
-from hvdtrain.data.store.parsing import Piece
-from hvdtrain.data.store.tables import INDEX_ROW, NAMED_COLUMNS, TABLES
+from hvdtrain.data.store.parsing import FileSlice
+from hvdtrain.data.store.tables import INDEX_ROW, TABLES, Names
 from hvdtrain.runtime.files import explained_write, flush_to_disk
 
 _COPY_BYTES = INDEX_ROW.itemsize * 16_384
 
 
-def publish(
+def join_into_store(
     build_directory: Path,
     folder: Path,
-    pieces: list[Piece],
+    slices: list[FileSlice],
     results: dict[int, dict[str, Any]],
     files: int,
     unreadable: dict[int, str],
 ) -> None:
-    """Join the ranks' parts in input order, so that the store is the same whoever parsed what."""
+    """Join the parsed slices into the store `folder`, in input order, so that it is the same whoever parsed what.
+
+    `results` has what `parse_slice` returned, by the slice's place. The store appears complete or not at all.
+    """
     frames = [0] * files
     notes: list[dict[str, Counter[str]]] = [defaultdict(Counter) for _ in range(files)]
-    names: dict[str, dict[str, int]] = {column: {} for column in NAMED_COLUMNS}
-    atoms = 0
     finished = build_directory / "store"
-    with explained_write(folder), ExitStack() as stack:
+    with explained_write(folder):
         finished.mkdir()
-        tables = {name: stack.enter_context((finished / f"{name}.bin").open("wb")) for name in TABLES}
-        for place, piece in enumerate(pieces):
-            if piece.source in unreadable:
-                continue
-            result = results[place]
-            frames[piece.source] += result["frames"]
-            for topic, counts in result["notes"].items():
-                notes[piece.source][topic].update(counts)
-            renumbered = {
-                column: np.array([known.setdefault(name, len(known)) for name in result["names"][column]])
-                for column, known in names.items()
+        with ExitStack() as stack:
+            tables: dict[str, BinaryIO] = {
+                name: stack.enter_context((finished / f"{name}.bin").open("wb")) for name in TABLES
             }
-            for name, (start, end) in result["spans"].items():
-                with (build_directory / f"{result['part']}.{name}").open("rb") as part:
-                    part.seek(start)
-                    for offset in range(start, end, _COPY_BYTES):
-                        block = bytearray(part.read(min(_COPY_BYTES, end - offset)))
-                        if name == "index":
-                            rows = np.frombuffer(block, dtype=INDEX_ROW)
-                            for column, places in renumbered.items():
-                                rows[column] = places[rows[column]]
-                            rows["first_atom"] = atoms + np.cumsum(rows["atoms"]) - rows["atoms"]
-                            atoms += int(rows["atoms"].sum())
-                        tables[name].write(block)
-        stack.close()
-        about = {"frames": frames, "names": {column: list(known) for column, known in names.items()}, "notes": notes}
+            joiner = _Joiner(build_directory, tables)
+            for place, file_slice in enumerate(slices):
+                if file_slice.source in unreadable:
+                    continue
+                result = results[place]
+                frames[file_slice.source] += result["frames"]
+                for topic, counts in result["notes"].items():
+                    notes[file_slice.source][topic].update(counts)
+                joiner.append(result)
+        about = {"frames": frames, "names": joiner.names.as_lists(), "notes": notes}
         (finished / "about.json").write_text(json.dumps(about | {"unreadable": list(unreadable.items())}))
         write_checksums(finished)
-        for path in (*finished.iterdir(), finished):
+        for path in finished.iterdir():
             flush_to_disk(path)
+        flush_to_disk(finished)
         finished.rename(folder)
+
+
+class _Joiner:
+    """Copies slices' rows to the end of a store's tables, and numbers their names and atoms for the whole store."""
+
+    def __init__(self, build_directory: Path, tables: dict[str, BinaryIO]) -> None:
+        self.names = Names()
+        self._build_directory = build_directory
+        self._tables = tables
+        self._atoms = 0
+
+    def append(self, result: dict[str, Any]) -> None:
+        new_numbers = {column: np.array(self.names.numbers(column, names)) for column, names in result["names"].items()}
+        for name, (start, end) in result["spans"].items():
+            with (self._build_directory / f"{result['part']}.{name}").open("rb") as part:
+                part.seek(start)
+                for offset in range(start, end, _COPY_BYTES):
+                    block = bytearray(part.read(min(_COPY_BYTES, end - offset)))
+                    if name == "index":
+                        self._renumber(np.frombuffer(block, dtype=INDEX_ROW), new_numbers)
+                    self._tables[name].write(block)
+
+    def _renumber(self, rows: np.ndarray, new_numbers: dict[str, np.ndarray]) -> None:
+        for column, numbers in new_numbers.items():
+            rows[column] = numbers[rows[column]]
+        rows["first_atom"] = self._atoms + np.cumsum(rows["atoms"]) - rows["atoms"]
+        self._atoms += int(rows["atoms"].sum())

@@ -33,8 +33,8 @@ class Lease:
     """Keeps the store in `folder`, which may not exist yet, from being removed for as long as this object lives."""
 
     def __init__(self, folder: Path, purpose: str, paths: Sequence[Path]) -> None:
-        """`purpose` is a digest of the files' paths and settings: a newer store with the same one replaces this."""
-        self.folder, self.purpose = folder, purpose
+        self.folder = folder
+        self.purpose = purpose  # a digest of the files' paths and settings; a newer store with it replaces this one
         record = {"format": _FORMAT, "code": parser_code(), "purpose": purpose, "file": str(paths[0].absolute())}
         with suppress(OSError):  # without write access or without locks, reading a store must still work
             descriptor = _shared_lock(folder.with_suffix(_SUFFIX))
@@ -68,6 +68,7 @@ def remove_useless_stores(current: Lease) -> None:
 
 
 def _is_useless(folder: Path, current: Lease) -> bool:
+    """Whether a store with a lease is of other code, has been replaced, is gone, or has long lost its files."""
     lease = folder.with_suffix(_SUFFIX)
     record = json.loads(lease.read_bytes())
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
@@ -88,6 +89,7 @@ def _is_abandoned(folder: Path) -> bool:
 
 
 def _remove_unless_leased(folder: Path, builds: list[Path]) -> None:
+    """Remove a store, its unfinished builds and its locks. Raises OSError if a job has it open."""
     path = folder.with_suffix(_SUFFIX)
     with path.open("ab") as lease:
         fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -101,6 +103,7 @@ def _remove_unless_leased(folder: Path, builds: list[Path]) -> None:
 
 
 def _shared_lock(path: Path) -> int:
+    """Open a lease, creating it if need be, and return its descriptor under a shared lock."""
     while True:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +121,7 @@ def _shared_lock(path: Path) -> int:
 
 
 def _is_still_at(descriptor: int, path: Path) -> bool:
+    """Whether the open file is the one that `path` leads to now."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError:
@@ -125,6 +129,7 @@ def _is_still_at(descriptor: int, path: Path) -> bool:
 
 
 def _locks_reach_all_nodes(root: Path) -> bool:
+    """Whether the file system of `root` is mounted so that other nodes see its locks."""
     place = root.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
     if not mounts:

@@ -1,6 +1,6 @@
 """Telling whether the code that turns files into a store has changed.
 
-No number has to be raised by hand. That code is found by following the imports of the modules that parse and publish,
+No number has to be raised by hand. That code is found by following the imports of the modules that parse and join,
 and only its syntax counts: not its comments, docstrings, annotations or layout.
 """
 
@@ -50,6 +50,7 @@ def parser_code(package: Path = Path(hvdtrain.__file__).parent) -> str:
 
 
 def _file_of(module: str, package: Path) -> Path | None:
+    """Return the source file of one of hvdtrain's modules, or None for any other name."""
     first, *rest = module.split(".")
     if first != hvdtrain.__name__:
         return None
@@ -75,7 +76,7 @@ def _imports(tree: ast.AST, parent: str) -> Iterator[str]:
 
 
 def _syntax(node: Any) -> str:
-    """Like `ast.dump`, but without empty fields, which differ between versions of Python."""
+    """Return a node's syntax as `ast.dump` does, but without empty fields, which differ between versions of Python."""
     if isinstance(node, list):
         return ",".join(_syntax(item) for item in node if not _is_docstring(item))
     if not isinstance(node, ast.AST):

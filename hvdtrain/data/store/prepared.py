@@ -29,10 +29,13 @@ _CHUNK = 16_384  # frames; bounds the memory of a pass over the whole store
 
 
 def digest(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 class Store:
+    """The parsed frames of some files, in the tables `index`, `numbers` and `atoms`. A frame is known by its row."""
+
     def __init__(
         self,
         folder: Path,
@@ -42,7 +45,8 @@ class Store:
         hashes: Sequence[Sequence[str]] = (),
         keep_unconverged: bool = False,
     ) -> None:
-        self.folder, self.keeps_unconverged = folder, keep_unconverged
+        self.folder = folder
+        self.keeps_unconverged = keep_unconverged
         self.paths = list(paths)
         self.hashes = hashes  # by file, the SHA-256 of each block
         self.digest = digest([digest(blocks) for blocks in hashes])  # of the files' content alone
@@ -51,7 +55,9 @@ class Store:
         self.config_types: list[str] = about["names"]["config_type"]
         self.head_keys: list[str] = about["names"]["head"]
         self.file_starts = np.cumsum([0, *about["frames"]])
-        self.index, self.numbers, self.atoms = (tables[name] for name in TABLES)
+        self.index = tables["index"]
+        self.numbers = tables["numbers"]
+        self.atoms = tables["atoms"]
         self.assign_heads([None] * len(paths))
         self.assign_weights([1.0] * len(paths), {})
 
@@ -59,37 +65,38 @@ class Store:
     def open(
         cls, folder: Path, paths: Sequence[Path], hashes: Sequence[Sequence[str]], keep_unconverged: bool
     ) -> "Store":
+        """Map the store in `folder`, which was made from the files at `paths`."""
         tables = {name: np.memmap(folder / f"{name}.bin", row, "r").view(np.ndarray) for name, row in TABLES.items()}
         store = cls(folder, paths, json.loads((folder / "about.json").read_text()), tables, hashes, keep_unconverged)
         store._require_known_structures()
         return store
 
     def _require_known_structures(self) -> None:
-        """Frames are of no use for anything if even the unit of their positions, or their elements, are unknown."""
+        """Refuse frames whose elements or unit of length are unknown, since they are of no use for anything."""
         for path, notes in zip(self.paths, self.notes, strict=True):
             for finding, frames in findings_in(notes).items():
                 if finding.kind is Kind.UNKNOWN_UNIT and not finding.labels:
                     raise InputError(f"{path}: {finding.about(frames)}")
 
     def assign_heads(self, by_file: Sequence[str | None], use_keys: bool = True, otherwise: str = DEFAULT_HEAD) -> None:
-        """A frame's head is its file's, else its own key's. That is no part of what is stored, so renaming is free."""
+        """Give each frame its file's head, else that of its key. Heads are not stored, so renaming rebuilds nothing."""
         by_key = [key if key and use_keys else otherwise for key in self.head_keys]
         self.heads = list(dict.fromkeys(filter(None, [*by_file, *by_key])))
         places = {head: place for place, head in enumerate(self.heads)}
-        self._file_heads, self._key_heads = (
-            np.array([places[head] if head else -1 for head in heads]) for heads in (by_file, by_key)
-        )
+        self._file_heads = np.array([places[head] if head else -1 for head in by_file])
+        self._key_heads = np.array([places[head] if head else -1 for head in by_key])
 
     def rename_heads(self, new_name: Callable[[str], str]) -> None:
-        """Different heads must keep different names."""
+        """Rename every head. Different heads must keep different names."""
         self.heads = [new_name(head) for head in self.heads]
 
     def head_of(self, rows: np.ndarray) -> np.ndarray:
-        """Positions in `heads`."""
+        """Return the position in `heads` of each frame's head."""
         of_file = self._file_heads[self.file_of(rows)]
         return np.where(of_file < 0, self._key_heads[self.index["head"][rows]], of_file)
 
     def assign_weights(self, by_file: Sequence[float], by_config_type: Mapping[str, float]) -> None:
+        """Set the config's factors on the frames' weights, which are not stored either."""
         self._file_weights = np.array(by_file)
         self._type_weights = np.array([by_config_type.get(name, 1.0) for name in self.config_types])
 
@@ -99,12 +106,14 @@ class Store:
 
     @cached_property
     def element_count(self) -> int:
+        """The number of different elements in the store."""
         present = np.zeros(ELEMENT_SLOTS, dtype=bool)
         for start in range(0, len(self.numbers), 64 * _CHUNK):
             present[self.numbers[start : start + 64 * _CHUNK]] = True
         return int(present.sum())
 
     def file_of(self, rows: Any) -> Any:
+        """Return the position in `paths` of the file of one row, or of each of several."""
         return np.searchsorted(self.file_starts, rows, side="right") - 1
 
     def locate(self, row: int) -> str:
@@ -120,7 +129,7 @@ class Store:
         return np.repeat(self.index["first_atom"][rows] - (ends - sizes), sizes) + np.arange(sizes.sum())
 
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """These frames' rows of each table, checked, since a store can go bad during a run of days."""
+        """Return these frames' rows of each table. They are checked, since a store can go bad during a run of days."""
         raw_index = self.index.view(np.uint8).reshape(len(self.index), -1)  # a copy by fields would lose the padding
         index = raw_index[rows].view(INDEX_ROW).ravel()
         starts, sizes = index["first_atom"], index["atoms"]
@@ -155,20 +164,22 @@ class FrameSet:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, chosen: Any) -> "FrameSet":
-        return FrameSet(self.store, self.rows[chosen])
+    def __getitem__(self, selection: Any) -> "FrameSet":
+        return FrameSet(self.store, self.rows[selection])
 
     def column(self, name: str) -> np.ndarray:
+        """Return each frame's value in a column of the index."""
         return self.store.index[name][self.rows]
 
     def has(self, target: Target) -> np.ndarray:
+        """Return for each frame whether it has this label."""
         return self.store.index["labelled"][self.rows, TARGETS.index(target)]
 
     def having(self, target: Target) -> "FrameSet":
         return self[self.has(target)]
 
     def labels(self, target: Target) -> np.ndarray:
-        """A row for each atom or for each frame, with zeros where there is no label."""
+        """Return a target's labels, in a row for each atom or for each frame, with zeros where there is none."""
         if target.per_atom:
             return self.store.atoms[target.name][self.store.atom_rows(self.rows)]
         return self.column(target.name)
@@ -178,6 +189,7 @@ class FrameSet:
         return target.components * (self.column("atoms") if target.per_atom else np.ones(len(self), dtype=np.int32))
 
     def chunks(self) -> Iterator["FrameSet"]:
+        """Yield the frames in sets that are small enough to hold in memory."""
         return (self[start : start + _CHUNK] for start in range(0, len(self), _CHUNK))
 
     def compositions(self) -> Iterator[tuple["FrameSet", np.ndarray]]:
@@ -199,9 +211,10 @@ class FrameSet:
         return dict(sorted(first.items()))
 
     def sample(self, size: int) -> "FrameSet":
-        """About so many, evenly spaced, and among them a frame of every element."""
-        rare = np.isin(self.rows, list(self.first_frames_by_element().values()))
-        return self[rare | (np.arange(len(self)) % -(-len(self) // size) == 0)]
+        """Return about `size` evenly spaced frames, and among them a frame of every element."""
+        is_first_with_element = np.isin(self.rows, list(self.first_frames_by_element().values()))
+        stride = math.ceil(len(self) / size)
+        return self[is_first_with_element | (np.arange(len(self)) % stride == 0)]
 
     def by_file(self) -> Iterator[tuple[Path, "FrameSet"]]:
         """Each file that has frames here, with them. `rows` must be ascending."""
@@ -211,10 +224,10 @@ class FrameSet:
                 yield path, self[start:end]
 
     def by_head(self) -> dict[str, "FrameSet"]:
-        """The heads that have frames here, `default` first and the others by name."""
+        """Return the frames of each head that has some here, `default` first and the others by name."""
         places = self.store.head_of(self.rows)
-        found = {self.store.heads[place]: self[places == place] for place in np.unique(places)}
-        return {head: found[head] for head in sorted(found, key=lambda head: (head != DEFAULT_HEAD, head))}
+        frames_of = {self.store.heads[place]: self[places == place] for place in np.unique(places)}
+        return {head: frames_of[head] for head in sorted(frames_of, key=lambda head: (head != DEFAULT_HEAD, head))}
 
     def head_index(self, heads: Sequence[str]) -> np.ndarray:
         """Where each frame's head is in `heads`, or -1."""
@@ -222,9 +235,10 @@ class FrameSet:
         return places[self.store.head_of(self.rows)]
 
     def label_count(self, target: Target) -> int:
-        """How many numbers are labelled."""
+        """Return how many numbers of this target have a label."""
         return int(self.sizes(target)[self.has(target)].sum())
 
     def force_rms(self) -> float | None:
+        """Return the root mean square of the labelled force components, or None if there are none."""
         components = self.label_count(FORCES)
         return math.sqrt(self.column("force_squares").sum() / components) if components else None

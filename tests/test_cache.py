@@ -151,12 +151,21 @@ def test_edits_that_cannot_change_a_store_do_not_rebuild_it(package):
     assert parser_code.__wrapped__(package) == parser_code()
 
 
-@pytest.mark.parametrize("item", [Labeller, formats.formats()[3].read, unit_factor, table_rows, None])
-def test_a_change_in_parsing_or_a_new_reader_rebuilds_the_store(package, item):
-    path = file_of(item, package) if item else file_of(formats, package).with_name("new.py")
-    with path.open("a") as file:
+@pytest.mark.parametrize("item", [Labeller, formats.FORMATS[3].read, unit_factor, table_rows])
+def test_a_change_in_parsing_rebuilds_the_store(package, item):
+    with file_of(item, package).open("a") as file:
         file.write("FACTOR = 2\n")
     assert parser_code.__wrapped__(package) != parser_code()
+
+
+def test_a_new_reader_and_then_a_change_in_it_rebuild_the_store(package):
+    with file_of(formats, package).open("a") as file:
+        file.write("from hvdtrain.data.reading import new\n")
+    versions = {parser_code()}
+    for factor in (1, 2):
+        file_of(formats, package).with_name("new.py").write_text(f"FACTOR = {factor}\n")
+        versions.add(parser_code.__wrapped__(package))
+    assert len(versions) == 3
 
 
 def of_another_release(path, cache, monkeypatch):

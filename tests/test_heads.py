@@ -72,7 +72,7 @@ def assert_has(record, expected):
 def test_each_head_has_its_own_scale_reference_energies_and_readout(run):
     model, (a, b) = SavedModel.read(run), (ase.io.read(run.parent / f"train-{n}.xyz", ":") for n in "ab")
     assert model.recipe.heads == HEADS
-    scales = [np.square(np.vstack([atoms.get_forces() for atoms in own])).mean() ** 0.5 for own in (a, b[2:])]
+    scales = [np.square(np.vstack([atoms.get_forces() for atoms in level])).mean() ** 0.5 for level in (a, b[2:])]
     harness.assert_close(model.weights["scale"], np.array(scales))
     fractions = [[(atoms.symbols == symbol).mean() for symbol in ("Cu", "Au")] for atoms in a]
     fitted = np.linalg.lstsq(fractions, [atoms.get_potential_energy() / len(atoms) for atoms in a])[0]
@@ -91,7 +91,7 @@ def test_the_metrics_of_mixed_batches_equal_those_of_each_heads_calculator(run, 
         assert_has(found, numpy_errors(run, *files))
         for head, name in files:
             assert_has(found["heads"][head], numpy_errors(run, (head, name)))
-    assert {head: own["frames"] for head, own in harness.records(run)[0]["heads"].items()} == {"pbe": 6, ODD: 5}
+    assert {head: errors["frames"] for head, errors in harness.records(run)[0]["heads"].items()} == {"pbe": 6, ODD: 5}
 
 
 def test_one_head_has_no_metrics_of_its_own_and_evaluates_frames_of_another_if_asked(unbroken, run, caplog, capsys):
@@ -107,7 +107,7 @@ def test_commands_take_a_head(run, capsys, monkeypatch):
     assert_has(json.loads(capsys.readouterr().out), numpy_errors(run, (ODD, "valid-a.xyz")))
 
     energies = []
-    monkeypatch.setattr(driver, "run_input", lambda own, *_: energies.append(own.get_potential_energy(Atoms("Au"))))
+    monkeypatch.setattr(driver, "run_input", lambda model, *_: energies.append(model.get_potential_energy(Atoms("Au"))))
     assert [main(["lammps", str(run), "in.md", *more]) for more in (["--head", ODD], [])] == [0, 2]
     assert energies == [pytest.approx(-102)] and "Choose one with --head" in capsys.readouterr().err
 

@@ -16,9 +16,9 @@ from tests import harness, samples
 def info(model, capsys):
     capsys.readouterr()
     assert main(["info", str(model), "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
+    facts = json.loads(capsys.readouterr().out)
     assert main(["info", str(model)]) == 0
-    return found, capsys.readouterr().out
+    return facts, capsys.readouterr().out
 
 
 def test_a_model_records_its_files_its_errors_and_the_model_that_it_started_from(
@@ -31,7 +31,7 @@ def test_a_model_records_its_files_its_errors_and_the_model_that_it_started_from
     assert first["origin"]["validation"] == {key: best[key] for key in first["origin"]["validation"]}
     assert f"forces {1000 * best['forces_rmse']:.2f}" in text and "Elements (3): Li Cu Au" in text
     assert first["parameters"] == sum(
-        own.numel() for own in harness.last_checkpoint(unbroken)["ema"]["average"].values()
+        tensor.numel() for tensor in harness.last_checkpoint(unbroken)["ema"]["average"].values()
     )
 
     imported = {"source": "SevenNet", "file": "a.pth", "sha256": "12ab", "imported_with": "0.2.0"}
@@ -45,6 +45,14 @@ def test_a_model_records_its_files_its_errors_and_the_model_that_it_started_from
 
 @pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "formats").iterdir()), ids=lambda path: path.name)
 def test_models_of_every_version(folder, capsys):
-    found, text = info(folder / "run", capsys)
-    assert found["heads"] == ["default"] and f"{found['parameters']:,} parameters" in text
+    facts, text = info(folder / "run", capsys)
+    assert facts["heads"] == ["default"] and f"{facts['parameters']:,} parameters" in text
     assert ("not recorded" in text) == (folder.name[:2] in ("v1", "v2"))
+
+
+def test_an_imported_model_names_the_version_that_wrote_it(unbroken, tmp_path, capsys):
+    origin = {"source": "SevenNet", "source_version": "0.11.2", "file": "a.pth", "sha256": "12ab"}
+    replace(SavedModel.read(unbroken), origin=origin).write(tmp_path / "a.safetensors")
+    facts, text = info(tmp_path / "a.safetensors", capsys)
+    assert facts["origin"] == origin
+    assert "Imported from SevenNet 0.11.2: a.pth, sha256 12ab" in text

@@ -28,22 +28,20 @@ _MOST_PROBLEMS_SHOWN = 10
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    locations: dict[KeyPath, str] = {}
+    """Return the config in a YAML file or a dict, after the KEY=VALUE `overrides`. A bad one raises InputError."""
     if isinstance(source, Config):
         if not overrides:
             return source
         source = source.model_dump(exclude_unset=True, warnings=False)
+    locations: dict[KeyPath, str] = {}  # where each key was set, for messages
     if isinstance(source, Mapping):
-        where, content = "config", _plain(source)
+        where = "config"
+        content = _plain(source)
     else:
-        where, (content, lines) = str(source), read_yaml(text_of_small_file(source), str(source))
-        content = {} if content is None else content
-        locations = {key: f"{where}, line {line}" for key, line in lines.items()}
-        if not isinstance(content, dict):
-            raise InputError(
-                f"{where} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
-            )
-    if explanation := explain_other_trainers_config(content):
+        where = str(source)
+        content, locations = _read_file(source)
+    explanation = explain_other_trainers_config(content)
+    if explanation:
         raise InputError(f"{where} {explanation}")
     for override in overrides:
         key = _apply(override, content)
@@ -57,6 +55,18 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         messages = [_explain(problem, where, locations) for problem in problems[:_MOST_PROBLEMS_SHOWN]]
         raise InputError("\n".join(messages)) from None
+
+
+def _read_file(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """Return a config file's content, and the file and line of each of its keys."""
+    content, lines = read_yaml(text_of_small_file(path), str(path))
+    if content is None:
+        content = {}
+    if not isinstance(content, dict):
+        raise InputError(
+            f"{path} is not a config: it must hold lines of `key: value`. `hvdtrain init DIR` writes an example."
+        )
+    return content, {key: f"{path}, line {line}" for key, line in lines.items()}
 
 
 def as_dict(config: Section) -> dict[str, Any]:
@@ -82,13 +92,16 @@ def is_section(field: FieldInfo) -> bool:
 
 
 def default_values() -> dict[str, Any]:
-    """By dotted key."""
-    keys = ((path, field) for path, field in all_keys() if not (is_section(field) or field.is_required()))
-    return {".".join(path): field.default for path, field in keys}
+    """Return the schema's default for each dotted key that has one."""
+    defaults = {}
+    for path, field in all_keys():
+        if not is_section(field) and not field.is_required():
+            defaults[".".join(path)] = field.default
+    return defaults
 
 
 def with_defaults(section: S, defaults: Mapping[str, Any], prefix: str = "") -> S:
-    """With other defaults, given by dotted key, for the keys that the user has not set."""
+    """Return a copy in which the keys that the user has not set have these `defaults`, which are by dotted key."""
     values = {}
     for name, value in section:
         if isinstance(value, Section):
@@ -100,14 +113,16 @@ def with_defaults(section: S, defaults: Mapping[str, Any], prefix: str = "") -> 
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """`values` are by dotted key, and replace the user's too."""
+    """Return a copy with these `values`, which are by dotted key and replace the user's too."""
     for key, value in values.items():
-        section, name = key.split(".")
-        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+        section_name, name = key.split(".")
+        section = getattr(config, section_name).model_copy(update={name: value})
+        config = config.model_copy(update={section_name: section})
     return config
 
 
 def text_of_small_file(source: str | os.PathLike[str]) -> str:
+    """Return the text of a config or of a file like it, and refuse one that is too large to be that."""
     try:
         with user_path(source).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -122,7 +137,7 @@ def text_of_small_file(source: str | os.PathLike[str]) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as 1e3, which PyYAML takes for text and our reader for a number."""
+    """A YAML writer that quotes text such as 1e3, which PyYAML takes for text and our reader for a number."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         plain = text[:1].isalpha() and text.lower() not in ("null", "true", "false")
@@ -144,6 +159,7 @@ def _plain(value: Any) -> Any:
 
 
 def _apply(override: str, content: dict[str, Any]) -> KeyPath:
+    """Set a KEY=VALUE override in `content`, and return its key."""
     dotted, equals, text = override.partition("=")
     where = f"argument {shortened(override)}"
     if not equals or not dotted:
@@ -160,8 +176,9 @@ def _apply(override: str, content: dict[str, Any]) -> KeyPath:
 
 
 def _explain(problem: ErrorDetails, where: str, locations: dict[KeyPath, str]) -> str:
+    """Return the message for one of pydantic's problems. `where` names the config, if no line can be named."""
     key = tuple(map(str, problem["loc"]))
-    location = next((locations[key[:depth]] for depth in range(len(key), 0, -1) if key[:depth] in locations), where)
+    location = _location_of(key, locations) or where
     name = shortened(".".join(key))
     if problem["type"] == "extra_forbidden":
         return f"{location}: unknown key {name}. {_suggestion(key)}"
@@ -171,20 +188,32 @@ def _explain(problem: ErrorDetails, where: str, locations: dict[KeyPath, str]) -
         rule = "must be a section of indented `key: value` lines"
     else:
         rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    quoted_number = isinstance(problem["input"], str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", problem["input"])
-    cure = " Write a number without quotes." if quoted_number else ""
-    return f"{location}: {name} {rule}, but is {visible(reprlib.repr(problem['input']))}.{cure}"
+    value = problem["input"]
+    is_quoted_number = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", value)
+    cure = " Write a number without quotes." if is_quoted_number else ""
+    return f"{location}: {name} {rule}, but is {visible(reprlib.repr(value))}.{cure}"
+
+
+def _location_of(key: KeyPath, locations: dict[KeyPath, str]) -> str | None:
+    """Return where a key was set, or else the innermost section that holds it."""
+    for depth in range(len(key), 0, -1):
+        if key[:depth] in locations:
+            return locations[key[:depth]]
+    return None
 
 
 def _suggestion(key: KeyPath) -> str:
+    """Return a sentence that says what an unknown key was probably meant to be."""
     known = [path for path, _ in all_keys()]
     if key[:2] == ("data", "per_file"):
         known = [path for path, _ in all_keys(PerFileConfig, key[:3])]
     siblings = [path[-1] for path in known if path[:-1] == key[:-1]]
     name = key[-1].lower()
-    if elsewhere := [".".join(path) for path in known if name in (path[-1], ".".join(path))]:
+    elsewhere = [".".join(path) for path in known if name in (path[-1], ".".join(path))]
+    if elsewhere:
         return f"Did you mean {' or '.join(elsewhere)}? Keys are nested by indentation."
-    if ours := our_key_for(key[-1]):
+    ours = our_key_for(key[-1])
+    if ours:
         return f"hvdtrain's key for that is {ours}."
     nearest = difflib.get_close_matches(name[:100], siblings, n=1, cutoff=0)[0]
     return f"The nearest valid name is {'.'.join((*key[:-1], nearest))}. Valid here: {', '.join(siblings)}."

@@ -11,6 +11,8 @@ _MOST_NAMED = 30  # of the keys that have no counterpart
 
 
 class _Trainer(NamedTuple):
+    """Another trainer's command, and the keys by which its config is known."""
+
     command: str
     keys: dict[str, str]  # its key, or the end of its dotted key, and ours
     marks: tuple[str, ...] = ()  # more keys that only it has
@@ -83,11 +85,12 @@ _MACE = _Trainer(
         "start_stage_two": "second_stage.start",
         "swa_lr": "second_stage.lr",
         "stage_two_lr": "second_stage.lr",
-        **{
-            f"{stage}_{label}_weight": f"second_stage.{label}"
-            for stage in ("swa", "stage_two")
-            for label in ("energy", "forces", "stress")
-        },
+        "swa_energy_weight": "second_stage.energy",
+        "swa_forces_weight": "second_stage.forces",
+        "swa_stress_weight": "second_stage.stress",
+        "stage_two_energy_weight": "second_stage.energy",
+        "stage_two_forces_weight": "second_stage.forces",
+        "stage_two_stress_weight": "second_stage.stress",
     },
     marks=("restart_latest", "amsgrad", "valid_batch_size", "scaling", "save_cpu", "error_table"),
 )
@@ -159,7 +162,8 @@ def explain_other_trainers_config(content: Mapping[str, Any]) -> str | None:
     counterparts = dict(_counterparts(content, trainer, prefix=""))
     lines = [f"is a config of {trainer.command}, which hvdtrain does not read. These are hvdtrain's keys for it:"]
     lines += [f"  {shortened(theirs)} → {ours}" for theirs, ours in counterparts.items() if ours][:200]
-    if others := [shortened(theirs) for theirs, ours in counterparts.items() if not ours and "." not in theirs]:
+    others = [shortened(theirs) for theirs, ours in counterparts.items() if not ours and "." not in theirs]
+    if others:
         lines += textwrap.wrap(f"It has none for {', '.join(others[:_MOST_NAMED])}.", 110)
     lines.append("Only `output` and `data.train` are needed. Try those alone first: the defaults are tuned.")
     return "\n".join(lines)
@@ -167,14 +171,16 @@ def explain_other_trainers_config(content: Mapping[str, Any]) -> str | None:
 
 def _evidence(content: Mapping[str, Any], trainer: _Trainer) -> int:
     """How many keys at the top are that trainer's and not ours."""
-    return len(content.keys() & {*trainer.keys, *trainer.marks} - Config.model_fields.keys())
+    only_theirs = {*trainer.keys, *trainer.marks} - Config.model_fields.keys()
+    return len(content.keys() & only_theirs)
 
 
 def _counterparts(section: Mapping[str, Any], trainer: _Trainer, prefix: str) -> Iterator[tuple[str, str | None]]:
     """Each dotted key of the section, with ours for it if there is one."""
     for key, value in section.items():
         name = f"{prefix}{key}"
-        ours = trainer.keys.get(".".join(name.split(".")[-2:])) or trainer.keys.get(key)
+        with_section = ".".join(name.split(".")[-2:])
+        ours = trainer.keys.get(with_section) or trainer.keys.get(key)
         if ours is None and isinstance(value, Mapping):
             yield from _counterparts(value, trainer, f"{name}.")
         else:

@@ -4,20 +4,28 @@ import json
 import sys
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
 from hvdtrain.config.loading import all_keys, is_section
 
 _MARK = "<!-- The rest is generated from hvdtrain/config/schema.py. -->\n"
 
 
 def key_tables() -> str:
+    """Return a Markdown table of the keys of each section, with their defaults and meanings."""
     sections: dict[str, list[str]] = {}
     for path, field in all_keys():
         if not is_section(field):
-            default = "required" if field.is_required() else f"`{json.dumps(field.default).replace(chr(34), '')}`"
-            row = f"| `{'.'.join(path)}` | {default} | {' '.join(str(field.description).split())} |\n"
-            sections.setdefault(path[0] if path[1:] else "Top level", []).append(row)
+            title = path[0] if len(path) > 1 else "Top level"
+            sections.setdefault(title, []).append(_row(".".join(path), field))
     head = "| Key | Default | Meaning |\n|---|---|---|\n"
     return _MARK + "".join(f"\n## {name}\n\n{head}{''.join(rows)}" for name, rows in sections.items())
+
+
+def _row(key: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else "`" + json.dumps(field.default).replace('"', "") + "`"
+    meaning = " ".join(str(field.description).split())
+    return f"| `{key}` | {default} | {meaning} |\n"
 
 
 if __name__ == "__main__":

@@ -36,24 +36,47 @@ _ATOMIC_UNITS = {"energy": "Hartree", "length": "Bohr", "forces": "Hartree/Bohr"
 
 
 def unit_factor(quantity: str, name: str) -> float:
-    """What one of the unit `name` is in eV and Å. `quantity` is energy, length, forces or stress."""
-    text = re.sub(r"[\s_]per[\s_]", "/", name.strip().casefold())
-    text = re.sub(r"/\(mole?[*· ](.+)\)$", r"/mol/\1", text)
-    text = re.sub(r"[\s()]", "", text)[:60]
+    """Return one of the unit `name` in eV and Å. `quantity` is energy, length, forces or stress.
+
+    An unknown unit raises a ValueError, whose text follows the name of the setting in a message.
+    """
+    text = _normalised(name)
     if re.fullmatch(r"a\.?u\.?|atomic_?(units?)?", text):
         return unit_factor(quantity, _ATOMIC_UNITS[quantity])
-    table = {"energy": _ENERGY, "length": _LENGTH, "forces": {}, "stress": _PRESSURE}[quantity]
-    for known, factor in table.items():
-        if text == known.casefold() or re.fullmatch(_OTHER_SPELLINGS.get(known, "(?!)"), text):
-            return factor
     if quantity == "forces":
-        if ratio := re.fullmatch(r"(.+)/(.+)", text):
-            return unit_factor("energy", ratio[1]) / unit_factor("length", ratio[2])
-        raise ValueError("must be an energy over a length, such as eV/A or Hartree/Bohr")
-    if quantity != "stress":
-        raise ValueError(f"must be one of {', '.join(table)}")
+        return _force_factor(text)
+    table = {"energy": _ENERGY, "length": _LENGTH, "stress": _PRESSURE}[quantity]
+    for unit, factor in table.items():
+        if _is_spelling_of(unit, text):
+            return factor
+    if quantity == "stress":
+        return _stress_factor(text)
+    raise ValueError(f"must be one of {', '.join(table)}")
+
+
+def _normalised(name: str) -> str:
+    """Return a unit's name in lower case, without spaces and brackets, and with a slash for each division."""
+    text = re.sub(r"[\s_]per[\s_]", "/", name.strip().casefold())
+    text = re.sub(r"/\(mole?[*· ](.+)\)$", r"/mol/\1", text)  # as in kcal/(mol*A)
+    return re.sub(r"[\s()]", "", text)[:60]
+
+
+def _is_spelling_of(unit: str, text: str) -> bool:
+    if text == unit.casefold():
+        return True
+    return unit in _OTHER_SPELLINGS and re.fullmatch(_OTHER_SPELLINGS[unit], text) is not None
+
+
+def _force_factor(text: str) -> float:
+    if ratio := re.fullmatch(r"(.+)/(.+)", text):
+        return unit_factor("energy", ratio[1]) / unit_factor("length", ratio[2])
+    raise ValueError("must be an energy over a length, such as eV/A or Hartree/Bohr")
+
+
+def _stress_factor(text: str) -> float:
+    """Return the factor of an energy per volume, or of any unit of stress with a minus sign before it."""
     if text.startswith("-"):
         return -unit_factor("stress", text[1:])
     if density := re.fullmatch(r"(.+)/(.+?)(?:\^3|\*\*3|3|³)", text):
         return unit_factor("energy", density[1]) / unit_factor("length", density[2]) ** 3
-    raise ValueError(f"must be one of {', '.join(table)}, or of the form eV/A^3")
+    raise ValueError(f"must be one of {', '.join(_PRESSURE)}, or of the form eV/A^3")

@@ -24,6 +24,8 @@ def seconds(text: str) -> float:
 
 
 def _unit(quantity: str) -> AfterValidator:
+    """Return a validator for the name of a unit of this quantity."""
+
     def check(name: str) -> str:
         unit_factor(quantity, name)
         return name
@@ -32,6 +34,7 @@ def _unit(quantity: str) -> AfterValidator:
 
 
 def duration(value: Any) -> str:
+    """Return a duration as text, and refuse what is none or is zero."""
     if seconds(str(value)) <= 0:
         raise ValueError("must be longer than zero")
     return str(value)
@@ -42,11 +45,15 @@ def is_number(value: Any) -> bool:
 
 
 def whole_number(value: Any) -> Any:
+    """Turn a float such as 1e3 into an int, and leave any other value to be judged by its type."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def paths(value: Any) -> list[str]:
-    listed = [] if value is None else [value] if isinstance(value, str) else value
+    """Return no path, one path or several as a list."""
+    if value is None:
+        return []
+    listed = [value] if isinstance(value, str) else value
     if not isinstance(listed, list) or not all(isinstance(path, str) and path for path in listed):
         raise ValueError("must be a path or a list of paths (put a name that looks like a number in quotes)")
     return listed
@@ -59,12 +66,13 @@ def element(symbol: Any) -> str:
 
 
 def element_or_number(key: Any) -> str:
-    """MACE's users key their reference energies by atomic number."""
+    """Return the symbol for a symbol or an atomic number, by which MACE's users key their reference energies."""
     number = int(key) if re.fullmatch("[0-9]{1,3}", str(key)) else 0
     return chemical_symbols[number] if 0 < number < len(chemical_symbols) else element(key)
 
 
 def energies_by_element(value: Any) -> dict[str, float]:
+    """Return reference energies by chemical symbol."""
     if not isinstance(value, dict) or not all(map(is_number, value.values())):
         raise ValueError("must be energies by element, as in {H: -13.6, O: -2043.9}, a file, or fit")
     energies = {element_or_number(key): float(energy) for key, energy in value.items()}
@@ -74,13 +82,14 @@ def energies_by_element(value: Any) -> dict[str, float]:
 
 
 def energies_by_element_or_head(value: Any) -> dict[str, float] | dict[str, dict[str, float]]:
+    """Return reference energies by chemical symbol, or such a set for each head."""
     if isinstance(value, dict) and value and all(isinstance(energies, dict) for energies in value.values()):
         return {str(head): energies_by_element(energies) for head, energies in value.items()}
     return energies_by_element(value)
 
 
 def text_keys(value: Any) -> Any:
-    """YAML takes a name such as 300 for a number."""
+    """Turn a mapping's keys into text, since YAML takes a name such as 300 for a number."""
     return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 
@@ -91,6 +100,7 @@ def _head(value: Any) -> str:
 
 
 def _switch(value: Any) -> Any:
+    """Accept the words for true and false that YAML 1.1 has."""
     words = {"yes": True, "on": True, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
 

@@ -1,28 +1,28 @@
 """A run's data: its splits, and the statistics that the model is built from."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, DataConfig
 from hvdtrain.data.heads import usual_head
 from hvdtrain.data.reading.sources import require_matching_patterns
 from hvdtrain.data.reference_energies import given_by_head
 from hvdtrain.data.requirements import (
-    require_config_types,
     require_frames,
     require_known_elements,
     require_known_heads,
     require_known_labels,
-    require_labels,
-    require_plausible_energies,
     require_understood,
 )
 from hvdtrain.data.seen_frames import SeenFrames
-from hvdtrain.data.statistics import HeadStatistics, Statistics, statistics_of
+from hvdtrain.data.statistics import Statistics, statistics_of
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import FrameSet, Store
+from hvdtrain.data.training_requirements import require_config_types, require_labels, require_plausible_energies
 from hvdtrain.data.validation_split import held_out, held_out_by_old_rules
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks, on_writer
@@ -33,6 +33,8 @@ _MOST_HEADS = 100
 
 @dataclass(frozen=True)
 class Dataset:
+    """The frames of a run, by split, and the statistics of its training frames."""
+
     train: FrameSet
     validation: FrameSet
     test: FrameSet
@@ -47,7 +49,15 @@ class Dataset:
 
     @property
     def stores(self) -> list[Store]:
-        return list({id(split.store): split.store for split in self.splits.values()}.values())
+        """The splits' stores, each once."""
+        return list(dict.fromkeys(split.store for split in self.splits.values()))
+
+    def noted(self, topic: str) -> Counter[str]:
+        """Return what the readers have noted on a topic in all files of the splits, with how often."""
+        counts: Counter[str] = Counter()
+        for store in self.stores:
+            counts.update(store.noted(topic))
+        return counts
 
 
 def _all_files(config: Config) -> list[str]:
@@ -68,24 +78,18 @@ def load_dataset(
     more_elements: Sequence[str] = (),
     seen_before: SeenFrames | None = None,
 ) -> Dataset:
-    """A run's splits. `more_elements` and `seen_before` are what the model knows already."""
+    """Read, split and check a run's frames. Every rank must call this.
+
+    `more_elements` and `seen_before` are what the model to start from knows already.
+    """
     seen_before = seen_before or SeenFrames()
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
-    train = cache.open(data.train).frames()
-    require_frames(train.store, "data.train")
-    if len(heads := list(train.by_head())) > _MOST_HEADS:
-        raise InputError(
-            f"The frames of data.train name {len(heads):,} heads, and a model may have {_MOST_HEADS}. If their `head` "
-            "key means something else, set data.use_head_key: false."
-        )
-    usual = usual_head(heads) or DEFAULT_HEAD
-    test = cache.open(data.test, usual).frames() if data.test else train[:0]
-    validation = cache.open(data.validation, usual).frames() if isinstance(data.validation, list) else train[:0]
+    train, validation, test = _open_splits(cache, data)
     taken_out: dict[str, int] = {}
     if not data.old_rules:
         train, validation, taken_out = _without_shared_frames(train, validation, test)
-        heads = list(train.by_head())
+    heads = list(train.by_head())
     if isinstance(data.validation, float) and data.validation:
         is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)
         train, validation = train[~is_held_out], train[is_held_out]
@@ -95,43 +99,70 @@ def load_dataset(
         require_known_labels(store, data)
         return store
 
-    given = given_by_head(data.reference_energies, train.store, heads, open_references)
+    references = given_by_head(data.reference_energies, train.store, heads, open_references)
 
-    def examine() -> dict:
-        if not data.old_rules:
-            require_matching_patterns(list(data.per_file), _all_files(config))
-        require_understood([train.store, validation.store, test.store], data)
-        require_config_types([train.store, validation.store], data)
-        require_labels(train, validation, config.loss, "loss")
-        require_labels(train, validation, config.second_loss, "second_stage")
-        statistics = statistics_of(train, given)
+    def examine() -> dict[str, Any]:
+        _require_usable(train, validation, test, config)
+        statistics = statistics_of(train, references)
         require_plausible_energies(train, statistics, data)
+        elements = list(dict.fromkeys([*statistics.elements, *more_elements]))
         for split in (validation, test):
-            require_known_elements(split, list(dict.fromkeys([*statistics.elements, *more_elements])))
+            require_known_elements(split, elements)
             cure = "Give its file one of those in data.per_file, or train on frames of its head too."
             require_known_heads(split, heads, "data.train", cure)
         return asdict(statistics)
 
     # One process computes these, so that nodes with different CPUs cannot round them differently.
-    found = on_writer(ranks, examine)
-    found["heads"] = {head: HeadStatistics(**own) for head, own in found["heads"].items()}
-    return Dataset(train, validation, test, Statistics(**found), taken_out=taken_out, seen_before=seen_before)
+    statistics = Statistics.from_dict(on_writer(ranks, examine))
+    return Dataset(train, validation, test, statistics, taken_out=taken_out, seen_before=seen_before)
+
+
+def _open_splits(cache: DataCache, data: DataConfig) -> tuple[FrameSet, FrameSet, FrameSet]:
+    """Return the frames of the training, validation and test files. A split without files of its own is empty."""
+    train = cache.open(data.train).frames()
+    require_frames(train.store, "data.train")
+    heads = list(train.by_head())
+    if len(heads) > _MOST_HEADS:
+        raise InputError(
+            f"The frames of data.train name {len(heads):,} heads, and a model may have {_MOST_HEADS}. If their `head` "
+            "key means something else, set data.use_head_key: false."
+        )
+    head = usual_head(heads) or DEFAULT_HEAD
+    test = cache.open(data.test, head).frames() if data.test else train[:0]
+    validation = cache.open(data.validation, head).frames() if isinstance(data.validation, list) else train[:0]
+    return train, validation, test
+
+
+def _require_usable(train: FrameSet, validation: FrameSet, test: FrameSet, config: Config) -> None:
+    """Refuse files that may have been misread, and a config that names what the files do not have."""
+    data = config.data
+    if not data.old_rules:
+        require_matching_patterns(list(data.per_file), _all_files(config))
+    require_understood([train.store, validation.store, test.store], data)
+    require_config_types([train.store, validation.store], data)
+    require_labels(train, validation, config.loss, "loss")
+    require_labels(train, validation, config.second_loss, "second_stage")
 
 
 def _without_shared_frames(
     train: FrameSet, validation: FrameSet, test: FrameSet
 ) -> tuple[FrameSet, FrameSet, dict[str, int]]:
-    """Training and validation frames that share no geometry with each other or, for training, with the test frames."""
+    """Return training and validation frames that share no geometry, and how many frames each has lost.
+
+    Training also loses the frames that are among the test frames.
+    """
     kept_train = _without(train, test, "test")
-    kept_validation = validation[~_is_among(validation, kept_train)]
+    kept_validation = validation[~validation.is_among(kept_train)]
     if len(validation) and not len(kept_validation):  # its files are a part of data.train that is to be held out
-        kept_train, kept_validation = _without(kept_train, validation, "validation"), validation
+        kept_train = _without(kept_train, validation, "validation")
+        kept_validation = validation
     taken_out = {"train": len(train) - len(kept_train), "validation": len(validation) - len(kept_validation)}
     return kept_train, kept_validation, taken_out
 
 
 def _without(train: FrameSet, held: FrameSet, split: str) -> FrameSet:
-    kept = train[~_is_among(train, held)]
+    """Return the training frames that are not among the `held` frames of another split."""
+    kept = train[~train.is_among(held)]
     if not len(kept):
         raise InputError(
             f"Every frame of data.train is also in data.{split}, first {train.store.locate(train.rows[0])}, so none "
@@ -141,17 +172,15 @@ def _without(train: FrameSet, held: FrameSet, split: str) -> FrameSet:
     return kept
 
 
-def _is_among(frames: FrameSet, others: FrameSet) -> np.ndarray:
-    return np.isin(frames.column("identity"), others.column("identity"))
-
-
 def _validation_mask(frames: FrameSet, fraction: float, config: Config, seen: SeenFrames, ranks: Ranks) -> np.ndarray:
+    """Return for each frame whether it is held out for validation."""
     seed = config.data.split_seed
     if config.data.old_rules:
         return held_out_by_old_rules(frames, fraction, seed, config.seed)
     if seed is None:
         raise InputError("data.split_seed is null, which only a run of hvdtrain 0.1 can resume with. Remove that key.")
     # One process decides, since another CPU may round a distance to the other side of a limit.
-    return ranks.broadcast(
-        held_out(frames, fraction, seed, seen.among(frames, fraction, seed)) if ranks.is_writer else np.zeros(0, bool)
-    )
+    is_held_out = np.zeros(0, bool)
+    if ranks.is_writer:
+        is_held_out = held_out(frames, fraction, seed, trained_on=seen.among(frames, fraction, seed))
+    return ranks.broadcast(is_held_out)

@@ -14,14 +14,20 @@ def usual_spelling(head: str) -> str:
 
 
 def as_in_model(head: str, heads: Sequence[str]) -> str:
-    """The head's name as a model with these heads spells it. Imported and older models may have `Default`."""
+    """Return the head's name as a model with these heads spells it. Imported and older models may have `Default`."""
     if head in heads:
         return head
-    return next((known for known in heads if usual_spelling(known) == usual_spelling(head)), head)
+    for known in heads:
+        if usual_spelling(known) == usual_spelling(head):
+            return known
+    return head
 
 
 def usual_head(heads: Sequence[str]) -> str | None:
-    """The only one, else `default`, else the only one that was not replayed."""
+    """Return the head that is meant when none is named, or None if that is unclear.
+
+    It is the only one, else `default`, else the only one that was not replayed.
+    """
     trained = [head for head in heads if head != REPLAY_HEAD] or heads
     if len(trained) == 1:
         return trained[0]
@@ -30,7 +36,10 @@ def usual_head(heads: Sequence[str]) -> str | None:
 
 
 def chosen_head(heads: Sequence[str], wanted: str | None, model: str, option: str) -> str:
-    """`option` is how the user names a head, and `model` is the model in messages."""
+    """Return the `wanted` head or the usual one, and refuse one that is not among `heads`.
+
+    In messages, `model` names the model and `option` is how the user chooses a head.
+    """
     head = usual_head(heads) if wanted is None else as_in_model(wanted, heads)
     if head is None:
         raise InputError(f"{model} has the heads {', '.join(heads)}. Choose one with {option}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def inheritable(data: Mapping[str, Any]) -> dict[str, Any]:
-    """That part of a config's `data`, or of all that an older model has stored of it."""
+    """Return the settings that a model keeps, from a config's `data` or from what an older model has stored of it."""
     settings = {name: data[name] for name in ("keys", "use_head_key") if name in data}
     settings["per_file"] = {}
     for pattern, entry in data.get("per_file", {}).items():
@@ -21,6 +21,6 @@ def inheritable(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_within_project(pattern: str) -> bool:
-    """Other patterns name folders of the machine that trained, which a shared model must not reveal."""
+    """Whether a pattern is free of the training machine's folders, which a shared model must not reveal."""
     path = PurePath(pattern)
     return not (path.is_absolute() or pattern.startswith("~") or ".." in path.parts)

@@ -23,7 +23,8 @@ _TYPICAL_CLOSEST_PAIR = 0.4  # Å
 _BONDS_IN_BOHR = (1.5, 2.2)
 _LONGEST_BOND = 1.2
 _NOBLE_GASES = (2, 10, 18, 36, 54, 86)  # whose distances are that long in Å too
-_FRAMES_SAMPLED, _MOST_ATOMS_SAMPLED = 10, 2000
+_FRAMES_SAMPLED = 10
+_MOST_ATOMS_SAMPLED = 2000
 
 
 @dataclass(frozen=True)
@@ -38,38 +39,53 @@ class Doubt:
 
 
 def doubts_about(store: Store) -> Iterator[Doubt]:
+    """Yield every reason to think that a file of the store is in another unit."""
     notes_of = dict(zip(store.paths, store.notes, strict=True))
     for path, frames in store.frames().by_file():
         notes = notes_of[path]
-        named = set(notes["named"])
+        named = set(notes["named"])  # the quantities whose unit somebody has stated
+        yield from _about_forces(path, frames, named)
+        yield from _about_stress(path, frames, named, from_virial=not notes["stress"])
+        yield from _about_lengths(path, frames, named)
 
-        forces = np.sqrt(frames.column("force_squares") / (3 * frames.column("atoms")))
-        typical = median(forces[frames.has(FORCES)])
-        if typical > _TYPICAL_FORCE:
-            problem = f"forces are typically {typical:.3g} eV/Å, as if they were in kcal/mol/Å or kJ/mol/Å"
-            yield Doubt(path, problem, "energy", "eV", bool(named & {"energy", "forces"}))
 
-        stresses = [np.abs(chunk.column("stress")).max(axis=1) for chunk in frames.having(STRESS).chunks()]
-        typical = median(np.concatenate([[], *stresses]))
-        if typical > _TYPICAL_STRESS and notes["stress"]:
-            problem = f"the stress is typically {typical:.3g} eV/Å³, as if it were in GPa or kbar"
-            yield Doubt(path, problem, "stress", "eV/A^3", "stress" in named)
-        elif typical > _TYPICAL_STRESS:
-            problem = f"the virial typically gives a stress of {typical:.3g} eV/Å³, as if it were not in eV"
-            yield Doubt(path, problem, "energy", "eV", bool(named & {"energy", "virial"}))
+def _about_forces(path: Path, frames: FrameSet, named: set[str]) -> Iterator[Doubt]:
+    forces = np.sqrt(frames.column("force_squares") / (3 * frames.column("atoms")))
+    typical = median(forces[frames.has(FORCES)])
+    if typical > _TYPICAL_FORCE:
+        problem = f"forces are typically {typical:.3g} eV/Å, as if they were in kcal/mol/Å or kJ/mol/Å"
+        yield Doubt(path, problem, "energy", "eV", is_named="energy" in named or "forces" in named)
 
-        closest = frames.column("closest_pair")
-        typical = median(closest[np.isfinite(closest)])
-        if typical < _TYPICAL_CLOSEST_PAIR:
-            problem = f"the closest atoms are typically {typical:.3g} Å apart, as if the positions were in nm"
-            yield Doubt(path, problem, "length", "Angstrom", "length" in named)
-        elif "length" not in named and _looks_like_bohr(frames):
-            problem = "even the shortest bonds are almost twice as long as usual, as if the positions were in Bohr"
-            yield Doubt(path, problem, "length", "Angstrom", is_named=False)
+
+def _about_stress(path: Path, frames: FrameSet, named: set[str], from_virial: bool) -> Iterator[Doubt]:
+    stresses = [np.abs(chunk.column("stress")).max(axis=1) for chunk in frames.having(STRESS).chunks()]
+    typical = median(np.concatenate([[], *stresses]))
+    if typical > _TYPICAL_STRESS and from_virial:
+        problem = f"the virial typically gives a stress of {typical:.3g} eV/Å³, as if it were not in eV"
+        yield Doubt(path, problem, "energy", "eV", is_named="energy" in named or "virial" in named)
+    elif typical > _TYPICAL_STRESS:
+        problem = f"the stress is typically {typical:.3g} eV/Å³, as if it were in GPa or kbar"
+        yield Doubt(path, problem, "stress", "eV/A^3", is_named="stress" in named)
+
+
+def _about_lengths(path: Path, frames: FrameSet, named: set[str]) -> Iterator[Doubt]:
+    typical = typical_closest_pair(frames)
+    if typical < _TYPICAL_CLOSEST_PAIR:
+        problem = f"the closest atoms are typically {typical:.3g} Å apart, as if the positions were in nm"
+        yield Doubt(path, problem, "length", "Angstrom", is_named="length" in named)
+    elif "length" not in named and _looks_like_bohr(frames):
+        problem = "even the shortest bonds are almost twice as long as usual, as if the positions were in Bohr"
+        yield Doubt(path, problem, "length", "Angstrom", is_named=False)
+
+
+def typical_closest_pair(frames: FrameSet) -> float:
+    """Return the median of the frames' shortest distances, of those frames that have a pair within the cutoff."""
+    closest = frames.column("closest_pair")
+    return median(closest[np.isfinite(closest)])
 
 
 def _looks_like_bohr(frames: FrameSet) -> bool:
-    """Judged by a few frames. Dimers are passed over, since people stretch them on purpose."""
+    """Whether a few frames have bonds as long as in Bohr. Dimers do not count: people stretch them on purpose."""
     sizes = frames.column("atoms")
     candidates = frames[(sizes > 2) & (sizes <= _MOST_ATOMS_SAMPLED)]
     if not len(candidates):
@@ -82,7 +98,8 @@ def _looks_like_bohr(frames: FrameSet) -> bool:
 
 def _shortest_bond(store: Store, row: int) -> float:
     """A frame's smallest distance over the sum of the two atoms' covalent radii, or NaN if that says nothing."""
-    entry, atoms = store.index[row], store.atom_rows(np.array([row]))
+    entry = store.index[row]
+    atoms = store.atom_rows(np.array([row]))
     numbers = store.numbers[atoms]
     radii = covalent_radii[numbers]
     is_bonded = entry["closest_pair"] < _LONGEST_BOND * 2 * radii.min()
@@ -95,5 +112,5 @@ def _shortest_bond(store: Store, row: int) -> float:
 
 
 def median(values: np.ndarray) -> float:
-    """NaN if there are no values, so that every comparison is false."""
+    """Return the median, or NaN if there are no values, so that every comparison is false."""
     return float(np.median(values)) if len(values) else np.nan

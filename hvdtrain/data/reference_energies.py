@@ -1,7 +1,6 @@
 """Each element's reference energy: given, from isolated atoms, or fitted. All in float64."""
 
 import glob
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,36 +28,46 @@ _OTHER_TRAINERS_WORDS = {
 
 
 class Given(NamedTuple):
+    """The reference energies of one head that need no fit, by element."""
+
     energies: dict[str, float]
     source: str  # completes "from ..."
 
 
 def given_by_head(setting: Any, train: Store, heads: Sequence[str], read: Callable[[str], Store]) -> dict[str, Given]:
-    """What data.reference_energies, which is `setting`, gives each head."""
+    """Return the energies that `setting`, the value of data.reference_energies, gives each head.
+
+    `read` opens a file of isolated atoms. A head that is given nothing takes the isolated atoms of `train`.
+    """
     if setting == "fit":
         return {head: Given({}, "") for head in heads}
-    source = "the config"
-    if isinstance(setting, str):
-        source = setting
-        if (setting := _values_in_file(source)) is None:
-            return _from_atoms_by_head(read(source).usable(), heads, source)
-    if setting is not None and not any(isinstance(own, dict) for own in setting.values()):
-        if setting and len(heads) > 1:
+    if not isinstance(setting, str):
+        return _from_values(setting, "the config", train, heads)
+    values = _values_in_file(setting)
+    if values is None:
+        return _from_atoms_by_head(read(setting).usable(), heads, setting)
+    return _from_values(values, setting, train, heads)
+
+
+def _from_values(values: dict[str, Any] | None, source: str, train: Store, heads: Sequence[str]) -> dict[str, Given]:
+    """Return each head's energies, from `values` by element, or by head and element, or from none."""
+    if values is not None and not any(isinstance(value, dict) for value in values.values()):
+        if values and len(heads) > 1:
             raise InputError(
                 f"data.reference_energies has one set of values, but the heads {', '.join(heads)} each have their own. "
-                f"Put the values under each head's name, as in {{{heads[0]}: {setting}}}."
+                f"Put the values under each head's name, as in {{{heads[0]}: {values}}}."
             )
-        return {head: Given(setting, source) for head in heads}
-    given = {as_in_model(head, heads): Given(own, source) for head, own in (setting or {}).items()}
-    for head in (head for head in given if head not in heads):
-        raise InputError(f"data.reference_energies names the head {head!r}. Choose from {', '.join(heads)}.")
-    isolated = (usable := train.usable())[usable.column("isolated")]
-    if len(given) == len(heads):
-        return given
-    return (
-        _from_atoms_by_head(isolated[isolated.head_index(list(given)) < 0], heads, "isolated atoms in data.train")
-        | given
-    )
+        return {head: Given(values, source) for head in heads}
+    by_head = {as_in_model(head, heads): Given(energies, source) for head, energies in (values or {}).items()}
+    for head in by_head:
+        if head not in heads:
+            raise InputError(f"data.reference_energies names the head {head!r}. Choose from {', '.join(heads)}.")
+    if len(by_head) == len(heads):
+        return by_head
+    usable = train.usable()
+    isolated = usable[usable.column("isolated")]
+    of_other_heads = isolated[isolated.head_index(list(by_head)) < 0]
+    return _from_atoms_by_head(of_other_heads, heads, "isolated atoms in data.train") | by_head
 
 
 def _values_in_file(name: str) -> dict[str, Any] | None:
@@ -82,42 +91,45 @@ def _values_in_file(name: str) -> dict[str, Any] | None:
 
 
 def _from_atoms_by_head(atoms: FrameSet, heads: Sequence[str], source: str) -> dict[str, Given]:
+    """Return each head's energies, from frames of isolated atoms."""
     by_head = atoms.by_head()
     if len(heads) == 1 and heads[0] not in by_head and DEFAULT_HEAD in by_head:
         by_head[heads[0]] = by_head.pop(DEFAULT_HEAD)
     # A file may well hold the atoms of more heads than this run trains.
-    for head, own in by_head.items():
+    for head, frames in by_head.items():
         if head not in heads and (head == DEFAULT_HEAD or by_head.keys().isdisjoint(heads)):
             raise InputError(
-                f"{atoms.store.locate(own.rows[0])} is an isolated atom of the head {head!r}, but the training frames "
-                f"belong to {', '.join(heads)}. Give it one of those, with its `head` key or in data.per_file."
+                f"{atoms.store.locate(frames.rows[0])} is an isolated atom of the head {head!r}, but the training "
+                f"frames belong to {', '.join(heads)}. Give it one of those, with its `head` key or in data.per_file."
             )
     return {head: Given(_from_isolated_atoms(by_head.get(head, atoms[:0])), source) for head in heads}
 
 
 def _from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
+    """Return each element's energy, from the first frame that has it. Later frames must agree with that."""
     store = frames.store
-    found: dict[str, list[int]] = defaultdict(list)
+    first_rows: dict[str, int] = {}
     for row, entry, has_energy in zip(frames.rows.tolist(), store.index[frames.rows], frames.has(ENERGY), strict=True):
         if entry["atoms"] != 1 or not has_energy:
             raise InputError(
                 f"{store.locate(row)}: a reference energy needs a frame of one atom with an energy. Correct "
                 "the frame, or give data.reference_energies as numbers."
             )
-        rows = found[symbol := chemical_symbols[store.numbers[entry["first_atom"]]]]
-        rows.append(row)
-        if abs(entry["energy"] - (first := store.index["energy"][rows[0]])) > _AGREEMENT:
+        symbol = chemical_symbols[store.numbers[entry["first_atom"]]]
+        first_row = first_rows.setdefault(symbol, row)
+        first_energy = store.index["energy"][first_row]
+        if abs(entry["energy"] - first_energy) > _AGREEMENT:
             raise InputError(
                 f"{store.locate(row)} gives an isolated {symbol} atom {entry['energy']} eV, but "
-                f"{store.locate(rows[0])} gives it {first} eV. Remove one, or set data.reference_energies."
+                f"{store.locate(first_row)} gives it {first_energy} eV. Remove one, or set data.reference_energies."
             )
-    return {symbol: float(store.index["energy"][rows[0]]) for symbol, rows in found.items()}
+    return {symbol: float(store.index["energy"][row]) for symbol, row in first_rows.items()}
 
 
 def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float]) -> tuple[np.ndarray, list[str]]:
-    """All elements' energies: `known` as given, the others by least squares on the energy per atom.
+    """Return all elements' energies, and the elements whose energies the data leave open.
 
-    Also the elements whose energies the data leave open.
+    Those in `known` are kept, and the others are fitted by least squares on the energy per atom.
     """
     energies = np.array([known.get(symbol, 0.0) for symbol in elements])
     free = np.array([symbol not in known for symbol in elements])
@@ -136,11 +148,17 @@ def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float])
     energies[free] = np.linalg.lstsq(factor[:, :-1], factor[:, -1], rcond=1e-9)[0]
     if not len(factor):
         return energies, []
-    scatter = np.linalg.norm(factor[:, :-1] @ energies[free] - factor[:, -1]) / np.sqrt(frames.has(ENERGY).sum())
-    _, values, directions = np.linalg.svd(factor[:, :-1])
-    values = np.maximum(np.pad(values, (0, len(directions) - len(values))), 1e-12)
-    errors = max(scatter, _AGREEMENT) * np.linalg.norm(directions / values[:, None], axis=0)
+    errors = _standard_errors(factor, energies[free], frames.has(ENERGY).sum())
     return energies, np.array(elements)[free][errors > _LARGEST_STANDARD_ERROR].tolist()
+
+
+def _standard_errors(factor: np.ndarray, solution: np.ndarray, frame_count: int) -> np.ndarray:
+    """Return each fitted energy's standard error, given the fit's QR factor with its right-hand side as last column."""
+    scatter = np.linalg.norm(factor[:, :-1] @ solution - factor[:, -1]) / np.sqrt(frame_count)
+    _, singular_values, directions = np.linalg.svd(factor[:, :-1])
+    singular_values = np.pad(singular_values, (0, len(directions) - len(singular_values)))
+    singular_values = np.maximum(singular_values, 1e-12)
+    return max(scatter, _AGREEMENT) * np.linalg.norm(directions / singular_values[:, None], axis=0)
 
 
 def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:
@@ -150,7 +168,8 @@ def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tu
     by_number[[atomic_numbers[symbol] for symbol in elements]] = energies
     parts = [np.zeros(0)]
     for chunk in frames.chunks():
-        atoms, numbers = chunk.column("atoms"), chunk.store.numbers[chunk.store.atom_rows(chunk.rows)]
+        atoms = chunk.column("atoms")
+        numbers = chunk.store.numbers[chunk.store.atom_rows(chunk.rows)]
         totals = np.add.reduceat(by_number[numbers], np.cumsum(atoms) - atoms)
         parts.append((chunk.column("energy") - totals) / atoms)
     return frames, np.concatenate(parts)

@@ -10,6 +10,8 @@ from hvdtrain.data.validation_split import frame_draws
 
 @dataclass(frozen=True)
 class SeenFrames:
+    """The frames that a model has been trained on, as far as its file tells."""
+
     fingerprints: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     """Four bytes of each frame's hash. A chance match only keeps one more frame in training."""
     old_files: list[str] = field(default_factory=list)

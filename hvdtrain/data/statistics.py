@@ -1,8 +1,9 @@
-"""What a new model takes from its training frames."""
+"""The statistics of the training frames, from which a new model takes its elements, shifts and scales."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ase.data import chemical_symbols
 
@@ -12,9 +13,13 @@ from hvdtrain.data.store.prepared import FrameSet
 
 FITTED = "a least-squares fit"
 
+_SMALLEST_SCALE = 1e-6
+
 
 @dataclass(frozen=True)
 class HeadStatistics:
+    """The reference energies of one head, and the size of what they leave for the network to learn."""
+
     elements: list[str]  # those of its frames, and those of other heads' for which it is given a reference energy
     reference_energies: list[float]
     reference_sources: list[str]
@@ -26,42 +31,62 @@ class HeadStatistics:
 
 @dataclass(frozen=True)
 class Statistics:
+    """What a new model takes from its training frames."""
+
     elements: list[str]
     average_neighbours: float
     heads: dict[str, HeadStatistics]
 
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Statistics":
+        """Undo `dataclasses.asdict`."""
+        heads = {head: HeadStatistics(**of_head) for head, of_head in values["heads"].items()}
+        return cls(values["elements"], values["average_neighbours"], heads)
+
     def reference_energies(self, head: str) -> list[float]:
-        """Of all elements. One that the head lacks has the value of the first head that has it."""
-        values: dict[str, float] = {}
-        for own in (*reversed(self.heads.values()), self.heads[head]):
-            values.update(zip(own.elements, own.reference_energies, strict=True))
-        return [values[symbol] for symbol in self.elements]
+        """Return a head's energy for every element. One that it lacks has the value of the first head that has it."""
+        energies: dict[str, float] = {}
+        for of_head in [self.heads[head], *self.heads.values()]:
+            for symbol, energy in zip(of_head.elements, of_head.reference_energies, strict=True):
+                energies.setdefault(symbol, energy)
+        return [energies[symbol] for symbol in self.elements]
 
 
-def statistics_of(train: FrameSet, given: Mapping[str, Given]) -> Statistics:
+def statistics_of(train: FrameSet, references: Mapping[str, Given]) -> Statistics:
+    """Measure the training frames. `references` has, by head, the reference energies that need no fit."""
     elements = _elements(train)
     return Statistics(
         elements=elements,
         average_neighbours=max(1.0, float(train.column("edges").sum() / train.column("atoms").sum())),
-        heads={head: _of_head(frames, elements, given[head]) for head, frames in train.by_head().items()},
+        heads={head: _of_head(frames, elements, references[head]) for head, frames in train.by_head().items()},
     )
 
 
-def _of_head(frames: FrameSet, all_elements: list[str], given: Given) -> HeadStatistics:
+def _of_head(frames: FrameSet, all_elements: list[str], references: Given) -> HeadStatistics:
     present = _elements(frames)
-    elements = [symbol for symbol in all_elements if symbol in present or symbol in given.energies]
-    energies, undetermined = reference_energies.fit_the_rest(frames, elements, given.energies)
-    residuals = reference_energies.residuals(frames, elements, energies)[1]
-    mean, spread = (float(residuals.mean()), float(residuals.std())) if len(residuals) else (0.0, 0.0)
+    elements = [symbol for symbol in all_elements if symbol in present or symbol in references.energies]
+    energies, undetermined = reference_energies.fit_the_rest(frames, elements, references.energies)
+    _, residuals = reference_energies.residuals(frames, elements, energies)
+    mean = float(residuals.mean()) if len(residuals) else 0.0
+    spread = float(residuals.std()) if len(residuals) else 0.0
     return HeadStatistics(
         elements=elements,
         reference_energies=energies.tolist(),
-        reference_sources=[given.source if symbol in given.energies else FITTED for symbol in elements],
+        reference_sources=[references.source if symbol in references.energies else FITTED for symbol in elements],
         undetermined=undetermined,
         residual_mean=mean,
         residual_rms=math.hypot(mean, spread),
-        scale=next((scale for scale in (frames.force_rms() or 0.0, spread) if scale > 1e-6), 1.0),
+        scale=_output_scale(frames.force_rms(), spread),
     )
+
+
+def _output_scale(force_rms: float | None, energy_spread: float) -> float:
+    """Return the size of the forces, or failing that the spread of the energies per atom, or failing that 1."""
+    if force_rms and force_rms > _SMALLEST_SCALE:
+        return force_rms
+    if energy_spread > _SMALLEST_SCALE:
+        return energy_spread
+    return 1.0
 
 
 def _elements(frames: FrameSet) -> list[str]:

@@ -15,7 +15,7 @@ _ATOMS_PER_CHUNK = 500_000
 
 
 def trajectory_starts(frames: FrameSet) -> np.ndarray:
-    """For each frame, whether it starts a trajectory. A frame that belongs to none is a trajectory of one step."""
+    """Return for each frame whether it starts a trajectory. A frame that belongs to none is one of a single step."""
     steps = np.full(len(frames), np.inf)  # from the frame before
     followers = np.flatnonzero(_may_follow(frames)) + 1
     steps[followers] = _distances(frames[followers - 1], frames[followers])
@@ -23,7 +23,8 @@ def trajectory_starts(frames: FrameSet) -> np.ndarray:
 
     starts = np.flatnonzero(is_start)
     lengths = np.diff(starts, append=len(frames))
-    starts, lengths = starts[lengths > 1], lengths[lengths > 1]
+    has_steps = lengths > 1
+    starts, lengths = starts[has_steps], lengths[has_steps]
     # Several later frames are tried, since a vibration comes back to where it began.
     probes = [starts + np.ceil(share * (lengths - 1)).astype(int) for share in (0.4, 0.7, 1.0)]
     drifts = np.median([_distances(frames[starts], frames[probe]) for probe in probes], axis=0)
@@ -35,7 +36,7 @@ def trajectory_starts(frames: FrameSet) -> np.ndarray:
 
 
 def _may_follow(frames: FrameSet) -> np.ndarray:
-    """For each frame but the first, whether it could be the step after the frame before."""
+    """Return for each frame but the first whether it could be the step after the frame before."""
     store = frames.store
     files = store.file_of(frames.rows)
     is_alone_in_file = np.diff(store.file_starts)[files] == 1  # steps are often recomputed one by one
@@ -46,7 +47,7 @@ def _may_follow(frames: FrameSet) -> np.ndarray:
 
 
 def _distances(earlier: FrameSet, later: FrameSet) -> np.ndarray:
-    """Between pairs of frames of equal size. It is infinite if their elements differ."""
+    """Return the distance between the two frames of each pair of equal size, or infinity if their elements differ."""
     chunk_of_frame = np.cumsum(later.column("atoms"), dtype=np.int64) // _ATOMS_PER_CHUNK
     chunks = np.split(np.arange(len(later)), np.flatnonzero(np.diff(chunk_of_frame)) + 1)
     parts = [_distances_in_memory(earlier[chunk], later[chunk]) for chunk in chunks if len(chunk)]
@@ -54,7 +55,8 @@ def _distances(earlier: FrameSet, later: FrameSet) -> np.ndarray:
 
 
 def _distances_in_memory(earlier: FrameSet, later: FrameSet) -> np.ndarray:
-    store, sizes = later.store, later.column("atoms")
+    store = later.store
+    sizes = later.column("atoms")
     before, after = store.atom_rows(earlier.rows), store.atom_rows(later.rows)
     moves = store.atoms["position"][after] - store.atoms["position"][before]
 

@@ -20,7 +20,7 @@ _MOST_GROUPS = 100  # with more, config_type names single structures and not kin
 
 
 def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarray | None = None) -> np.ndarray:
-    """For each frame, whether it goes to validation. `trained_on` marks the frames that a model has already seen."""
+    """Return for each frame whether it goes to validation. `trained_on` marks those that a model has already seen."""
     blocks, draws = _blocks(frames, fraction, seed)
     groups = [*_groups_by_type(frames), *_groups_by_size(frames, fraction)]
 
@@ -37,19 +37,24 @@ def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarra
 
     is_held = (draws < fraction) & is_spare & ~must_train
     is_held &= ~np.isin(identities, identities[~is_held])  # copies of a frame stay together
-    for group in (*groups, np.arange(len(frames))):
+    # Validation gets something of every group, and so of the frames as a whole.
+    for group in [*groups, np.arange(len(frames))]:
         if not is_held[group].any():
-            chosen = _closest_block(group[~must_train[group]], blocks, draws, is_spare, fraction)
-            is_held |= np.isin(identities, identities[chosen])
+            block = _closest_block(group[~must_train[group]], blocks, draws, is_spare, fraction)
+            is_held |= np.isin(identities, identities[block])
     return is_held
 
 
 def held_out_by_old_rules(frames: FrameSet, fraction: float, split_seed: int | None, seed: int) -> np.ndarray:
-    """The same for runs that began with hvdtrain 0.2, which drew each frame, or with 0.1, which shuffled them."""
+    """Return for each frame whether it goes to validation in a run that began with hvdtrain 0.2 or 0.1.
+
+    0.2 drew each frame on its own. 0.1, which had no `split_seed`, shuffled them.
+    """
     if split_seed is None:
         shuffled = frames[np.random.RandomState(seed).permutation(len(frames))]
         spare_rows = shuffled.rows[~np.isin(shuffled.rows, _needed(shuffled))]
-        return np.isin(frames.rows, spare_rows[-max(1, round(fraction * len(frames))) :])
+        count = max(1, round(fraction * len(frames)))
+        return np.isin(frames.rows, spare_rows[-count:])
     draws = frame_draws(frames, split_seed)
     needed = _needed(frames[np.argsort(-draws, kind="stable")])
     is_spare = ~np.isin(frames.column("identity"), frames.store.index["identity"][needed])
@@ -65,7 +70,7 @@ def frame_draws(frames: FrameSet, seed: int) -> np.ndarray:
 
 
 def _blocks(frames: FrameSet, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each frame, the number of its block and that block's draw."""
+    """Return the number of each frame's block, and that block's draw."""
     starts = np.flatnonzero(trajectory_starts(frames))
     lengths = np.diff(starts, append=len(frames))
     block_counts = np.where(lengths > _LONGEST_UNCUT, np.minimum(lengths // _SHORTEST_BLOCK, _MOST_BLOCKS), 1)
@@ -92,7 +97,10 @@ def _groups_by_type(frames: FrameSet) -> Iterator[np.ndarray]:
 
 
 def _groups_by_size(frames: FrameSet, fraction: float) -> Iterator[np.ndarray]:
-    """The same for each range of sizes, which often tells surfaces or hot cells apart where no config_type does."""
+    """Yield the places of the frames in each range of sizes that must be on both sides.
+
+    Size often tells surfaces or hot cells apart where no config_type does.
+    """
     octaves = np.frexp(frames.column("atoms"))[1]
     for octave, count in enumerate(np.bincount(octaves)):
         if count >= max(_FEWEST_FOR_BOTH_SIDES, 0.5 / fraction):
@@ -102,17 +110,20 @@ def _groups_by_size(frames: FrameSet, fraction: float) -> Iterator[np.ndarray]:
 def _closest_block(
     candidates: np.ndarray, blocks: np.ndarray, draws: np.ndarray, is_spare: np.ndarray, fraction: float
 ) -> np.ndarray:
-    """Of the candidates, the block with the lowest draw. If training needs every block, the end of that one."""
+    """Return the candidates in the block with the lowest draw. If training needs every block, only that one's end."""
     if not len(candidates):
         return candidates
     spare = candidates[is_spare[candidates]]
     pool = spare if len(spare) else candidates
-    block = pool[blocks[pool] == blocks[pool[draws[pool].argmin()]]]
-    return block if len(spare) else block[-math.ceil(fraction * len(block)) :]
+    lowest = pool[draws[pool].argmin()]
+    block = pool[blocks[pool] == blocks[lowest]]
+    if len(spare):
+        return block
+    return block[-math.ceil(fraction * len(block)) :]
 
 
 def _needed(ordered: FrameSet) -> list[int]:
-    """Of each head, the rows of the first frame with each element and with each label."""
+    """Return the rows that training must keep: each head's first frame with each element and with each label."""
     rows: list[int] = []
     for frames in ordered.by_head().values():
         rows += frames.first_frames_by_element().values()

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,58 +19,87 @@ _WIDEST_SETTING = 40
 
 
 def compare(folders: Sequence[Path]) -> dict[str, Any]:
-    runs = [_run(RunFolder(folder)) for folder in folders]
-    settings = [run["settings"] for run in runs]
-    keys = dict.fromkeys(key for own in settings for key in own if key != "output")
-    differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
+    """Return each run's state and errors, with the settings in which the runs differ, as JSON."""
+    runs = [_describe_run(RunFolder(folder)) for folder in folders]
+    differing = [key for key in _setting_keys() if key != "output" and _differ_in(runs, key)]
     same_validation = len({_validation_frames(run) for run in runs if run["validation"]}) <= 1
     if not same_validation:
         log.warning("The runs may have other validation frames, and their errors cannot be ranked if so.")
-    shown = [run | {"settings": {key: run["settings"].get(key) for key in differing}} for run in runs]
-    return {"differing": differing, "same_validation": same_validation, "runs": shown}
+    for run in runs:
+        run["settings"] = {key: run["settings"][key] for key in differing}
+    return {"differing": differing, "same_validation": same_validation, "runs": runs}
 
 
 def comparison_as_text(comparison: dict[str, Any]) -> str:
-    """A column for each run, since there are more things to say than runs."""
+    """Return a comparison as a table with a column for each run, since there are more things to say than runs."""
     runs = comparison["runs"]
     rows = [["", *(run["run"] for run in runs)]]
-    rows += [[key, *(_brief(run["settings"][key]) for run in runs)] for key in comparison["differing"]]
-    rows += [["state", *(run["state"] for run in runs)], ["epochs done", *(run["epoch"] for run in runs)]]
-    rows += [["minutes", *(f"{run['seconds'] / 60:.1f}" for run in runs)]]
-    validation = "validation" if comparison["same_validation"] else "each run's own validation frames (not comparable)"
-    results = {validation: [run["validation"] for run in runs]}
-    results |= {file: [other["test"].get(file) for other in runs] for run in runs for file in run["test"]}
-    for title, records in results.items():
-        errors = {name: [record and record.get(f"{name}_rmse") for record in records] for name in UNITS}
-        lines = [[f"  {n}, {UNITS[n]}", *map(thousandths, own)] for n, own in errors.items() if set(own) != {None}]
-        rows += [[f"RMSE on {title}", *[""] * len(runs)], *lines] if lines else []
+    for key in comparison["differing"]:
+        rows.append([key, *(_brief(run["settings"][key]) for run in runs)])
+    rows.append(["state", *(run["state"] for run in runs)])
+    rows.append(["epochs done", *(run["epoch"] for run in runs)])
+    rows.append(["minutes", *(f"{run['seconds'] / 60:.1f}" for run in runs)])
+
+    title = "validation" if comparison["same_validation"] else "each run's own validation frames (not comparable)"
+    rows += _error_rows(title, [run["validation"] for run in runs])
+    for file in dict.fromkeys(chain.from_iterable(run["test"] for run in runs)):
+        rows += _error_rows(file, [run["test"].get(file) for run in runs])
     return table(rows)
 
 
-def _run(folder: RunFolder) -> dict[str, Any]:
+def _error_rows(title: str, records: Sequence[dict[str, Any] | None]) -> list[list[Any]]:
+    """Return a heading and a row for each RMSE that some run has, or no rows if there is none."""
+    rows: list[list[Any]] = []
+    for name, unit in UNITS.items():
+        errors = [record.get(f"{name}_rmse") if record else None for record in records]
+        if any(error is not None for error in errors):
+            rows.append([f"  {name}, {unit}", *map(thousandths, errors)])
+    if not rows:
+        return []
+    return [[f"RMSE on {title}", *[""] * len(records)], *rows]
+
+
+def _describe_run(folder: RunFolder) -> dict[str, Any]:
     status = folder.require_status()
-    config = read_yaml(folder.config.read_text(USER_TEXT), str(folder.config))[0] if folder.config.exists() else {}
-    paths = (path for path, field in all_keys() if not is_section(field))
+    config = {}
+    if folder.config.exists():
+        config, _ = read_yaml(folder.config.read_text(USER_TEXT), str(folder.config))
     return {
         "run": str(folder.path),
         "state": status.get("state"),
         "epoch": status.get("epoch"),
         "seconds": sum(record.get("seconds", 0) for record in folder.read_metrics()),
-        "settings": {".".join(path): reduce(_member, path, config) for path in paths},
+        "settings": {key: _setting(config, key) for key in _setting_keys()},
     } | folder.read_errors()
 
 
-def _member(section: Any, key: str) -> Any:
-    return section.get(key) if isinstance(section, dict) else None
+def _setting_keys() -> list[str]:
+    return [".".join(path) for path, field in all_keys() if not is_section(field)]
+
+
+def _setting(config: Any, key: str) -> Any:
+    """Return the value of a dotted key in a run's config, or None if it has none."""
+    value = config
+    for name in key.split("."):
+        if not isinstance(value, dict):
+            return None
+        value = value.get(name)
+    return value
+
+
+def _differ_in(runs: Sequence[dict[str, Any]], key: str) -> bool:
+    return any(run["settings"][key] != runs[0]["settings"][key] for run in runs)
 
 
 def _validation_frames(run: dict[str, Any]) -> str:
-    """All that decides them."""
-    own = run["settings"]
+    """Return a text that is equal for two runs with the same validation frames, made of all that decides them."""
+    settings = run["settings"]
     keys = ["data.validation"]
-    if not isinstance(own["data.validation"], list):
-        keys += ["data.train", "data.split_seed", *["seed"] * (own["data.split_seed"] is None)]
-    return json.dumps([run["validation"]["frames"], *(own[key] for key in keys)])
+    if not isinstance(settings["data.validation"], list):
+        keys += ["data.train", "data.split_seed"]
+        if settings["data.split_seed"] is None:
+            keys.append("seed")
+    return json.dumps([run["validation"]["frames"], *(settings[key] for key in keys)])
 
 
 def _brief(value: Any) -> str:

@@ -15,13 +15,16 @@ UNITS = {target.name: f"m{target.unit}" for target in TARGETS}
 
 
 class _Console(logging.Handler):
+    """A log handler that prints without breaking a progress bar, and sends warnings to standard error."""
+
     to_stderr = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning or self.to_stderr else sys.stdout
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning or self.to_stderr else sys.stdout
+        prefix = "Warning: " if is_warning else ""
         try:
-            tqdm.write(("Warning: " if warning else "") + visible(record.getMessage()), file=stream)
+            tqdm.write(prefix + visible(record.getMessage()), file=stream)
             stream.flush()
         except (OSError, ValueError):
             pass  # the launcher that read this pipe is gone, and the run must still be saved
@@ -33,7 +36,8 @@ _console = _Console()
 def start_logging(keep_stdout_clear: bool = False) -> None:
     """Print the package's log, unless the program has set up logging itself."""
     logger = logging.getLogger("hvdtrain")
-    _console.to_stderr |= keep_stdout_clear
+    if keep_stdout_clear:
+        _console.to_stderr = True
     if not logger.hasHandlers():
         logger.addHandler(_console)
         logger.setLevel(logging.INFO)
@@ -48,9 +52,12 @@ def error_summary(record: Mapping[str, Any]) -> str:
 
 
 def error_lines(record: Mapping[str, Any], missing: str = "not finite", suffix: str = "") -> str:
-    """The same, and below it a line for each head, if the frames have several."""
+    """Return a record's RMSEs in a line that ends in `suffix`, and a line for each head if it has several.
+
+    `missing` stands in a line that has no RMSE.
+    """
     heads = record["heads"] if len(record.get("heads", ())) > 1 else {}
-    lines = [f"  head {head}: {error_summary(own) or missing}" for head, own in heads.items()]
+    lines = [f"  head {head}: {error_summary(errors_of_head) or missing}" for head, errors_of_head in heads.items()]
     return "\n".join([(error_summary(record) or missing) + suffix, *lines])
 
 
@@ -60,10 +67,13 @@ def thousandths(value: float | None) -> str | None:
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
-    """Columns aligned under the first row: the first to the left, the others to the right."""
+    """Return rows as text in aligned columns: the first to the left, the others to the right."""
     cells = [list(map(_cell, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    first_width, *widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for first, *others in cells:
+        lines.append("  ".join([first.ljust(first_width), *map(str.rjust, others, widths)]))
+    return "\n".join(lines)
 
 
 def _cell(value: Any) -> str:

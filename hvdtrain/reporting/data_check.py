@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import diagnosis, plan
+from hvdtrain.data import plan, run_warnings
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reading.findings import findings_in
+from hvdtrain.data.statistics import HeadStatistics, Statistics
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.reporting.console import table
 from hvdtrain.reporting.data_summary import keys_taken, log_dataset, replay_summary, split_summary
@@ -21,73 +21,82 @@ _POOR_BALANCE = 0.8
 
 
 def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -> dict[str, dict[str, Any]]:
-    statistics, shared = dataset.statistics, diagnosis.shared_frames(dataset)
+    """Return what is known of each split, as JSON. What holds for the whole run is under `train`."""
+    shared = run_warnings.shared_frames(dataset)
     report = {}
     for name, frames in dataset.splits.items():
-        suspicious = diagnosis.suspicious_frames(frames, statistics)
+        # A validation fraction and an empty split share the training files, which are described once.
+        has_files = name == "train" or frames.store is not dataset.train.store
         report[name] = split_summary(frames) | {
             "atoms_per_frame": _range(frames, "atoms"),
             "edges_per_frame": _range(frames, "edges"),
             "shared_with": {first: count for (first, second), count in shared.items() if second == name},
-            "suspicious": {
-                problem: {"frames": len(rows), "first": [frames.store.locate(row) for row in rows[:_MOST_FRAMES_NAMED]]}
-                for problem, rows in suspicious.items()
-            },
+            "suspicious": _suspicious(frames, dataset.statistics),
+            "findings": _findings(frames.store) if has_files else [],
+            "left_out": _left_out(frames.store) if has_files else {"unconverged": 0, "lost_labels": 0},
+            "taken_out": dataset.taken_out.get(name, 0),
         }
-        # A validation fraction and an empty split share the training files, which are described once.
-        has_files = name == "train" or frames.store is not dataset.train.store
-        report[name]["findings"] = _findings(frames.store) if has_files else []
-        report[name]["left_out"] = _left_out(frames.store) if has_files else {"unconverged": 0, "lost_labels": 0}
-        report[name]["taken_out"] = dataset.taken_out.get(name, 0)
-    references = {
-        head: {
-            "reference_energies": dict(zip(own.elements, own.reference_energies, strict=True)),
-            "reference_residual_rms": own.residual_rms,
-        }
-        for head, own in statistics.heads.items()
-    }
-    report["train"] |= next(iter(references.values())) | {
+    references = {head: _references(statistics) for head, statistics in dataset.statistics.heads.items()}
+    first_head = next(iter(references))
+    batch_size = config.training.batch_size
+    report["train"] |= references[first_head] | {
         "keys": keys_taken(dataset),
         "references_by_head": references,
         "replay": replay_summary(dataset) if dataset.replay else None,
-        "balance": {n: plan.balance(dataset.train, config.training.batch_size, config.seed, n) for n in rank_counts},
+        "balance": {ranks: plan.balance(dataset.train, batch_size, config.seed, ranks) for ranks in rank_counts},
     }
     return report
 
 
 def log_report(report: dict[str, dict[str, Any]], dataset: Dataset, config: Config) -> None:
+    """Print what `check_report` has found."""
     log_dataset(dataset, config)
     rows = [["Split", "atoms per frame", "edges per frame", "mean eV/atom", "RMS eV/Å"]]
-    for name, split in report.items():
-        if split["frames"]:
-            sizes = ("{min:,} to {max:,}".format(**split[key]) for key in ("atoms_per_frame", "edges_per_frame"))
-            means = (split[key] and f"{split[key]:.4f}" for key in ("energy_per_atom_mean", "forces_rms"))
-            rows.append([name, *sizes, *means])
+    rows += [_split_row(name, split) for name, split in report.items() if split["frames"]]
     log.info("\n%s", table(rows))
     log.info("Elements: %s.", " ".join(report["train"]["elements"]))
     for name, split in report.items():
-        for problem, found in split["suspicious"].items():
-            log.info("In %s, with %s:\n  %s", name, problem, "\n  ".join(found["first"]))
+        for problem, frames in split["suspicious"].items():
+            log.info("In %s, with %s:\n  %s", name, problem, "\n  ".join(frames["first"]))
     balance = report["train"]["balance"]
     shares = ", ".join(f"{share:.0%} on {ranks} ranks" for ranks, share in balance.items())
     advice = " A larger training.batch_size balances better." if min(balance.values()) < _POOR_BALANCE else ""
     log.info("With batches of %d, ranks would be busy %s.%s", config.training.batch_size, shares, advice)
 
 
+def _split_row(name: str, split: dict[str, Any]) -> list[Any]:
+    sizes = ["{min:,} to {max:,}".format(**split[key]) for key in ("atoms_per_frame", "edges_per_frame")]
+    means = [f"{mean:.4f}" if mean else mean for mean in (split["energy_per_atom_mean"], split["forces_rms"])]
+    return [name, *sizes, *means]
+
+
+def _suspicious(frames: FrameSet, statistics: Statistics) -> dict[str, dict[str, Any]]:
+    """Return for each problem how many frames have it, and where the first of them are."""
+    problems = {}
+    for problem, rows in run_warnings.suspicious_frames(frames, statistics).items():
+        places = [frames.store.locate(row) for row in rows[:_MOST_FRAMES_NAMED]]
+        problems[problem] = {"frames": len(rows), "first": places}
+    return problems
+
+
+def _references(statistics: HeadStatistics) -> dict[str, Any]:
+    return {
+        "reference_energies": dict(zip(statistics.elements, statistics.reference_energies, strict=True)),
+        "reference_residual_rms": statistics.residual_rms,
+    }
+
+
 def _findings(store: Store) -> list[dict[str, Any]]:
-    entries = []
-    for path, notes in zip(store.paths, store.notes, strict=True):
-        for finding, frames in findings_in(notes).items():
-            entries.append(
-                {
-                    "file": str(path),
-                    "kind": finding.kind.name.lower(),
-                    "labels": list(finding.labels),
-                    "frames": frames,
-                    "text": finding.about(frames),
-                }
-            )
-    return entries
+    return [
+        {
+            "file": str(path),
+            "kind": finding.kind.name.lower(),
+            "labels": list(finding.labels),
+            "frames": frames,
+            "text": finding.about(frames),
+        }
+        for path, finding, frames in store.findings()
+    ]
 
 
 def _left_out(store: Store) -> dict[str, int]:
@@ -96,7 +105,7 @@ def _left_out(store: Store) -> dict[str, int]:
 
 
 def _range(frames: FrameSet, column: str) -> dict[str, int] | None:
+    if not len(frames):
+        return None
     values = frames.column(column)
-    return (
-        {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())} if len(values) else None
-    )
+    return {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())}

@@ -24,6 +24,7 @@ _GRADIENT_SIZE = 250_000
 
 
 def describe_machine(gpus: bool = True) -> str:
+    """Return a line each on the installed versions, Horovod, the compiler, the cores and, if wanted, the GPUs."""
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ase", "e3nn", "numpy"))
     compiler = shutil.which((os.environ.get("CC") or "cc").split()[0])
     lines = [
@@ -32,40 +33,40 @@ def describe_machine(gpus: bool = True) -> str:
         f"C compiler: {compiler or 'none, so the fused CPU kernels cannot be built'}",
         f"CPU cores: {len(usable_cores())} ({platform.machine()})",
     ]
-    return "\n".join([*lines, _count_gpus(), *_describe_gpus()] if gpus else lines)
+    if gpus:
+        lines += [_count_gpus(), *_describe_gpus()]
+    return "\n".join(lines)
 
 
 def gpu_problem() -> str | None:
+    """Return why torch cannot use the GPUs that it sees, or None if it can or sees none."""
     return devices.driver_problem() if torch.cuda.device_count() else None
 
 
 def _count_gpus() -> str:
-    count, built_for = torch.cuda.device_count(), devices.gpu_platform()
+    count = torch.cuda.device_count()
+    built_for = devices.gpu_platform()
     usable = f"0 of {count}" if gpu_problem() else count
     untested = " hvdtrain has never run on ROCm." if torch.version.hip else ""
     return f"GPUs that torch can use: {usable}. This torch is built for {built_for or 'CPUs only'}.{untested}"
 
 
 def _describe_gpus() -> list[str]:
-    """From nvidia-smi, because asking torch would create a context on every GPU."""
+    """Return a table of the GPUs. It comes from nvidia-smi, since torch would create a context on each."""
     if torch.version.hip or shutil.which("nvidia-smi") is None:
         return []
     try:
         gpus = _nvidia_smi("--query-gpu=index,uuid,name,memory.used,memory.total")
         users = [uuid for (uuid,) in _nvidia_smi("--query-compute-apps=gpu_uuid")]
-        rows = [
-            [
-                index,
-                name,
-                f"{used} of {total} MiB",
-                f"busy ({users.count(uuid)} processes)" if uuid in users else "free",
-            ]
-            for index, uuid, name, used, total in gpus
-        ]
+        rows = []
+        for index, uuid, name, used, total in gpus:
+            state = f"busy ({users.count(uuid)} processes)" if uuid in users else "free"
+            rows.append([index, name, f"{used} of {total} MiB", state])
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return [f"nvidia-smi gave no list of GPUs: {error}"]
     lines = [table([["GPU", "name", "memory used", "state"], *rows])]
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
         lines.append(f"CUDA_VISIBLE_DEVICES is {visible}. The ids in `device:` count from 0 within that list.")
     return lines
 
@@ -91,7 +92,7 @@ def try_collective(device: DeviceChoice, interface: str | None) -> str:
     for _ in range(5):
         started = time.perf_counter()
         total, _ = ranks.sum_gradient(gradient, ())
-        right = bool((total == sum(range(ranks.size + 1))).all())
+        is_right = bool((total == sum(range(ranks.size + 1))).all())
         times.append(time.perf_counter() - started)
     row = [
         ranks.rank,
@@ -101,6 +102,6 @@ def try_collective(device: DeviceChoice, interface: str | None) -> str:
         f"{1000 * min(times):.1f} ms",
     ]
     rows = table([["rank", "host", "device", "threads", "allreduce of 1 MB"], *ranks.gather(row)])
-    if not all(ranks.gather(right)):
+    if not all(ranks.gather(is_right)):
         raise ExplainedError("The allreduce gave a wrong sum. Run `hvdtrain install-horovod --rebuild`.")
     return f"{rows}\n{PROOF} {ranks.size} ranks."

@@ -22,13 +22,18 @@ SECONDS_TO_FINISH = 30
 
 
 class Loggers(Observer):
+    """The observer that passes a run's records on to the loggers that its config asks for."""
+
     def __init__(self) -> None:
         self._loggers: list[_Logger] = []
 
     def started(self, run: RunStart) -> None:
-        # What was logged after this step is about to be logged again.
-        start = {"folder": str(run.folder), "id": run.state.logger_id, "step": run.state.position.step}
-        start["config"] = as_dict(run.config)
+        start = {
+            "folder": str(run.folder),
+            "id": run.state.logger_id,
+            "step": run.state.position.step,  # what was logged after this step is about to be logged again
+            "config": as_dict(run.config),
+        }
         self._loggers = [_Logger(name, run.folder, start) for name, wanted in run.config.logging if wanted]
 
     def recorded(self, records: Sequence[dict[str, Any]], best: bool) -> None:
@@ -44,8 +49,11 @@ class Loggers(Observer):
 
 
 class _Logger:
+    """One logger's process, and the thread that feeds it `messages` until one is None."""
+
     def __init__(self, name: str, folder: Path, start: dict[str, Any]) -> None:
-        self._name, self._log_file = name, folder / f"{name}.log"
+        self._name = name
+        self._log_file = folder / f"{name}.log"
         self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.messages.put(start)
         self._process: subprocess.Popen | None = None
@@ -73,6 +81,7 @@ class _Logger:
             log.warning("The %s logger failed, and training goes on without it. See %s.", self._name, self._log_file)
 
     def finish(self, deadline: float) -> None:
+        """Wait until the logger has written everything, and kill it at the deadline."""
         self._thread.join(max(0, deadline - time.monotonic()))
         if self._thread.is_alive() and self._process is not None:
             self._process.kill()

@@ -1,9 +1,11 @@
-"""The pieces of an HTML page. All text is escaped here."""
+"""The elements of an HTML page. All text is escaped here."""
 
 import base64
 from collections.abc import Sequence
 from html import escape
 from typing import Any
+
+from hvdtrain.reporting.figures import Image
 
 _MOST_ROWS = 120
 _STYLE = """
@@ -22,9 +24,8 @@ _PIXELS_PER_INCH = 96
 
 def page(title: str, body: Sequence[str]) -> str:
     head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>'
-    return "\n".join(
-        [head, f'<meta name="viewport" content="width=device-width"><h1>{escape(title)}</h1>', *body, "</html>"]
-    )
+    top = f'<meta name="viewport" content="width=device-width"><h1>{escape(title)}</h1>'
+    return "\n".join([head, top, *body, "</html>"])
 
 
 def heading(text: str) -> str:
@@ -35,9 +36,11 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text[0].upper() + text[1:])}</p>"
 
 
-def box(kind: str, lead: str, text: str, items: Sequence[str] = ()) -> str:
-    listed = f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>" if items else ""
-    return f'<div class="box {kind}"><p><strong>{escape(lead)}</strong> {escape(text)}</p>{listed}</div>'
+def box(tone: str, lead: str, text: str, items: Sequence[str] = ()) -> str:
+    """Return a coloured box that opens with `lead` in bold. `tone` is good, bad, caution or empty."""
+    entries = "".join(f"<li>{escape(item)}</li>" for item in items)
+    listed = f"<ul>{entries}</ul>" if items else ""
+    return f'<div class="box {tone}"><p><strong>{escape(lead)}</strong> {escape(text)}</p>{listed}</div>'
 
 
 def folded(title: str, text: str) -> str:
@@ -45,15 +48,22 @@ def folded(title: str, text: str) -> str:
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    def row(tag: str, cells: Sequence[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape('–' if c is None else str(c))}</{tag}>" for c in cells) + "</tr>"
+    """Return a table. A long one is cut short, and says how many rows it leaves out."""
+    shown = list(rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        shown.append([f"and {len(rows) - _MOST_ROWS:,} more"])
+    body = "".join(_row("td", cells) for cells in shown)
+    return f"<table>{_row('th', head)}{body}</table>"
 
-    more = [[f"and {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else []
-    return f"<table>{row('th', head)}{''.join(row('td', cells) for cells in [*rows[:_MOST_ROWS], *more])}</table>"
+
+def _row(tag: str, cells: Sequence[Any]) -> str:
+    texts = ["–" if cell is None else str(cell) for cell in cells]
+    return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
 
 
-def figure(image: tuple[bytes, float], caption: str) -> str:
-    """`image` is a PNG and its width in inches."""
-    source, width = f"data:image/png;base64,{base64.b64encode(image[0]).decode()}", round(_PIXELS_PER_INCH * image[1])
+def figure(image: Image, caption: str) -> str:
+    """Return a figure whose image is embedded in the page. The caption's first sentence is its alternative text."""
+    source = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
+    width = round(_PIXELS_PER_INCH * image.width)
     tag = f'<img alt="{escape(caption.partition(".")[0])}" width="{width}" src="{source}">'
     return f"<figure>{tag}<figcaption>{escape(caption)}</figcaption></figure>"

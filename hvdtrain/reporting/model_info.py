@@ -15,6 +15,7 @@ _FILES = {"training_files": "Training", "validation_files": "Validation", "repla
 
 
 def model_info(model: SavedModel) -> dict[str, Any]:
+    """Return what a model is and where it came from, as JSON."""
     recipe = model.recipe
     if recipe.architecture.runs_users_code:  # only its code could tell the parameters from other tensors
         parameters = sum(tensor.numel() for name, tensor in model.weights.items() if name.startswith("network."))
@@ -40,8 +41,10 @@ def explained_caveats(recipe: Recipe) -> list[dict[str, Any]]:
 
 
 def info_as_text(info: dict[str, Any]) -> str:
-    several = len(info["heads"]) > 1
-    heads = [f"{h} (unless another is chosen)" if several and h == info["default_head"] else h for h in info["heads"]]
+    """Return what `model_info` has found as lines of text."""
+    heads = list(info["heads"])
+    if len(heads) > 1 and info["default_head"] in heads:
+        heads[heads.index(info["default_head"])] += " (unless another is chosen)"
     lines = [
         f"Model: {info['name']} with {info['parameters']:,} parameters in {info['dtype']}, cutoff {info['cutoff']:g} Å",
         f"Elements ({len(info['elements'])}): {' '.join(info['elements'])}",
@@ -52,8 +55,12 @@ def info_as_text(info: dict[str, Any]) -> str:
 
 
 def _origin(origin: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that say where a model came from."""
     if "source" in origin:
-        yield f"Imported from {origin['source']}: {origin['file']}, sha256 {origin['sha256']}"
+        source = origin["source"]
+        if origin.get("source_version"):
+            source += f" {origin['source_version']}"
+        yield f"Imported from {source}: {origin['file']}, sha256 {origin['sha256']}"
     elif "hvdtrain" not in origin:
         yield "Its origin was not recorded."
     else:
@@ -62,14 +69,17 @@ def _origin(origin: dict[str, Any]) -> Iterator[str]:
 
 
 def _training(origin: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines on a trained model's files, its errors and the model that it started from."""
     for key, title in _FILES.items():
         for file in origin[key][:_MOST_FILES_NAMED]:
-            kind = "sha256" if "sha256" in file else "sha256_of_blocks"
-            yield f"{title}: {counted(file['frames'], 'frame')} of {file['file']}, {kind} {file[kind]}"
+            hash_name = "sha256" if "sha256" in file else "sha256_of_blocks"
+            yield f"{title}: {counted(file['frames'], 'frame')} of {file['file']}, {hash_name} {file[hash_name]}"
         if len(origin[key]) > _MOST_FILES_NAMED:
             yield f"{title}: {counted(len(origin[key]) - _MOST_FILES_NAMED, 'more file')}, which --json lists"
-    if errors := origin["validation"]:
+    errors = origin["validation"]
+    if errors:
         yield from f"Validation RMSE after epoch {errors['epoch']}: {error_lines(errors)}".split("\n")
-    if earlier := origin["started_from"]:
+    earlier = origin["started_from"]
+    if earlier:
         yield f"Started from {earlier['file'] or 'a saved model'}"
         yield from (f"  {line}" for line in _origin(earlier["origin"]))

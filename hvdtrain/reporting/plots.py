@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FormatStrFormatter, Locator, LogLocator, MaxNLocator, NullFormatter
 
 from hvdtrain.reporting.console import UNITS, thousandths
 from hvdtrain.reporting.figures import Image, image, panels, style
@@ -12,36 +12,52 @@ from hvdtrain.training.timing import ACTIVITIES
 
 Records = Sequence[dict[str, Any]]
 
+_SPLIT_STYLES = {"train": ("C0.-", 1.5), "validation": ("C1.-", 1.5), "test": ("k*", 8)}  # and the markers' size
+
 
 @style()
 def learning_curves(records: Records) -> Image:
-    fields = {"loss": ("Loss", 1)}
-    fields |= {f"{name}_rmse": (f"{name.capitalize()} RMSE ({unit})", 1000) for name, unit in UNITS.items()}
-    fields = {field: how for field, how in fields.items() if field == "loss" or any(r.get(field) for r in records)}
-    figure, all_axes = panels(len(fields))
-    for axes, (field, (label, factor)) in zip(all_axes, fields.items(), strict=True):
-        for split, look in (("train", "C0.-"), ("validation", "C1.-"), ("test", "k*")):
-            if points := [(r["epoch"], factor * r[field]) for r in records if r["split"] == split and r.get(field)]:
-                axes.semilogy(*zip(*points, strict=True), look, label=split, markersize=8 if split == "test" else 1.5)
+    """Plot the loss, and each RMSE that some record has, against the epoch."""
+    curves = [("loss", "Loss", 1)]  # each one's field in the records, its axis label and its factor
+    for name, unit in UNITS.items():
+        if any(record.get(f"{name}_rmse") for record in records):
+            curves.append((f"{name}_rmse", f"{name.capitalize()} RMSE ({unit})", 1000))
+    figure, all_axes = panels(len(curves))
+    for axes, (field, label, factor) in zip(all_axes, curves, strict=True):
+        for split, (line_style, marker_size) in _SPLIT_STYLES.items():
+            shown = [record for record in records if record["split"] == split and record.get(field)]
+            if shown:
+                epochs = [record["epoch"] for record in shown]
+                values = [factor * record[field] for record in shown]
+                axes.semilogy(epochs, values, line_style, label=split, markersize=marker_size)
         axes.set(xlabel="Epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if axes.lines:
-            low, high = axes.get_ylim()
-            ticks = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)) if high > 5 * low else MaxNLocator(5)
-            axes.yaxis.set(
-                major_locator=ticks, major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()
-            )
+            axes.yaxis.set_major_locator(_logarithmic_ticks(*axes.get_ylim()))
+            axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+            axes.yaxis.set_minor_formatter(NullFormatter())
     if all_axes[0].lines:
         all_axes[0].legend()
     return image(figure)
 
 
+def _logarithmic_ticks(low: float, high: float) -> Locator:
+    """Return ticks that give a logarithmic axis a few numbers, whatever its range."""
+    if high > 100 * low:
+        return LogLocator(subs=(1,))
+    if high > 5 * low:
+        return LogLocator(subs=(1, 2, 5))
+    return MaxNLocator(5)
+
+
 @style()
 def parity(details: dict[str, Any]) -> Image:
+    """Plot the predictions against the labels, in a panel for each quantity."""
     shown = {name: np.array(pairs) for name, pairs in details["parity"].items() if pairs}
     figure, all_axes = panels(max(1, len(shown)), (3.2, 3.0))
     for axes, (name, pairs) in zip(all_axes, shown.items(), strict=False):
-        unit, margin = UNITS[name].removeprefix("m"), 0.05 * np.ptp(pairs) or 1
+        unit = UNITS[name].removeprefix("m")
+        margin = 0.05 * np.ptp(pairs) or 1
         limits = pairs.min() - margin, pairs.max() + margin
         axes.plot(limits, limits, color="0.7", linewidth=0.8)
         axes.plot(*pairs.T, "C0.", markersize=4, markeredgewidth=0, alpha=0.6)
@@ -54,6 +70,7 @@ def parity(details: dict[str, Any]) -> Image:
 
 @style()
 def speed(train: Records) -> Image:
+    """Plot the throughput, the shares of the time and the ranks' balance, from the training records."""
     figure, (throughput, shares, balance) = panels(3, (3.2, 2.6))
     epochs = [record["epoch"] for record in train]
 

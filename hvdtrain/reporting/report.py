@@ -1,12 +1,13 @@
 """report.html: one self-contained page from a run folder, which may be in use."""
 
 from collections.abc import Iterator
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.evaluation.md_faults import Probes
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.reporting import markup, plots, stability
+from hvdtrain.reporting import markup, md_trials, plots
 from hvdtrain.reporting.console import UNITS, thousandths
 from hvdtrain.reporting.model_info import explained_caveats
 from hvdtrain.runtime.errors import InputError
@@ -18,41 +19,58 @@ _CURVES = "Loss and errors by epoch. Training uses the weights of each step, and
 
 
 def write_report(folder: RunFolder, probes: Probes | str) -> Path:
-    """In place of `probes` there may be the reason why there are none."""
+    """Write the report into the run folder, and return its path. A text for `probes` says why there are none."""
     page = markup.page(folder.path.resolve().name, list(_body(folder, probes)))
     write_atomically(folder.path / "report.html", page.encode(errors="replace"))
     return folder.path / "report.html"
 
 
 def _body(folder: RunFolder, probes: Probes | str) -> Iterator[str]:
-    status, records, details = folder.read_status(), folder.read_metrics(), folder.read_validation()
+    """Yield the HTML of the page's parts, from top to bottom."""
+    status = folder.read_status()
+    records = folder.read_metrics()
+    details = folder.read_validation()
     reason = f": {status['reason']}" if status.get("reason") else ""
-    yield markup.paragraph(
-        f"{status.get('state')} after epoch {status.get('epoch')}, step {status.get('step')}{reason}"
-    )
+    state = f"{status.get('state')} after epoch {status.get('epoch')}, step {status.get('step')}{reason}"
+    yield markup.paragraph(state)
     train = [record for record in records if record["split"] == "train"]
     if not train:
         yield markup.paragraph("No epoch has ended yet.")
         return
+
     caveats = _caveats(folder)
-    yield stability.caveats_box(caveats, probes)
-    yield stability.verdict(probes, bool(caveats))
+    yield md_trials.caveats_box(caveats, probes)
+    yield md_trials.verdict(probes, has_caveats=bool(caveats))
+
     results = {f"train, epoch {train[-1]['epoch']}": train[-1]}
-    results |= {f"validation, epoch {details['epoch']} (the saved model)": details} if details else {}
-    results |= {f"test, {r['file']}": r for r in records if r["split"] == "test"}
+    if details:
+        results[f"validation, epoch {details['epoch']} (the saved model)"] = details
+    results |= {f"test, {record['file']}": record for record in records if record["split"] == "test"}
     yield _errors("", results)
     yield markup.heading("Learning curves") + markup.figure(plots.learning_curves(records), _CURVES)
-    for head in dict.fromkeys(head for record in records for head in record.get("heads", ())):
-        own = {label: result["heads"][head] for label, result in results.items() if head in result.get("heads", ())}
-        curves = plots.learning_curves([r | r["heads"][head] for r in records if head in r.get("heads", ())])
-        yield markup.heading(f"Head {head}") + _errors("", own) + markup.figure(curves, _CURVES)
+    for head in dict.fromkeys(chain.from_iterable(map(_by_head, records))):
+        yield _head_section(head, results, records)
+
     yield markup.heading("The saved model on the validation frames")
     yield from _validation(details)
-    yield from stability.sections(probes) if isinstance(probes, Probes) else ()
+    if isinstance(probes, Probes):
+        yield from md_trials.sections(probes)
     yield markup.heading("Speed and balance")
     yield markup.figure(plots.speed(train), "Throughput, where the time went, and the balance between the ranks.")
     if folder.config.exists():
         yield markup.folded("Config", folder.config.read_text(USER_TEXT)[:100_000])
+
+
+def _by_head(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return record.get("heads", {})
+
+
+def _head_section(head: str, results: dict[str, dict[str, Any]], records: plots.Records) -> str:
+    """Return one head's table of errors and its learning curves."""
+    errors = {title: result["heads"][head] for title, result in results.items() if head in _by_head(result)}
+    head_records = [record | record["heads"][head] for record in records if head in _by_head(record)]
+    curves = markup.figure(plots.learning_curves(head_records), _CURVES)
+    return markup.heading(f"Head {head}") + _errors("", errors) + curves
 
 
 def _caveats(folder: RunFolder) -> list[str]:
@@ -64,6 +82,7 @@ def _caveats(folder: RunFolder) -> list[str]:
 
 
 def _validation(details: dict[str, Any]) -> Iterator[str]:
+    """Yield the saved model's parity plots, its errors by group and its worst frames."""
     if not details:
         yield markup.paragraph("This run has no validation results. `hvdtrain evaluate` gives the errors on any file.")
         return
@@ -78,10 +97,14 @@ def _validation(details: dict[str, Any]) -> Iterator[str]:
 
 
 def _errors(title: str, groups: dict[str, dict[str, Any]]) -> str:
-    kinds = [(name, kind) for name in UNITS for kind in ("mae", "rmse")]
-    kinds = [(name, kind) for name, kind in kinds if any(g.get(f"{name}_{kind}") is not None for g in groups.values())]
-    rows = [
-        [label or "(none)", f"{group['frames']:,}", *(thousandths(group[f"{name}_{kind}"]) for name, kind in kinds)]
-        for label, group in groups.items()
-    ]
-    return markup.table([title, "frames", *(f"{name} {kind.upper()}\n{UNITS[name]}" for name, kind in kinds)], rows)
+    """Return a table with a row for each group, and a column for each error that some group has."""
+    headings = {}
+    for name, measure in product(UNITS, ("mae", "rmse")):
+        field = f"{name}_{measure}"
+        if any(group.get(field) is not None for group in groups.values()):
+            headings[field] = f"{name} {measure.upper()}\n{UNITS[name]}"
+    rows = []
+    for name, group in groups.items():
+        errors = [thousandths(group[field]) for field in headings]
+        rows.append([name or "(none)", f"{group['frames']:,}", *errors])
+    return markup.table([title, "frames", *headings.values()], rows)

@@ -30,12 +30,16 @@ _ADVICE = {
 
 
 class TrainingLog(Observer):
+    """The observer that prints a run's data and model, a progress bar, and each epoch's errors."""
+
     def __init__(self) -> None:
         self._progress: Progress | None = None
         self._advised = False
 
     def started(self, run: RunStart) -> None:
-        self._run, position, weights = run, run.state.position, run.state.weights.flat
+        self._run = run
+        position = run.state.position
+        weights = run.state.weights.flat
         log_dataset(run.dataset, run.config)
         log.info(
             "Model: %s with %s parameters in %s. Kernels: %s. Processes: %d on %s, threads each: %d.",
@@ -68,16 +72,20 @@ class TrainingLog(Observer):
             for record in records:
                 log.info("Test RMSE on %s: %s", record["file"], error_lines(record, "no labels"))
             return
-        if first["epoch"] > 1 and not self._advised and (tip := advice(first["timing"])):  # the first epoch warms up
+        if first["epoch"] > 1:  # the first epoch warms up
+            self._advise_once(first["timing"])
+        seconds = sum(record["seconds"] for record in records)
+        mark = "  best" if best else ""
+        errors = error_lines(last, suffix=f"  ({seconds:.1f} s){mark}")
+        log.info("Epoch %d/%d  %s RMSE: %s", last["epoch"], self._run.config.training.epochs, last["split"], errors)
+
+    def _advise_once(self, timing: dict[str, float]) -> None:
+        if self._advised:
+            return
+        tip = advice(timing)
+        if tip:
             log.warning("%s", tip)
             self._advised = True
-        log.info(
-            "Epoch %d/%d  %s RMSE: %s",
-            last["epoch"],
-            self._run.config.training.epochs,
-            last["split"],
-            error_lines(last, suffix=f"  ({sum(r['seconds'] for r in records):.1f} s){'  best' if best else ''}"),
-        )
 
     def close(self) -> None:
         if self._progress is not None:
@@ -86,5 +94,8 @@ class TrainingLog(Observer):
 
 
 def advice(timing: dict[str, float]) -> str | None:
-    name = max(_ADVICE, key=timing.__getitem__)
-    return f"{timing[name]:.0%} of the time is spent {_ADVICE[name]}" if timing[name] > _DOMINANT_SHARE else None
+    """Return what to do if much of an epoch went to waiting for batches or for other ranks, and otherwise None."""
+    activity = max(_ADVICE, key=timing.__getitem__)
+    if timing[activity] > _DOMINANT_SHARE:
+        return f"{timing[activity]:.0%} of the time is spent {_ADVICE[activity]}"
+    return None

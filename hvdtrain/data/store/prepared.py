@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from hvdtrain.data.reading.findings import Kind, findings_in
+from hvdtrain.data.reading.findings import Finding, Kind, findings_in
 from hvdtrain.data.store.tables import INDEX_ROW, TABLES, checksums
 from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.targets import DEFAULT_HEAD, FORCES, TARGETS, Target
@@ -71,12 +71,24 @@ class Store:
         store._require_known_structures()
         return store
 
-    def _require_known_structures(self) -> None:
-        """Refuse frames whose elements or unit of length are unknown, since they are of no use for anything."""
+    def noted(self, topic: str) -> Counter[str]:
+        """Return what the readers have noted on a topic in all files, such as the keys `present`, with how often."""
+        counts: Counter[str] = Counter()
+        for notes in self.notes:
+            counts.update(notes[topic])
+        return counts
+
+    def findings(self) -> Iterator[tuple[Path, Finding, int]]:
+        """Yield what the readers found remarkable, each with its file and its number of frames."""
         for path, notes in zip(self.paths, self.notes, strict=True):
             for finding, frames in findings_in(notes).items():
-                if finding.kind is Kind.UNKNOWN_UNIT and not finding.labels:
-                    raise InputError(f"{path}: {finding.about(frames)}")
+                yield path, finding, frames
+
+    def _require_known_structures(self) -> None:
+        """Refuse frames whose elements or unit of length are unknown, since they are of no use for anything."""
+        for path, finding, frames in self.findings():
+            if finding.kind is Kind.UNKNOWN_UNIT and not finding.labels:
+                raise InputError(f"{path}: {finding.about(frames)}")
 
     def assign_heads(self, by_file: Sequence[str | None], use_keys: bool = True, otherwise: str = DEFAULT_HEAD) -> None:
         """Give each frame its file's head, else that of its key. Heads are not stored, so renaming rebuilds nothing."""
@@ -177,6 +189,10 @@ class FrameSet:
 
     def having(self, target: Target) -> "FrameSet":
         return self[self.has(target)]
+
+    def is_among(self, others: "FrameSet") -> np.ndarray:
+        """Return for each frame whether one of the others has the same geometry."""
+        return np.isin(self.column("identity"), others.column("identity"))
 
     def labels(self, target: Target) -> np.ndarray:
         """Return a target's labels, in a row for each atom or for each frame, with zeros where there is none."""

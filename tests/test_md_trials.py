@@ -12,14 +12,14 @@ from hvdtrain.cli import main
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.evaluation.md_faults import Curve, Probes, Trajectory
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.reporting import stability
+from hvdtrain.reporting import md_trials
 from tests import harness, samples
 from tests.conftest import ROOT
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stability")
+    folder = tmp_path_factory.mktemp("trials")
     data = {"train": samples.write(folder / "$a$.xyz", copper_gold_frames(60, 0)), "validation": 0.1, "test": []}
     sections = {"data": data, "optimizer": {"name": "soap"}, "loss": {"stress": 100.0}, "training": {"epochs": 20}}
     return hvdtrain.train(samples.config("", folder / "run", **sections)).model.parent
@@ -61,8 +61,8 @@ def test_a_bond_is_no_hole_but_a_fall_behind_a_barrier_is():
     r = np.linspace(0.3, 5, 200)
     morse = 5 * (1 - np.exp(-2.7 * (r - 1.21))) ** 2 - 5
     shapes = [morse, np.minimum(morse, 20 + 50 * r), np.where(r < 0.4, np.nan, morse), 4 * morse]
-    faults = [Probes([Curve("O–O", ["O", "O"], r, own, (2.2, 5))], 1, [], []).faults() for own in shapes]
-    assert [len(own) for own in faults] == [0, 1, 1, 1] and "not finite" in faults[2][0]
+    faults = [Probes([Curve("O–O", ["O", "O"], r, energies, (2.2, 5))], 1, [], []).faults() for energies in shapes]
+    assert [len(of_shape) for of_shape in faults] == [0, 1, 1, 1] and "not finite" in faults[2][0]
 
 
 def test_a_dip_high_on_the_wall_says_how_high_it_lies():
@@ -93,9 +93,11 @@ def test_the_manuals_recipes_give_emts_properties_of_copper(run, tmp_path, monke
     labels = re.sub(r"hvdtrain.Calculator\(.*\)", "EMT()", first)
     exec("\n".join(["from ase.calculators.emt import EMT", labels, *recipes]), emt)
     # Two routes to one number, which holds the recipes to account whatever the model.
-    for own in (ours, emt):
-        assert (own["elastic"][0, 0] + 2 * own["elastic"][0, 1]) / 3 == pytest.approx(own["bulk_modulus"], rel=0.03)
-        assert np.abs(own["frequencies"][0]).max() < 0.01
+    for properties in (ours, emt):
+        assert (properties["elastic"][0, 0] + 2 * properties["elastic"][0, 1]) / 3 == pytest.approx(
+            properties["bulk_modulus"], rel=0.03
+        )
+        assert np.abs(properties["frequencies"][0]).max() < 0.01
     assert ours["volume"] == pytest.approx(emt["volume"], rel=0.03)
     np.testing.assert_allclose(ours["frequencies"][1:], emt["frequencies"][1:], rtol=0.2)
 
@@ -112,5 +114,5 @@ def test_an_unbound_dimer_is_not_all_clear_unless_its_shells_are_closed():
     for symbol, energies, is_clear in (("Si", wall, False), ("Si", morse, True), ("Ar", wall, True)):
         dimer = Curve(f"{symbol}–{symbol}", [symbol, symbol], r, energies, None)
         probes = Probes([dimer], 1, [compression], [Trajectory("a", 8, 1000, 1.0)])
-        assert ("box good" in stability.verdict(probes, has_caveats=False)) == is_clear
-        assert ("unbound in the model: Si–Si" in stability.caveats_box([], probes)) != is_clear
+        assert ("box good" in md_trials.verdict(probes, has_caveats=False)) == is_clear
+        assert ("unbound in the model: Si–Si" in md_trials.caveats_box([], probes)) != is_clear

@@ -1,4 +1,7 @@
-"""The report's answer to "Can I run MD with this model?"."""
+"""How the report shows its trials of a model, which answer "Can I run MD with this model?".
+
+`deploy.probes` runs the trials, and `evaluation.md_faults` judges them.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,24 +26,28 @@ _AXIS = "The energy axis is linear within ±1 and logarithmic beyond."
 
 
 def caveats_box(caveats: Sequence[str], probes: Probes | str) -> str:
-    """For the very top of the page: the model's caveats, and the dimers that it leaves unbound."""
+    """Return the box for the very top of the page, with the model's caveats and its unbound dimers, and log them."""
     items = list(caveats)
-    if isinstance(probes, Probes) and (unbound := probes.unbound_dimers()):
+    unbound = probes.unbound_dimers() if isinstance(probes, Probes) else []
+    if unbound:
         items.append(
             f"These dimers are unbound in the model: {', '.join(unbound)}. Do not use it where atoms evaporate or "
             "molecules come apart."
         )
+    if not items:
+        return ""
     for item in items:
         log.warning("%s", item)
-    return markup.box("caution", "Caveats.", "They hold however small the errors below are.", items) if items else ""
+    return markup.box("caution", "Caveats.", "They hold however small the errors below are.", items)
 
 
 def verdict(probes: Probes | str, has_caveats: bool) -> str:
-    """For the top of the page. Text stands for the reason why the model could not be tried."""
+    """Return the box that sums up the trials, and log their faults. A text for `probes` says why there are none."""
     if isinstance(probes, str):
         log.warning("The model was not tried in MD. %s", probes)
         return markup.box("", "The model was not tried in MD.", probes)
-    if faults := probes.faults():
+    faults = probes.faults()
+    if faults:
         for fault in faults:
             log.warning("%s", fault)
         return markup.box("bad", "Do not trust this model in hot MD.", _CURE, faults)
@@ -53,21 +60,23 @@ def verdict(probes: Probes | str, has_caveats: bool) -> str:
             "earlier release made it, give its training command again, which adds them.",
         )
     tried += f" and {counted(len(probes.compressions), 'compressed frame')} repel as they should"
-    if not (runs := probes.trajectories):
+    runs = probes.trajectories
+    if not runs:
         return markup.box("", "The model was not tried in MD.", f"The trials of {tried}.")
-    kind, lead = "good", "These trials found nothing against MD."
-    if has_caveats or probes.unbound_dimers():
-        kind, lead = "", "Within the caveats above, these trials found nothing against MD."
-    return markup.box(
-        kind,
-        lead,
-        f"{tried}. MD from {runs[0].temperature:g} K stayed stable for at least {min(r.duration for r in runs):g} fs, "
-        f"and kept its energy within {1000 * max(run.drift for run in runs):.2g} meV/atom. Such short trials cannot "
-        "show that a long run is stable, or that it is accurate.",
+    shortest = min(run.duration for run in runs)
+    largest_drift = max(run.drift for run in runs)
+    outcome = (
+        f"{tried}. MD from {runs[0].temperature:g} K stayed stable for at least {shortest:g} fs, "
+        f"and kept its energy within {1000 * largest_drift:.2g} meV/atom. Such short trials cannot "
+        "show that a long run is stable, or that it is accurate."
     )
+    if has_caveats or probes.unbound_dimers():
+        return markup.box("", "Within the caveats above, these trials found nothing against MD.", outcome)
+    return markup.box("good", "These trials found nothing against MD.", outcome)
 
 
 def sections(probes: Probes) -> Iterator[str]:
+    """Yield the HTML of a section for each sort of trial that was made."""
     if probes.trajectories:
         yield markup.heading("Hot MD")
         yield markup.figure(
@@ -86,11 +95,13 @@ def sections(probes: Probes) -> Iterator[str]:
             f"crowded, than in some training frame. To its left, the energy should only rise. {_AXIS}",
         )
     yield markup.heading("Dimers")
-    chosen = f" These are the commonest of {probes.pair_count:,} pairs." * (probes.pair_count > len(probes.dimers))
+    selection = ""
+    if probes.pair_count > len(probes.dimers):
+        selection = f" These are the commonest of {probes.pair_count:,} pairs."
     yield markup.figure(
         _curves(probes.dimers, "Distance (Å)", "Energy (eV)", (2.8, 2.3)),
         "Two atoms alone, relative to their energy apart. The training frames have these two elements at the shaded "
-        f"distances. Unless they include dimers, only the wall on the left is meaningful.{chosen} {_AXIS}",
+        f"distances. Unless they include dimers, only the wall on the left is meaningful.{selection} {_AXIS}",
     )
 
 
@@ -105,7 +116,8 @@ def _short(name: str) -> str:
 
 
 @style()
-def _curves(curves: Sequence[Curve], across: str, up: str, size: tuple[float, float]) -> Image:
+def _curves(curves: Sequence[Curve], x_label: str, y_label: str, size: tuple[float, float]) -> Image:
+    """Plot each energy curve in a panel of its own, and shade the range that the training frames cover."""
     figure, all_axes = panels(len(curves), size)
     for axes, curve in zip(all_axes, curves, strict=True):
         if curve.covered:
@@ -113,7 +125,7 @@ def _curves(curves: Sequence[Curve], across: str, up: str, size: tuple[float, fl
         axes.axhline(0, color="0.7", linewidth=0.8)
         axes.plot(curve.x, curve.energies)
         axes.set_yscale("symlog", linthresh=1)
-        axes.set(title=_short(curve.name), xlabel=across, ylabel=up, xlim=curve.x[[0, -1]])
+        axes.set(title=_short(curve.name), xlabel=x_label, ylabel=y_label, xlim=curve.x[[0, -1]])
         axes.set_ylim(bottom=min(-1, 1.5 * np.nanmin(curve.energies, initial=0)))
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     return image(figure)
@@ -121,6 +133,7 @@ def _curves(curves: Sequence[Curve], across: str, up: str, size: tuple[float, fl
 
 @style()
 def _trajectories(runs: Sequence[Trajectory]) -> Image:
+    """Plot the total energy and the closest approach of each MD run against time."""
     figure, (energy, approach) = panels(2, (4.6, 2.9))
     for run in runs:
         times = run.femtoseconds * np.arange(len(run.totals))

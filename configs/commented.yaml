@@ -1,5 +1,5 @@
 # The usual keys at their defaults. Remove a line's first "# " to change it. docs/config.md has every key, and
-# docs/training.md the defaults that follow the data: the loss's weights, the weight decay and the radial basis.
+# docs/training.md the defaults that follow the data: the loss's weights, the weight decay and the batch size.
 output: runs/first              # the run folder; the same command resumes from it
 # seed: 0
 # dtype: float32                # or float64
@@ -20,6 +20,7 @@ data:
 
 model:
 #   name: nequip                # mace, or package.module:factory
+#   preset: balanced            # fast or accurate; the keys below override it
 #   cutoff: 5.0                 # Å
 #   layers: 4
 #   l_max: 2                    # 1 is faster, 3 is more accurate

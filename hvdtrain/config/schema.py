@@ -21,6 +21,8 @@ from hvdtrain.targets import ENERGY, STRESS, TARGETS, Target
 
 
 class Section(BaseModel):
+    """A part of the config. It refuses unknown keys, and the docstring of each key is its description."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -31,8 +33,9 @@ class Section(BaseModel):
         return {} if value is None else value
 
 
-def _key_for_each_target(kind: Any, field: Callable[[Target], Any]) -> Any:
-    fields: dict[str, Any] = {target.name: (kind, field(target)) for target in TARGETS}
+def _key_for_each_target(value_type: Any, field_of: Callable[[Target], Any]) -> Any:
+    """A section class with one key for each target, which is named after it."""
+    fields: dict[str, Any] = {target.name: (value_type, field_of(target)) for target in TARGETS}
     return create_model("TargetKeys", __base__=Section, **fields)
 
 
@@ -42,20 +45,25 @@ def _name_in_files(target: Target) -> Any:
 
 
 def _loss_weight(target: Target) -> Any:
-    follows = " The default [follows the data](training.md#the-defaults)." if target in (ENERGY, STRESS) else ""
-    meaning = f"Weight of the errors of the {target.name}, in {target.unit}.{follows}"
+    meaning = f"Weight of the errors of the {target.name}, in {target.unit}."
+    if target in (ENERGY, STRESS):
+        meaning += " Unless you set it, it [follows the data](training.md#the-defaults)."
     return Field(target.loss_weight, ge=0, description=meaning)
+
+
+def _new_loss_weight(target: Target) -> Any:
+    return Field(None, ge=0, description=f"The new `loss.{target.name}`; null keeps it.")
 
 
 _NamesInFiles = _key_for_each_target(str | None, _name_in_files)
 _LossWeights = _key_for_each_target(float, _loss_weight)
-_NewLossWeights = _key_for_each_target(
-    float | None, lambda t: Field(None, ge=0, description=f"The new `loss.{t.name}`; null keeps it.")
-)
+_NewLossWeights = _key_for_each_target(float | None, _new_loss_weight)
 _ANY_TARGET = " or ".join(target.name for target in TARGETS)
 
 
 class KeysConfig(_NamesInFiles):  # type: ignore[valid-type, misc]
+    """The names that the labels have in the files."""
+
     virial: str | None = None
     """Name of the virial. Null takes `virial` or `virials`, also after `REF_` or `dft_`."""
     weight: str | None = None
@@ -63,6 +71,8 @@ class KeysConfig(_NamesInFiles):  # type: ignore[valid-type, misc]
 
 
 class UnitsConfig(Section):
+    """The units of files that state none."""
+
     energy: values.EnergyUnit | None = None
     """Unit of energies and virials in files that state none: eV, meV, kcal/mol, kJ/mol, Hartree or Rydberg. Null is eV
     where the format [has a usual unit](data.md#units)."""
@@ -94,26 +104,27 @@ class ReadingConfig(Section):
 
 
 class PerFileConfig(ReadingConfig):
+    """The settings for the files that match one pattern of `data.per_file`."""
+
     predicted: Switch | None = None
     head: values.Head | None = None
     weight: float | None = Field(default=None, ge=0)
 
 
 class DataConfig(ReadingConfig):
+    """Which files are read, and how their frames are split and weighted."""
+
     train: Annotated[Paths, Field(min_length=1)]
     """Training data: a path, glob or folder, or a list of them."""
     validation: float | list[str] = 0.1
     """A fraction of `train`, or files; 0 for none."""
     split_seed: Annotated[int, BeforeValidator(values.whole_number), Field(ge=0, lt=2**32)] | None = 0
-    """With a frame's geometry, decides whether that fraction [takes it](data.md#the-validation-split)."""
+    """Decides [which frames](data.md#the-validation-split) that fraction takes."""
     test: Paths = []
     """Files that are each evaluated once, at the end, with the saved model."""
     per_file: dict[str, PerFileConfig] = {}
-    """For files that match a pattern, `keys`, `units` or `type_map` in place of the general ones, as in
-    `{"*.npz": {units: {energy: kcal/mol}}}`. These units also overrule those that a file states. `head` gives their
-    frames that [head](data.md#heads), `weight` multiplies their weight in the loss, and `predicted: true` accepts
-    [a model's predictions](data.md#a-models-predictions) as labels. Each setting comes from the first match that has
-    it. A pattern that matches no file is refused."""
+    """[Settings for the files that match a pattern](data.md#settings-for-some-files): `keys`, `units`, `type_map`,
+    `head`, `weight` and `predicted`."""
     config_type_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], BeforeValidator(values.text_keys)] = {}
     """Multiplies the weight in the loss of the frames with that `config_type`, as in `{surface: 5}`."""
     use_head_key: Switch = True
@@ -147,15 +158,24 @@ class DataConfig(ReadingConfig):
         return values.energies_by_element_or_head(value)
 
 
+def _width(value: Any) -> int:
+    """A checked number of channels."""
+    width = values.whole_number(value)
+    if type(width) is not int or not 1 <= width <= 4096:
+        raise ValueError("must be a whole number from 1 to 4096, or a list of them")
+    return width
+
+
 class ModelConfig(Section):
+    """The network, and the model that it starts from."""
+
     name: str = "nequip"
     """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
     preset: Literal["fast", "balanced", "accurate"] | None = "balanced"
     """The [size of the network](training.md#presets). Any other key of `model` overrides it. A model of your own and
     one that is fine-tuned have none."""
     options: dict[str, Any] = {}
-    """Keyword arguments of a factory, or the further options of [`nequip`](model.md#options) and
-    [`mace`](model.md#mace)."""
+    """Keyword arguments of a factory, or the further options of [`nequip` and `mace`](#the-networks)."""
     cutoff: float = Field(default=5.0, gt=0, le=50)
     """Atoms closer than this, in Å, are neighbours."""
     layers: Count = Field(default=4, le=32)
@@ -164,7 +184,7 @@ class ModelConfig(Section):
     """Highest rotation order of the features, from 0 to 3. For `mace` the default is 1."""
     features: int | list[int] = 32
     """Channels of each rotation order and parity, or a list with one number for each order, such as `[128, 64, 32]`.
-    A list also sets `l_max`."""
+    A list also sets `l_max`. Multiples of 16 are fastest, and odd numbers slowest."""
     parity: Switch = False
     """Whether features of both parities are kept for each rotation order."""
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
@@ -183,31 +203,33 @@ class ModelConfig(Section):
     zbl: Switch = False
     """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
     repulsive_core: Switch = True
-    """Hands atoms that are more crowded than in any training frame over to [a repulsion](training.md#no-holes). When
+    """Hands atoms that are more crowded than in any training frame over to [a repulsion](training.md#the-repulsive-core). When
     fine-tuning, the default is the first model's. For a model of your own, it is that of `zbl`."""
     init_from: str | None = None
     """A model to [fine-tune](fine-tuning.md): a saved one, or any file that `hvdtrain import` reads. The architecture
-    then comes from it, and the optimizer and the schedule get defaults for fine-tuning."""
+    then comes from it, and the optimizer and the loss have [other defaults](fine-tuning.md#defaults)."""
     init_head: values.Head | None = None
-    """The head of that model from which new heads start. Null takes its only one, or else `default`."""
+    """The head of that model from which new heads start. Null takes the one that the calculator would."""
     freeze: list[str] = []
     """Parameters that are not trained, by name or pattern, as in `[embedding, layers.0]`."""
 
     @model_validator(mode="before")
     @classmethod
     def _l_max_of_a_list(cls, value: Any) -> Any:
-        listed = isinstance(value, dict) and isinstance(value.get("features"), list) and 0 < len(value["features"]) < 5
-        return {"l_max": len(value["features"]) - 1} | value if listed else value
+        features = value.get("features") if isinstance(value, dict) else None
+        if isinstance(features, list) and 1 <= len(features) <= 4:
+            return {"l_max": len(features) - 1} | value
+        return value
 
     @field_validator("features", mode="plain")
     @classmethod
     def _one_width_or_one_per_degree(cls, value: Any, info: ValidationInfo) -> int | list[int]:
-        widths = [values.whole_number(width) for width in (value if isinstance(value, list) else [value])]
-        if not all(type(width) is int and 1 <= width <= 4096 for width in widths):
-            raise ValueError("must be a whole number from 1 to 4096, or a list of them")
-        if isinstance(value, list) and len(widths) != info.data.get("l_max", len(widths) - 1) + 1:
+        if not isinstance(value, list):
+            return _width(value)
+        widths = [_width(width) for width in value]
+        if "l_max" in info.data and len(widths) != info.data["l_max"] + 1:  # a wrong l_max has its own message
             raise ValueError("must have one number for each rotation order from 0 to model.l_max, which is at most 3")
-        return widths if isinstance(value, list) else widths[0]
+        return widths
 
     @field_validator("options")
     @classmethod
@@ -220,6 +242,8 @@ class ModelConfig(Section):
 
 
 class ReplayConfig(Section):
+    """The frames that keep a fine-tuned model from forgetting."""
+
     files: Paths = []
     """Frames to [replay](fine-tuning.md#replay) during fine-tuning. They need no labels."""
     frames: Count = 500
@@ -240,10 +264,13 @@ class ReplayConfig(Section):
 
 
 class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
+    """The penalty of an error, and each target's weight."""
+
     kind: Literal["mse", "mae", "huber"] = "huber"
     """How an error is penalised. For a model of your own the default is `mse`, and for an imported one `mae`."""
     huber_delta: float = Field(default=0.01, gt=0)
-    """Where the Huber loss turns from quadratic to linear. The default [follows the data](training.md#the-defaults)."""
+    """Where the Huber loss turns from quadratic to linear. Unless you set it, it
+    [follows the data](training.md#the-defaults)."""
 
     @property
     def weights(self) -> dict[str, float]:
@@ -257,6 +284,8 @@ class LossConfig(_LossWeights):  # type: ignore[valid-type, misc]
 
 
 class OptimizerConfig(Section):
+    """The rule that turns a gradient into a change of the weights."""
+
     name: Literal["adam", "adamw", "muon", "soap"] = "soap"
     """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest. For an imported model or one
     of your own, the default is `adam`."""
@@ -266,11 +295,13 @@ class OptimizerConfig(Section):
     """Multiplies each tensor's learning rate by the root mean square of its weights. That suits a model from another
     package, whose tensors differ in size."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """An L2 penalty for `adam`; decoupled decay otherwise. For `soap` the default
-    [follows the data](training.md#the-defaults)."""
+    """An L2 penalty for `adam`; decoupled decay otherwise. Unless you set it, it
+    [follows the data](training.md#the-defaults) for `soap`, and is 0 for the others."""
 
 
 class ScheduleConfig(Section):
+    """How the learning rate changes during a run."""
+
     name: Literal["cosine", "plateau", "constant"] = "cosine"
     """`cosine` falls over `training.epochs`; `plateau` falls when the validation loss stalls."""
     warmup_steps: CountOrZero = 20
@@ -284,6 +315,8 @@ class ScheduleConfig(Section):
 
 
 class SecondStageConfig(_NewLossWeights):  # type: ignore[valid-type, misc]
+    """The loss weights and the learning rate for the last part of a run."""
+
     start: int | float | None = None
     """Switches to this section's settings after this epoch, or this fraction of `training.epochs`, or sooner if
     `training.patience` runs out. Null for no second stage."""
@@ -297,7 +330,9 @@ class SecondStageConfig(_NewLossWeights):  # type: ignore[valid-type, misc]
     @field_validator("start", mode="plain")
     @classmethod
     def _epoch_or_fraction(cls, value: Any) -> int | float | None:
-        if value is None or (values.is_number(value) and (0 < value < 1 or (type(value) is int and value > 0))):
+        is_epoch = type(value) is int and value > 0
+        is_fraction = values.is_number(value) and 0 < value < 1
+        if value is None or is_epoch or is_fraction:
             return value
         raise ValueError("must be an epoch, or a fraction between 0 and 1")
 
@@ -309,6 +344,8 @@ class SecondStageConfig(_NewLossWeights):  # type: ignore[valid-type, misc]
 
 
 class LoggingConfig(Section):
+    """The outside tools that receive the metrics."""
+
     tensorboard: Switch = False
     """Writes TensorBoard events to `tensorboard` in the run folder. Needs the extra `tensorboard`."""
     wandb: str | None = None
@@ -316,13 +353,15 @@ class LoggingConfig(Section):
 
 
 class TrainingConfig(Section):
+    """The batches, the length of the run, and its checkpoints."""
+
     batch_size: Count = 10
     """Frames per optimizer step, over all ranks. With under 40 training frames, the default is a quarter of them."""
     max_edges: Count | None = None
     """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
     change the result."""
     split_above: Count | None = None
-    """Frames with more edges are each [split over all ranks](large-structures.md). It saves memory and does not
+    """Frames with more edges are each [split over all ranks](clusters.md#large-structures). It saves memory and does not
     change the result."""
     epochs: Count = 100
     """Passes over the training frames."""
@@ -346,10 +385,14 @@ class TrainingConfig(Section):
     @classmethod
     def _steps_or_duration(cls, value: Any) -> int | str:
         steps = values.whole_number(value)
-        return steps if type(steps) is int and steps >= 1 else values.duration(value)
+        if type(steps) is int and steps >= 1:
+            return steps
+        return values.duration(value)
 
 
 class ClusterConfig(Section):
+    """The network and the time limits of a job on several ranks."""
+
     timeout: Duration = "10m"
     """How long ranks wait for one that is late at start-up, frozen or cut off, before the job ends."""
     interface: str | None = None
@@ -359,7 +402,15 @@ class ClusterConfig(Section):
     """The run saves and stops this long before the SLURM job's time limit."""
 
 
+def _are_different_gpu_ids(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(type(gpu) is int and gpu >= 0 for gpu in value) and len(set(value)) == len(value)
+
+
 class Config(Section):
+    """A whole config."""
+
     output: str = Field(min_length=1)
     """The run folder."""
     seed: Annotated[int, BeforeValidator(values.whole_number)] = Field(default=0, ge=0, lt=2**32)
@@ -381,6 +432,7 @@ class Config(Section):
 
     @property
     def second_loss(self) -> LossConfig:
+        """The loss of the second stage."""
         return self.loss.model_copy(update=self.second_stage.weights)
 
     @field_validator("second_stage")
@@ -393,7 +445,6 @@ class Config(Section):
     @field_validator("device", mode="plain")
     @classmethod
     def _device(cls, value: Any) -> str | list[int]:
-        ids = isinstance(value, list) and value and all(type(gpu) is int and gpu >= 0 for gpu in value)
-        if value in ("auto", "cpu", "cuda") or (ids and len(set(value)) == len(value)):
+        if value in ("auto", "cpu", "cuda") or _are_different_gpu_ids(value):
             return value
         raise ValueError("must be auto, cpu, cuda, or a list of different GPU ids such as [0, 1]")

@@ -25,7 +25,7 @@ from ase import units
 from hvdtrain import cli
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.deploy.lammps.library import find_library
+from hvdtrain.deploy.lammps.loading import find_library
 from tests import dft_samples, harness, samples
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +33,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 FOUNDATION_MODEL = "checkpoint_sevennet_0.pth"
 TINY_MODEL = [f"model.{key}={json.dumps(value)}" for key, value in samples.TINY_MODEL.items()]
-SHORT_RUN = ["training.epochs=1", "training.budget=null", "model.kernels=torch", "device=cpu"]
+SHORT_RUN = ["training.epochs=1", "training.budget=null", "device=cpu"]
 
 # Patterns in Python and LAMMPS blocks, and what makes them end sooner.
 SHORTER = {
@@ -184,12 +184,10 @@ class Reader:
 
     def _horovodrun(self, option, ranks, program, *arguments):
         assert option == "-np"
-        if not self._starts_ranks:
+        if self._starts_ranks and program == "python":  # other tests train with hvdtrain on several ranks
+            harness.Job(int(ranks), program, *arguments).finish()
+        else:
             self._run_command(program, *arguments)
-            return
-        if program == "hvdtrain":
-            arguments = (*arguments, *quickening_overrides(arguments))
-        harness.Job(int(ranks), program, *arguments).finish()
 
     def _wrapped(self, *arguments):
         """Run in this process the hvdtrain command that a launcher or a container would start."""

@@ -203,8 +203,9 @@ class ModelConfig(Section):
     zbl: Switch = False
     """Adds a fixed nuclear repulsion between atoms that are closer than their covalent radii."""
     repulsive_core: Switch = True
-    """Hands atoms that are more crowded than in any training frame over to [a repulsion](training.md#the-repulsive-core). When
-    fine-tuning, the default is the first model's. For a model of your own, it is that of `zbl`."""
+    """Hands atoms that are more crowded than in any training frame over to
+    [a repulsion](training.md#the-repulsive-core). When fine-tuning, the default is the first model's. For a model of
+    your own, it is that of `zbl`."""
     init_from: str | None = None
     """A model to [fine-tune](fine-tuning.md): a saved one, or any file that `hvdtrain import` reads. The architecture
     then comes from it, and the optimizer and the loss have [other defaults](fine-tuning.md#defaults)."""
@@ -361,8 +362,8 @@ class TrainingConfig(Section):
     """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
     change the result."""
     split_above: Count | None = None
-    """Frames with more edges are each [split over all ranks](clusters.md#large-structures). It saves memory and does not
-    change the result."""
+    """Frames with more edges are each [split over all ranks](clusters.md#large-structures). It saves memory and does
+    not change the result."""
     epochs: Count = 100
     """Passes over the training frames."""
     budget: Duration | None = None

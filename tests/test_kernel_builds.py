@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from hvdtrain.kernels import build, c_kernels
+from hvdtrain.kernels.c import build
+from hvdtrain.kernels.c import kernels as c_kernels
 from hvdtrain.kernels.choosing import select_kernels
 from hvdtrain.runtime.errors import InputError
 from tests.test_kernels import DOUBLE, TINY, coefficients_of
@@ -27,7 +28,7 @@ def use_compiler(script, tmp_path, monkeypatch):
 
 
 def start_loader():
-    code = f"from hvdtrain.kernels.build import load_library; print(load_library({ANSWER!r}).answer())"
+    code = f"from hvdtrain.kernels.c.build import load_library; print(load_library({ANSWER!r}).answer())"
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
 
 
@@ -91,8 +92,8 @@ def test_the_fallback_is_announced_or_refused(fault, message, empty_cache, tmp_p
     with caplog.at_level(logging.WARNING):
         assert select_kernels("torch", *arguments) == (None, "plain torch")
         assert not caplog.records
-        chosen, description = select_kernels("auto", *arguments)
-    assert chosen is None and description.startswith("plain torch")
+        kernels, description = select_kernels("auto", *arguments)
+    assert kernels is None and description.startswith("plain torch")
     (warning,) = caplog.messages
     assert message in warning
     with pytest.raises(InputError, match=message):

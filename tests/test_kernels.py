@@ -2,19 +2,28 @@
 
 import ctypes
 import pickle
+import shlex
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from scipy.interpolate import BSpline
 
-from hvdtrain.kernels import build, c_kernels, passes, reference, triton_kernels
-from hvdtrain.kernels.choosing import check_against_reference, select_kernels
-from hvdtrain.kernels.formulas import Phase
+from hvdtrain.kernels import passes, reference
+from hvdtrain.kernels.__main__ import main as print_kernels
+from hvdtrain.kernels.blocks.base import ReferenceInputs
+from hvdtrain.kernels.c import kernels as c_kernels
+from hvdtrain.kernels.choosing import select_kernels
+from hvdtrain.kernels.errors import KernelsUnavailable
+from hvdtrain.kernels.fused import FusedKernels
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
+from hvdtrain.kernels.inputs import Neighbours
 from hvdtrain.kernels.layout import Layout
-from hvdtrain.kernels.reference import Neighbours
+from hvdtrain.kernels.phases import Phase
+from hvdtrain.kernels.startup_check import check_against_reference
+from hvdtrain.kernels.triton import kernels as triton_kernels
 from hvdtrain.runtime.files import FileLock
 
 SPLINE = Layout.plan(layers=3, widths=[8, 4, 4], parity=True, knots=10)
@@ -34,9 +43,9 @@ def o3():
     return o3
 
 
-def kernels_of(layout, kind=c_kernels.CKernels, dtype=torch.float64):
+def kernels_of(layout, kernels_type=c_kernels.CKernels, dtype=torch.float64):
     """Built directly, so that these tests do not lean on the start-up check."""
-    return kind(layout, coefficients_of(layout), dtype)
+    return kernels_type(layout, coefficients_of(layout), dtype)
 
 
 @pytest.fixture(scope="module", params=[SPLINE, BY_PAIR], ids=["spline", "by pair"])
@@ -60,15 +69,17 @@ class Case:
         width, rows = layout.layers[0].widths[0], layout.knots + 4 if layout.knots else 2 * pairs
         self.embedded, self.readout = random(atoms, width), random(width)
         self.tables = [random(rows, layer.radial_width, scale=0.15) for layer in layout.layers]
-        self.weights = [
-            {name: random(*shape, scale=0.2 if len(shape) == 3 else 1) for name, shape in n.weight_shapes(3).items()}
-            for n in layout.layers
-        ]
-        self.leaves = [*self.tables, self.embedded, self.readout, *(w for own in self.weights for w in own.values())]
+        self.leaves = [*self.tables, self.embedded, self.readout]
+        self.weights = []
+        for layer in layout.layers:
+            shapes = layer.weight_shapes(species=3)
+            weights = {name: random(*shape, scale=0.2 if len(shape) == 3 else 1) for name, shape in shapes.items()}
+            self.weights.append(weights)
+            self.leaves += weights.values()
 
     def run(self, kernels, **changes):
         neighbours = self.neighbours._replace(**changes)
-        weights = [own | {"table": table} for own, table in zip(self.weights, self.tables, strict=True)]
+        weights = [others | {"table": table} for others, table in zip(self.weights, self.tables, strict=True)]
         return passes.propagate(kernels, self.embedded, neighbours, weights, self.readout)
 
     def loss(self, kernels):
@@ -131,17 +142,16 @@ def fused_messages(layer, neighbours, table, features):
     arrays = {"vector": vectors, "geometry": table.new_empty(len(vectors), 9), "table": table}
     arrays |= {f"sent_{source}": block for source, block in zip(layer.sources, features, strict=True)}
     arrays |= {f"message_{target}": block for target, block in messages.items()}
-    geometry, (convolution,) = (
-        kernels.program.geometry[Phase.VALUE],
-        kernels.program.layers[layer].steps[1].kernels[Phase.VALUE],
-    )
-    kernels.run(geometry, len(vectors), [arrays[name] for name, _ in geometry.arrays])
-    kernels.convolve(convolution, len(species), [index], [arrays[name] for name, _ in convolution.arrays])
+    geometry = kernels.program.geometry[Phase.VALUE]
+    (convolution,) = kernels.program.layers[layer].steps[1].kernels[Phase.VALUE]
+    kernels.run_rows(geometry, len(vectors), [arrays[name] for name, _ in geometry.arrays])
+    pairs = kernels.index_pairs(index, len(species))
+    kernels.convolve(convolution, len(species), pairs, [arrays[name] for name, _ in convolution.arrays])
     return list(messages.values())
 
 
-@pytest.mark.parametrize("kind", ["reference", "fused"])
-def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, kind):
+@pytest.mark.parametrize("version", ["reference", "fused"])
+def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, version):
     case, layer = Case(SPLINE), SPLINE.layers[1]
     (vectors, index, species, _), table = case.neighbours, case.tables[1].detach()
     atoms, lengths = len(species), vectors.norm(dim=1)
@@ -169,13 +179,12 @@ def test_the_convolution_matches_e3nns_tensor_product_with_scipys_spline(o3, kin
         expected.index_add_(0, receiver, product(their_features[sender], harmonics, their_weights))
 
     blocks = [block.flatten(0, 1) for block in features]
-    if kind == "fused":
+    if version == "fused":
         sums = fused_messages(layer, case.neighbours, table, blocks)
     else:
         harmonics = torch.stack(spherical_harmonics(*(vectors.T / lengths), 2), 1)
-        sums = reference.convolve(
-            layer, coefficients, index, harmonics, weights, dict(zip(layer.sources, features, strict=True))
-        )
+        inputs = ReferenceInputs({"table": weights}, case.neighbours, harmonics, coefficients)
+        sums = layer.blocks[1].reference(dict(zip(layer.sources, features, strict=True)), inputs)
         sums = [block.flatten(0, 1) for block in sums.values()]
     actual = torch.cat([block.unflatten(0, (atoms, -1)).mT.flatten(1) for block in sums], dim=1)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-11)
@@ -211,10 +220,8 @@ def test_a_pair_beyond_the_cutoff_is_the_same_as_none():
     case, kernels = Case(SPLINE), kernels_of(SPLINE)
     vectors, index, *_ = case.neighbours
     near = vectors.norm(dim=1) < 1
-    (scalars, gradients), expected = (
-        case.run(kernels),
-        case.run(kernels, vectors=vectors[near], pair_index=index[:, near]),
-    )
+    scalars, gradients = case.run(kernels)
+    expected = case.run(kernels, vectors=vectors[near], pair_index=index[:, near])
     assert not near.all() and not gradients[~near].any()
     torch.testing.assert_close((scalars, gradients[near]), expected, rtol=0, atol=1e-13)
 
@@ -233,12 +240,12 @@ def test_a_second_backward_pass_is_refused_with_its_cure(kernels):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_the_own_product_matches_numpy_across_tiles_blocks_and_strides(threads, monkeypatch):
+def test_the_c_product_matches_numpy_across_tiles_blocks_and_strides(threads, monkeypatch):
     kernels, random = kernels_of(SPLINE), np.random.RandomState(0)
-    kernels.uses_own_product = True
-    monkeypatch.setattr(c_kernels, "SMALLEST_OWN_PRODUCT", 0)
+    kernels.prefers_c_product = True
+    monkeypatch.setattr(c_kernels, "SMALLEST_C_PRODUCT", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.delattr(c_kernels.GeneratedKernels, "product")  # so that torch's cannot stand in
+    monkeypatch.delattr(FusedKernels, "product")  # so that torch's cannot stand in
     for _ in range(40):
         rows, depth, columns = random.randint(220), random.randint(1, 300), 4 * random.randint(1, 12)
         left = random.randn(depth, rows).T if random.rand() < 0.5 else random.randn(rows, depth)
@@ -250,8 +257,8 @@ def test_the_own_product_matches_numpy_across_tiles_blocks_and_strides(threads, 
 
 
 def test_one_launch_for_a_layers_products_gives_what_torchs_products_give(kernels, monkeypatch):
-    def results(own):
-        monkeypatch.setattr(kernels, "uses_own_product", own)
+    def results(in_c):
+        monkeypatch.setattr(kernels, "prefers_c_product", in_c)
         case = Case(kernels.layout, atoms=40)
         return [*torch.autograd.grad(case.loss(kernels), case.leaves), *case.run(kernels)]
 
@@ -274,7 +281,7 @@ def test_the_number_of_threads_changes_only_the_rounding_of_a_splines_gradient(k
 
 def silu(kernels, values):
     arrays, kernel = {"before": values, "after": torch.empty_like(values)}, kernels.program.silu[Phase.VALUE]
-    kernels.run(kernel, len(values), [arrays[name] for name, _ in kernel.arrays])
+    kernels.run_rows(kernel, len(values), [arrays[name] for name, _ in kernel.arrays])
     return arrays["after"]
 
 
@@ -297,8 +304,8 @@ def test_kernels_can_be_sent_to_another_process(kernels):
 def test_choosing_kernels_leaves_the_random_state_alone_and_works_without_gradients():
     state = torch.get_rng_state()
     with torch.inference_mode():
-        chosen, _ = select_kernels("auto", TINY, coefficients_of(TINY), DOUBLE)
-    assert isinstance(chosen, c_kernels.CKernels)
+        kernels, _ = select_kernels("auto", TINY, coefficients_of(TINY), DOUBLE)
+    assert isinstance(kernels, c_kernels.CKernels)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -306,7 +313,8 @@ def test_choosing_kernels_leaves_the_random_state_alone_and_works_without_gradie
     ("phase", "symptom"), list(zip(Phase, ["energies", "forces", "gradients", "gradients"], strict=True))
 )
 def test_the_start_up_check_finds_a_fault_in_each_phase(kernels, phase, symptom, monkeypatch):
-    real = getattr(kernels._library, name := f"convolve1_{phase}")
+    name = f"convolve1_{phase}"
+    real = getattr(kernels._library, name)
 
     def without_the_first_pair(atoms, pairs, threads, index, arrays):
         length = ctypes.c_double.from_address(arrays[0])
@@ -316,7 +324,7 @@ def test_the_start_up_check_finds_a_fault_in_each_phase(kernels, phase, symptom,
 
     check_against_reference(kernels, coefficients_of(kernels.layout))
     monkeypatch.setattr(kernels._library, name, without_the_first_pair)
-    with pytest.raises(build.KernelsUnavailable, match=f"{symptom} differ"):
+    with pytest.raises(KernelsUnavailable, match=f"{symptom} differ"):
         check_against_reference(kernels, coefficients_of(kernels.layout))
 
 
@@ -327,16 +335,16 @@ def test_the_start_up_check_also_runs_without_gradients_as_md_does():
             if arrays[2]._base is None:  # in training it is half of a stack
                 arrays[2].mul_(2)
 
-    with pytest.raises(build.KernelsUnavailable, match="energies differ"):
+    with pytest.raises(KernelsUnavailable, match="energies differ"):
         check_against_reference(kernels_of(TINY, WrongInMd), coefficients_of(TINY))
 
 
 def test_a_long_error_keeps_the_cause_that_it_starts_with():
     class Failing(c_kernels.CKernels):
-        def run(self, *arguments):
+        def run_rows(self, *arguments):
             raise RuntimeError("CUDA error: no kernel image is available\n" + "General advice. " * 100)
 
-    with pytest.raises(build.KernelsUnavailable, match="no kernel image"):
+    with pytest.raises(KernelsUnavailable, match="no kernel image"):
         check_against_reference(kernels_of(TINY, Failing), coefficients_of(TINY))
 
 
@@ -355,3 +363,57 @@ def test_tritons_cache_is_locked_for_each_launch_that_may_compile(tmp_path, monk
     for first in (0, 0, 1, 1):  # Triton compiles again for an array that is not aligned
         silu(fused, values[first:])
     assert locked == [True, False, True, False]
+
+
+def test_a_layers_weights_keep_the_order_in_which_models_store_them():
+    layer = Layout.plan(layers=2, widths=[4, 2], parity=False, knots=None, biases=True, norm=True).layers[1]
+    assert list(layer.weight_shapes(species=3, atoms=5).items()) == [
+        ("mix_in.0e", (4, 4)),
+        ("mix_in.1o", (2, 2)),
+        ("mix_out.0e", (6, 4)),
+        ("self_connection.0e", (3, 4, 4)),
+        ("bias_in", (5, 4)),
+        ("bias_out", (5, 4)),
+        ("norm", (5, 4)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("language", "module", "loader", "kernels_type"),
+    [
+        ("c", c_kernels, "load_library", c_kernels.CKernels),
+        ("triton", triton_kernels, "load_module", triton_kernels.TritonKernels),
+    ],
+)
+def test_the_command_prints_the_source_that_is_loaded(language, module, loader, kernels_type, monkeypatch, capsys):
+    load = Mock()
+    monkeypatch.setattr(module, loader, load)
+    kernels_of(SPLINE, kernels_type)
+    (source,) = load.call_args.args
+    command = [language, *shlex.split("--layers 3 --features 8 4 4 --parity --knots 10 --float64")]
+
+    print_kernels(command)
+    assert capsys.readouterr().out == source
+    print_kernels([*command, "--kernel", "gate0_adjoint"])
+    one_kernel = capsys.readouterr().out
+    assert one_kernel in source and "gate0_adjoint" in one_kernel and "gate0_value" not in one_kernel
+
+
+def test_the_command_lists_the_steps_and_their_arrays(capsys):
+    print_kernels(["steps"])
+    assert "mix_in0_value(input_0e:value, mix_in.0e:value, sent_0e:value)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--kernel gate", "gate0_value"),
+        ("--layers 0", "from 1 to"),
+        ("--features 0", "positive"),
+        ("--knots -1", "0 or"),
+    ],
+)
+def test_the_command_refuses_bad_options(options, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        print_kernels(["c", *options.split()])
+    assert message in capsys.readouterr().err

@@ -1,3 +1,5 @@
+"""The Triton kernels in the interpreter, compiled for a GPU, and on a GPU if there is one."""
+
 import importlib.util
 
 import pytest

@@ -1,6 +1,6 @@
-"""Symbolic arithmetic that can be differentiated, so that only the forward formula of a kernel is written.
+"""Symbolic arithmetic that can be differentiated, so that a formula is written for the values alone.
 
-Nothing here knows a target language. A generator walks the expressions and prints one statement for each.
+Nothing here knows a target language. `c/` and `triton/` walk the expressions and print one statement for each.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,11 @@ Value: TypeAlias = "Expression | float"
 
 
 class Expression:
-    """Equal expressions are one object, so a shared subexpression is computed once."""
+    """An operation and its arguments, which are further expressions or numbers.
+
+    The operations are "load" and those in `derivatives`. Equal expressions are one object, so a shared subexpression is
+    computed once.
+    """
 
     operation: str
     arguments: tuple[Any, ...]  # values, except for "load", which has a name, a phase and a position
@@ -21,6 +25,10 @@ class Expression:
         expression = super().__new__(cls)
         expression.operation, expression.arguments = operation, arguments
         return cls._existing.setdefault((operation, arguments), expression)
+
+    @property
+    def is_load(self) -> bool:
+        return self.operation == "load"
 
     def __add__(self, other: Value) -> Value:
         return self if other == 0 else Expression("add", self, other)
@@ -48,7 +56,7 @@ class Expression:
         return self * (1 / other)
 
     def derivatives(self) -> Sequence[Value]:
-        """The derivative with respect to each argument."""
+        """Return the derivative with respect to each argument."""
         match self.operation:
             case "add":
                 return 1.0, 1.0
@@ -65,15 +73,20 @@ class Expression:
         raise ValueError(f"{self.operation} has no derivative")
 
 
-def in_order(values: Iterable[Value], seen: set[Expression]) -> list[Expression]:
-    """What `values` need that is not in `seen`, each after its own arguments. It is added to `seen`."""
+def silu(value: Value) -> Value:
+    return value * Expression("sigmoid", value)
+
+
+def in_order(values: Iterable[Value]) -> list[Expression]:
+    """Return all the expressions that `values` need, each once and after its arguments."""
     ordered = []
+    seen = set()
     pending = [(value, False) for value in reversed(list(values))]
     while pending:
-        value, ready = pending.pop()
+        value, arguments_done = pending.pop()
         if not isinstance(value, Expression):
             continue
-        if ready:
+        if arguments_done:
             ordered.append(value)
         elif value not in seen:
             seen.add(value)
@@ -83,12 +96,12 @@ def in_order(values: Iterable[Value], seen: set[Expression]) -> list[Expression]
 
 
 def pull_back(outputs: Sequence[Value], weights: Sequence[Value]) -> dict[Value, Value]:
-    """The derivative of Σ weight × output with respect to every load, the weights held constant."""
+    """Return the derivative of Σ weight × output with respect to every load, the weights held constant."""
     totals: dict[Value, Value] = {}
     for output, weight in zip(outputs, weights, strict=True):
         totals[output] = totals.get(output, 0.0) + weight
-    for expression in reversed(in_order(outputs, set())):
-        if expression.operation != "load":
+    for expression in reversed(in_order(outputs)):
+        if not expression.is_load:
             total = totals.pop(expression, 0.0)
             for argument, derivative in zip(expression.arguments, expression.derivatives(), strict=True):
                 if isinstance(argument, Expression):
@@ -97,20 +110,20 @@ def pull_back(outputs: Sequence[Value], weights: Sequence[Value]) -> dict[Value,
 
 
 def push_forward(outputs: Sequence[Value], tangents: Mapping[Value, Value]) -> list[Value]:
-    """How fast the outputs change when the loads change at the rates in `tangents`."""
+    """Return how fast the outputs change when the loads change at the rates in `tangents`."""
     rates = dict(tangents)
-    for expression in in_order(outputs, set()):
-        if expression.operation != "load":
+    for expression in in_order(outputs):
+        if not expression.is_load:
             pairs = zip(expression.arguments, expression.derivatives(), strict=True)
             rates[expression] = sum((derivative * rates.get(argument, 0.0) for argument, derivative in pairs), 0.0)
     return [rates.get(output, 0.0) for output in outputs]
 
 
 def substitute(output: Value, replacements: Mapping[Value, Value]) -> Value:
-    """With some loads replaced, and simplified where they become 0 or 1."""
+    """Return `output` with some loads replaced, and simplified where values become 0 or 1."""
     new = dict(replacements)
-    for expression in in_order([output], set()):
-        if expression.operation != "load":
+    for expression in in_order([output]):
+        if not expression.is_load:
             first, *others = (new.get(argument, argument) for argument in expression.arguments)
             match expression.operation:
                 case "add":

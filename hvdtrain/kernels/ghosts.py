@@ -9,67 +9,90 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hvdtrain.kernels.formulas import Phase
-from hvdtrain.kernels.operations import ConvolutionKernel
+from hvdtrain.kernels.kernel_types import ArrayName, ConvolutionKernel
+from hvdtrain.kernels.phases import Phase
+from hvdtrain.kernels.program import LayerProgram
 from hvdtrain.runtime.exchange import Exchange
 
 
-class WithGhosts:
-    """For one layer. A ghost sends its features, and what it receives is dropped, since its owner works that out."""
+class GhostRows:
+    """Adds the ghosts' rows to the arrays of one layer's convolution, and exchanges them with their owners.
 
-    def __init__(self, exchange: Exchange, variables: dict[str, tuple[int, int]], training: bool) -> None:
-        self._exchange, self._training = exchange, training
-        self._shapes = {name: shape for name, shape in variables.items() if name.startswith(("sent", "message"))}
-        self._sent = [name for name in self._shapes if name.startswith("sent")]
-        self._fetched: dict[tuple[str, Phase], Tensor] = {}
-        self.spare_rows = {name: exchange.borrowed * components for name, (components, _) in self._shapes.items()}
+    A ghost sends its features. What it receives is dropped, since its owner works that out.
+    """
+
+    def __init__(self, exchange: Exchange, program: LayerProgram, training: bool) -> None:
+        self._exchange = exchange
+        self._program = program
+        self._training = training
+        self._fetched: dict[ArrayName, Tensor] = {}  # kept for the later passes
+        self.spare_rows = {
+            name: exchange.borrowed * program.variables[name].components for name in program.sent + program.messages
+        }
 
     def convolve(
         self,
         kernel: ConvolutionKernel,
         arrays: Sequence[Tensor],
-        run: Callable[[list[Tensor]], Tensor | None],
+        launch: Callable[[list[Tensor]], Tensor | None],
         to_senders: bool,
     ) -> Tensor | None:
-        """Without `to_senders`, nothing reads what a backward pass gives the sent features."""
-        phase, owned, ghosts = kernel.phase, self._exchange.owned, self._exchange.borrowed
-        own = dict(zip(kernel.arrays, arrays, strict=True))
+        """Return what `launch` gives for the arrays with the ghosts' rows.
+
+        Without `to_senders`, nothing reads what a backward pass gives the sent features, so it is not sent home.
+        """
+        phase = kernel.phase
+        local = dict(zip(kernel.arrays, arrays, strict=True))
+        sent = [(name, phase) for name in self._program.sent]
         if phase.runs_forward:
-            blocks = self._exchanged(self._exchange.fetch, [own[name, phase] for name in self._sent], owned)
-            self._fetched |= {(name, phase): block for name, block in zip(self._sent, blocks, strict=True)}
-        written = [name for name in self._shapes if (name in self._sent) != phase.runs_forward]
-        whole = dict(own)
-        for (name, its_phase), array in own.items():
-            if name in self._shapes:
-                is_read = name not in written or its_phase is not phase
-                whole[name, its_phase] = longer = self._longer(array, self.spare_rows[name], is_read)
-                if is_read:
-                    longer[len(array) :] = self._fetched.get((name, its_phase), 0)
-        gradient = run(list(whole.values()))
-        for name in written if self._training else ():
-            own[name, phase].copy_(whole[name, phase][: len(own[name, phase])])
+            fetched = self._exchanged(self._exchange.fetch, [local[array] for array in sent], self._exchange.owned)
+            self._fetched.update(zip(sent, fetched, strict=True))
+            written = [(name, phase) for name in self._program.messages]
+        else:
+            written = sent
+
+        extended = {array: self._extended(array, tensor, array not in written) for array, tensor in local.items()}
+        table_gradient = launch(list(extended.values()))
+        if self._training:
+            for array in written:
+                local[array].copy_(extended[array][: len(local[array])])
+
         if to_senders and not phase.runs_forward:
-            tails = [whole[name, phase][len(own[name, phase]) :] for name in written]
-            del whole, longer
-            for name, returned in zip(written, self._exchanged(self._exchange.send_home, tails, ghosts), strict=True):
-                own[name, phase].add_(returned)
-        if phase is Phase.ADJOINT_TANGENT or not (self._training or phase.runs_forward):
+            ghost_rows = [extended[array][len(local[array]) :] for array in sent]
+            del extended  # frees the other copies before the exchange allocates
+            returned = self._exchanged(self._exchange.send_home, ghost_rows, self._exchange.borrowed)
+            for array, rows in zip(sent, returned, strict=True):
+                local[array].add_(rows)
+
+        last_phase = Phase.ADJOINT_TANGENT if self._training else Phase.ADJOINT
+        if phase is last_phase:
             self._fetched.clear()
-        return gradient
+        return table_gradient
 
-    def _longer(self, array: Tensor, spare: int, is_read: bool) -> Tensor:
-        shape = len(array) + spare, array.shape[1]
-        if not self._training:
-            return array.as_strided(shape, (shape[1], 1))
-        longer = array.new_empty(shape)
+    def _extended(self, array: ArrayName, tensor: Tensor, is_read: bool) -> Tensor:
+        """Return an array with rows for the ghosts. If it is read, they hold the fetched features or else zeros."""
+        variable, _ = array
+        if variable not in self.spare_rows:
+            return tensor
+        rows, width = tensor.shape
+        shape = rows + self.spare_rows[variable], width
+        if self._training:
+            extended = tensor.new_empty(shape)
+            if is_read:
+                extended[:rows] = tensor
+        else:
+            extended = tensor.as_strided(shape, (width, 1))
         if is_read:
-            longer[: len(array)] = array
-        return longer
+            extended[rows:] = self._fetched.get(array, 0)
+        return extended
 
-    def _exchanged(self, exchange: Callable[[Tensor], Tensor], blocks: Sequence[Tensor], atoms: int) -> list[Tensor]:
-        """All irreps travel together."""
-        shapes = [self._shapes[name] for name in self._sent]
+    def _exchanged(self, exchange: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], atoms: int) -> list[Tensor]:
+        """Return what arrives for each of the sent variables, which all travel in one exchange."""
+        shapes = [self._program.variables[name] for name in self._program.sent]
         sizes = [components * width for components, width in shapes]
-        rows = exchange(torch.cat([block.view(atoms, size) for block, size in zip(blocks, sizes, strict=True)], dim=1))
-        parts = zip(rows.split(sizes, dim=1), shapes, strict=True)
-        return [part.reshape(len(rows) * components, width) for part, (components, width) in parts]
+        by_atom = [tensor.view(atoms, size) for tensor, size in zip(tensors, sizes, strict=True)]
+        arrived = exchange(torch.cat(by_atom, dim=1))
+        return [
+            columns.reshape(len(arrived) * shape.components, shape.width)
+            for columns, shape in zip(arrived.split(sizes, dim=1), shapes, strict=True)
+        ]

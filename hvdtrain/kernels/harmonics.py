@@ -1,6 +1,7 @@
 """Real spherical harmonics in e3nn's basis, and their Clebsch–Gordan coefficients."""
 
 import math
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdtrain.kernels.layout import Degrees
+from hvdtrain.kernels.irreps import Degrees
 
 
 def spherical_harmonics(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
-    """The (l_max + 1)² harmonics of a unit vector, each with a mean square of 1. The polar axis is y.
+    """Return the (l_max + 1)² harmonics of a unit vector, each with a mean square of 1. The polar axis is y.
 
     Only arithmetic is used, so the arguments can be arrays, tensors or the kernels' symbolic expressions.
     """
@@ -24,7 +25,8 @@ def spherical_harmonics(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
         previous: Any = 0
         legendre: Any = math.prod(range(1, 2 * m, 2))  # without that factor
         for n in range(m, l_max + 1):
-            norm = math.sqrt((2 if m else 1) * (2 * n + 1) * math.factorial(n - m) / math.factorial(n + m))
+            multiplicity = 2 if m else 1
+            norm = math.sqrt(multiplicity * (2 * n + 1) * math.factorial(n - m) / math.factorial(n + m))
             polar = norm * legendre
             harmonics[n * n + n + m] = polar * cosine
             if m:
@@ -36,7 +38,7 @@ def spherical_harmonics(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
 
 @cache
 def clebsch_gordan(degrees: Degrees) -> np.ndarray:
-    """The tensor (source, harmonic, target) that no rotation changes, with its first entry positive.
+    """Return the tensor (source, harmonic, target) that no rotation changes, with its first entry positive.
 
     Its scale gives products of unit-variance components unit variance. A saved NequIP does not need this, and
     runs without the seconds that importing e3nn takes.
@@ -61,7 +63,15 @@ class Term(NamedTuple):
     coefficient: float
 
 
+Terms = Mapping[Degrees, Sequence[Term]]
+
+
+def terms_by_degrees(coefficients: Mapping[Degrees, Tensor]) -> Terms:
+    return {degrees: nonzero_terms(tensor) for degrees, tensor in coefficients.items()}
+
+
 def nonzero_terms(coefficients: Tensor) -> list[Term]:
+    """Return the entries of a Clebsch–Gordan tensor that are not zero."""
     values = coefficients.detach().cpu().double().numpy()
     # Coefficients from elsewhere can hold rounding noise in place of zeros.
     return [Term(i, j, k, float(values[i, j, k])) for i, j, k in np.argwhere(abs(values) > 1e-14).tolist()]

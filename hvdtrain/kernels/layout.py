@@ -1,84 +1,59 @@
-"""What the kernels need to know about a network: its irreps, its paths and where they lie in memory.
+"""The shape of a network as the kernels see it: each layer's irreps, paths and widths, and its list of blocks."""
 
-Features are one matrix per irrep, of shape (atoms × components, channels), atom by atom. Channels fill the
-vector lanes, and mixing them is a single matrix product with no reshaping.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
-Degrees = tuple[int, int, int]  # of the sender's features, the harmonic and the message
+from hvdtrain.kernels.blocks.base import Block, Counts, Features, Shapes
+from hvdtrain.kernels.blocks.contraction import SymmetricContraction
+from hvdtrain.kernels.blocks.convolution import Convolution
+from hvdtrain.kernels.blocks.dilution import Dilution
+from hvdtrain.kernels.blocks.gate import SILU_GAIN, TANH_GAIN, Gate
+from hvdtrain.kernels.blocks.linear import Bias, Connection, Mix
+from hvdtrain.kernels.irreps import SCALAR, Coupling, Degrees, Irrep, Path
 
-# These keep unit variance through the gate. They are part of the model format, and have the digits of
-# e3nn's sampled estimates so that weights carry over from models built on it.
-SILU_GAIN = 1.6791767923989418
-TANH_GAIN = 1.5937334472592695
-NORM_EPSILON = 1e-12
+# Models take everything that describes a network from here.
+__all__ = [
+    "SCALAR",
+    "SILU_GAIN",
+    "TANH_GAIN",
+    "Contraction",
+    "Coupling",
+    "Degrees",
+    "Irrep",
+    "LayerLayout",
+    "Layout",
+    "Path",
+    "allowed_paths",
+]
 
-
-class Irrep(NamedTuple):
-    degree: int
-    odd: bool  # changes sign under inversion
-
-    @property
-    def components(self) -> int:
-        return 2 * self.degree + 1
-
-    def __str__(self) -> str:
-        return f"{self.degree}{'o' if self.odd else 'e'}"
-
-    @classmethod
-    def of_harmonics(cls, degree: int) -> "Irrep":
-        return cls(degree, odd=degree % 2 == 1)
-
-
-SCALAR = Irrep(0, odd=False)
-
-
-class Path(NamedTuple):
-    """The product of one irrep of the sender with one degree of the harmonics, projected on one irrep."""
-
-    source: Irrep
-    harmonic: int
-    target: Irrep
-
-    @property
-    def degrees(self) -> Degrees:
-        return self.source.degree, self.harmonic, self.target.degree
-
-
-class Coupling(NamedTuple):
-    """A product of an atom's own features: those of degree `first`, times those of each step's second degree."""
-
-    first: int
-    steps: tuple[Degrees, ...]
-
-    @property
-    def degree(self) -> int:
-        return self.steps[-1][2] if self.steps else self.first
+# The order of the weights fixes a new model's random draws and the order of an optimizer's stored state.
+_BLOCKS_STORED_FIRST = ("mix_in", "mix_out", "self_connection", "skip")
 
 
 class Contraction(NamedTuple):
-    """MACE's symmetric contraction, which takes the gate's place: a weighted sum of couplings for each output."""
+    """The settings of a MACE layer, in which the symmetric contraction takes the gate's place."""
 
     outputs: tuple[Irrep, ...]
     couplings: tuple[Coupling, ...]
-    selects: bool  # whether each species first mixes its messages in its own way
+    selects: bool  # whether each species first mixes its messages with a matrix of its own
     density: bool  # whether messages are divided by one more than a learnt density
     hidden: int  # the width of a hidden layer before the readout, or 0
 
 
 @dataclass(frozen=True)
 class LayerLayout:
-    """Paths are sorted by target, and each has its source's channels. Radial weights have one block of channels
-    per path, in this order, and the messages of a target have one block for each of its paths.
+    """The shape of one layer, from which its `blocks` follow.
+
+    Paths are sorted by target, and each has its source's channels. The radial weights have columns for each path in
+    this order, and the messages of a target have columns for each of its paths.
     """
 
     paths: tuple[Path, ...]
-    source_widths: tuple[int, ...]  # channels, by degree
-    widths: tuple[int, ...]
+    source_widths: tuple[int, ...]  # the channels of the input, by degree
+    widths: tuple[int, ...]  # the channels of the output, by degree
     self_connection: Literal["element", "shared"] | None
     is_read: bool  # whether its scalars go to the readout
     gain: float = SILU_GAIN
@@ -87,26 +62,105 @@ class LayerLayout:
     contraction: Contraction | None = None
 
     @cached_property
+    def blocks(self) -> list[Block]:
+        """The layer's wiring, which the weights' shapes, the reference and the fused kernels all follow.
+
+        The scalars of the last block's result are what the readout takes.
+        """
+        sent = Features("sent", self.input.widths)
+        messages = Features("message", self.message_widths)
+        mixed = Features("mixed", {irrep: self.mixed_width(irrep) for irrep in self.targets})
+
+        blocks: list[Block] = [Mix("mix_in", self.input, sent, self.sources)]
+        if self.biases:
+            blocks.append(Bias("bias_in", sent, sent))
+        blocks.append(Convolution("convolve", sent, messages, self.paths))
+        blocks.append(Mix("mix_out", messages, mixed, self.targets))
+        if self.biases:
+            blocks.append(Bias("bias_out", mixed, mixed))
+        if self.contraction:
+            return blocks + self._mace_blocks(mixed, self.contraction)
+        blocks += self._self_connection_to(mixed)
+        blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm))
+        return blocks
+
+    def _mace_blocks(self, mixed: Features, contraction: Contraction) -> list[Block]:
+        """Return the blocks of a MACE layer from its mixed messages on."""
+        blocks: list[Block] = []
+        factors = mixed
+        if contraction.selects:
+            selected = self._features("selected", self.targets)
+            blocks.append(Connection("select", factors, selected, self.targets))
+            factors = selected
+        if contraction.density:
+            diluted = self._features("diluted", self.targets)
+            blocks.append(Dilution("dilute", factors, diluted))
+            factors = diluted
+        coupled = self._features("coupled", self.outputs)
+        blocks.append(SymmetricContraction("contract", factors, coupled, contraction.couplings))
+        blocks.append(Mix("mix_product", coupled, self.output, self.outputs))
+        blocks += self._self_connection_to(self.output)
+        if contraction.hidden:
+            hidden = Features("hidden", {SCALAR: contraction.hidden})
+            blocks.append(Mix("hidden", self.output, hidden, [SCALAR]))
+            blocks.append(Gate("activate", hidden, Features("read", hidden.widths), self.gain))
+        return blocks
+
+    def _self_connection_to(self, result: Features) -> list[Block]:
+        if not self.connected:
+            return []
+        if self.self_connection == "shared":
+            return [Mix("skip", self.input, result, self.connected)]
+        return [Connection("self_connection", self.input, result, self.connected)]
+
+    def _features(self, name: str, irreps: Iterable[Irrep]) -> Features:
+        return Features(name, {irrep: self.width(irrep) for irrep in irreps})
+
+    def weight_shapes(self, species: int, atoms: int = 0, pairs: int = 0) -> Shapes:
+        """Return the shapes of all blocks' weights by name, in the order in which models store them."""
+        first = [block for block in self.blocks if block.name in _BLOCKS_STORED_FIRST]
+        others = [block for block in self.blocks if block.name not in _BLOCKS_STORED_FIRST]
+        shapes: Shapes = {}
+        for block in first + others:
+            shapes |= block.weight_shapes(Counts(species, atoms, pairs))
+        return shapes
+
+    @cached_property
+    def input(self) -> Features:
+        return Features("input", {irrep: self.source_width(irrep) for irrep in self.sources})
+
+    @cached_property
+    def output(self) -> Features:
+        return self._features("output", self.outputs)
+
+    @cached_property
     def sources(self) -> list[Irrep]:
+        """The irreps of the input."""
         return sorted({path.source for path in self.paths})
 
     @cached_property
     def targets(self) -> list[Irrep]:
-        """Even scalars come first. They hold a block of gates for each irrep in `gated`, after their own."""
+        """The irreps of the messages. Even scalars come first."""
         return sorted({path.target for path in self.paths})
 
     @cached_property
     def outputs(self) -> list[Irrep]:
+        """The irreps of the output."""
         return list(self.contraction.outputs) if self.contraction else self.targets
 
     @cached_property
     def gated(self) -> list[Irrep]:
-        return [target for target in self.targets if target.degree > 0 and not self.contraction]
+        """The irreps that are multiplied by gates."""
+        if self.contraction:
+            return []
+        return [target for target in self.targets if target.degree > 0]
 
     @cached_property
     def connected(self) -> list[Irrep]:
         """The irreps that a self-connection carries from input to output."""
-        return [irrep for irrep in self.outputs if self.self_connection and irrep in self.sources]
+        if not self.self_connection:
+            return []
+        return [irrep for irrep in self.outputs if irrep in self.sources]
 
     def paths_to(self, target: Irrep) -> list[Path]:
         return [path for path in self.paths if path.target == target]
@@ -118,13 +172,17 @@ class LayerLayout:
         return self.widths[irrep.degree]
 
     def mixed_width(self, irrep: Irrep) -> int:
-        return self.width(irrep) + sum(map(self.width, self.gated)) * (irrep == SCALAR)
+        """Return the channels of an irrep before the gate, where the even scalars are followed by the gates."""
+        if irrep == SCALAR:
+            return self.width(irrep) + sum(map(self.width, self.gated))
+        return self.width(irrep)
 
     def path_widths(self, paths: Sequence[Path]) -> list[int]:
         return [self.source_width(path.source) for path in paths]
 
     @cached_property
     def radial_width(self) -> int:
+        """The number of radial weights that a pair has."""
         return sum(self.path_widths(self.paths))
 
     @cached_property
@@ -133,47 +191,18 @@ class LayerLayout:
 
     @property
     def read_width(self) -> int:
-        return (self.contraction.hidden if self.contraction else 0) or self.widths[0] * self.is_read
-
-    def weight_shapes(self, species: int, atoms: int = 0, pairs: int = 0) -> dict[str, tuple[int, ...]]:
-        """Matrices are (inputs, outputs), and are divided on use by the root of their inputs. Stacks with a matrix
-        for each species, and arrays with a row for each atom, are used as they are."""
-        shapes: dict[str, tuple[int, ...]] = {
-            **{f"mix_in.{source}": (self.source_width(source),) * 2 for source in self.sources},
-            **{f"mix_out.{target}": (self.message_widths[target], self.mixed_width(target)) for target in self.targets},
-        }
-        name, stack = ("skip", ()) if self.self_connection == "shared" else ("self_connection", (species,))
-        shapes |= {f"{name}.{i}": (*stack, self.source_width(i), self.mixed_width(i)) for i in self.connected}
-        if self.biases:
-            shapes |= {"bias_in": (atoms, self.source_widths[0]), "bias_out": (atoms, self.mixed_width(SCALAR))}
-        if self.norm:
-            shapes["norm"] = (atoms, sum(map(self.mixed_width, self.targets)))
-        if own := self.contraction:
-            width = self.widths[0]
-            shapes |= {f"select.{target}": (species, width, width) for target in self.targets if own.selects}
-            shapes |= {"density": (2 * pairs, 1)} if own.density else {}  # each pair's share, and then its slope
-            shapes["product"] = (atoms, len(own.couplings) * width)
-            shapes |= {f"mix_product.{irrep}": (width, width) for irrep in own.outputs}
-            shapes |= {f"hidden.{SCALAR}": (width, own.hidden)} if own.hidden else {}
-        return shapes
-
-
-def allowed_paths(sources: Sequence[Irrep], l_max: int, targets: Sequence[Irrep]) -> list[Path]:
-    """All that respect rotations and mirrors, in a layer's order."""
-    return [
-        Path(source, harmonic, target)
-        for target in targets
-        for source in sources
-        for harmonic in range(l_max + 1)
-        if abs(source.degree - harmonic) <= target.degree <= source.degree + harmonic
-        and (source.odd + harmonic + target.odd) % 2 == 0
-    ]
+        """The number of scalars that the layer gives to the readout."""
+        if self.contraction and self.contraction.hidden:
+            return self.contraction.hidden
+        return self.widths[0] if self.is_read else 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Radial weights come from a table. With `knots`, its rows are the control points of a cubic B-spline with that
-    many intervals, the last four of them zero. Without, they are every pair's weights and then every pair's slopes.
+    """The shape of a whole network.
+
+    Each layer's radial weights come from a table. With `knots`, its rows are the control points of a spline with that
+    many intervals. Without, they are every pair's weights and then every pair's slopes.
     """
 
     layers: tuple[LayerLayout, ...]
@@ -191,47 +220,71 @@ class Layout:
         embedding_width: int | None = None,
         self_connection: Literal["element", "shared", "separate"] = "element",
         first_self_connection: bool = False,
-        **others: Any,
+        **layer_options: Any,
     ) -> "Layout":
-        """Gated layers, with every path that the scalar embedding can feed and that can reach the scalar output.
+        """Return gated layers, with every path that the scalar embedding can feed and that can reach the output.
 
-        Features have no parity if `paths` lists the degrees that may be coupled. `others` go to each layer.
+        `widths` are by degree. If `paths` lists the degrees that may be coupled, the features have no parity.
         """
         l_max = len(widths) - 1
         if self_connection == "separate":  # the kernels get a matrix for each species, however those are stored
             self_connection = "element"
         if paths is None:
-            irreps = [Irrep(n, odd) for n in range(l_max + 1) for odd in (False, True) if parity or odd == (n % 2 == 1)]
+            irreps = _irreps(l_max, parity)
             allowed = allowed_paths(irreps, l_max, irreps)
         else:
-            ordered = sorted({(target, source, harmonic) for source, harmonic, target in paths})
-            allowed = [Path(Irrep(s, odd=False), harmonic, Irrep(t, odd=False)) for t, s, harmonic in ordered]
-        fed = [{SCALAR}]
+            allowed = _paths_without_parity(paths)
+
+        available = [{SCALAR}]  # the irreps that can reach each layer's input
         for _ in range(layers - 1):
-            fed.append({path.target for path in allowed if path.source in fed[-1]})
-        needed = [SCALAR]
+            available.append({path.target for path in allowed if path.source in available[-1]})
+        needed = [SCALAR]  # by the layer after the one that is being planned
         planned: list[LayerLayout] = []
-        for number, sources in reversed(list(enumerate(fed))):
+        for number in reversed(range(layers)):
+            is_first = number == 0
             layer = LayerLayout(
-                tuple(path for path in allowed if path.source in sources and path.target in needed),
-                tuple(widths) if number else (embedding_width or widths[0],),
-                tuple(widths),
+                paths=tuple(path for path in allowed if path.source in available[number] and path.target in needed),
+                source_widths=(embedding_width or widths[0],) if is_first else tuple(widths),
+                widths=tuple(widths),
                 # Without one in the first layer, a lone atom has exactly its reference energy.
-                self_connection if number or first_self_connection else None,
-                is_read=not planned,
-                **others,
+                self_connection=None if is_first and not first_self_connection else self_connection,
+                is_read=number == layers - 1,
+                **layer_options,
             )
             planned.insert(0, layer)
             needed = layer.sources
         return cls(tuple(planned), l_max, knots)
 
-    def number(self, layer: LayerLayout) -> int:
-        """Equal layers have the same number, and share their kernels."""
-        return self.layers.index(layer)
-
     @property
     def degrees(self) -> list[Degrees]:
-        """The Clebsch–Gordan tensors that the paths and the couplings use."""
-        couplings = (coupling for layer in self.layers if layer.contraction for coupling in layer.contraction.couplings)
-        steps = {step for coupling in couplings for step in coupling.steps}
-        return sorted(steps | {path.degrees for layer in self.layers for path in layer.paths})
+        """The degrees of the Clebsch–Gordan tensors that the paths and the couplings use."""
+        degrees: set[Degrees] = set()
+        for layer in self.layers:
+            degrees.update(path.degrees for path in layer.paths)
+            if layer.contraction:
+                for coupling in layer.contraction.couplings:
+                    degrees.update(coupling.steps)
+        return sorted(degrees)
+
+
+def allowed_paths(sources: Sequence[Irrep], l_max: int, targets: Sequence[Irrep]) -> list[Path]:
+    """Return all paths that respect rotations and mirrors, in a layer's order."""
+    paths = []
+    for target, source, harmonic in product(targets, sources, range(l_max + 1)):
+        respects_rotations = abs(source.degree - harmonic) <= target.degree <= source.degree + harmonic
+        product_is_odd = source.odd != Irrep.of_harmonics(harmonic).odd
+        if respects_rotations and product_is_odd == target.odd:
+            paths.append(Path(source, harmonic, target))
+    return paths
+
+
+def _irreps(l_max: int, parity: bool) -> list[Irrep]:
+    """Return both irreps of each degree or, without `parity`, only that of the harmonics."""
+    if parity:
+        return [Irrep(degree, odd) for degree, odd in product(range(l_max + 1), (False, True))]
+    return [Irrep.of_harmonics(degree) for degree in range(l_max + 1)]
+
+
+def _paths_without_parity(degrees: Sequence[Sequence[int]]) -> list[Path]:
+    paths = {Path(Irrep(source, odd=False), harmonic, Irrep(target, odd=False)) for source, harmonic, target in degrees}
+    return sorted(paths, key=lambda path: (path.target, path.source, path.harmonic))

@@ -1,196 +1,153 @@
-"""The steps of a network's layers, and so all of its kernels."""
+"""A network's program: all its kernels in their order, as plain data.
+
+`c/` and `triton/` print a program as source, and `passes` walks through it to launch the kernels.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from typing import NamedTuple
 
-from hvdtrain.kernels import formulas, small_steps
-from hvdtrain.kernels.formulas import Phase
-from hvdtrain.kernels.harmonics import Term
-from hvdtrain.kernels.layout import SCALAR, Contraction, Coupling, Degrees, Irrep, LayerLayout, Layout
-from hvdtrain.kernels.operations import (
-    ConnectionKernel,
-    ConvolutionKernel,
-    Kernel,
-    MixKernel,
-    Part,
-    Place,
-    Row,
-    RowKernel,
-)
-from hvdtrain.kernels.steps import RowFormula, Steps
-
-Terms = Mapping[Degrees, Sequence[Term]]
-
-_TERMS_PER_PART = 80  # of a contraction; compilers take far more than twice as long for twice as many
+from hvdtrain.kernels.blocks.base import StepSettings
+from hvdtrain.kernels.blocks.convolution import Convolution
+from hvdtrain.kernels.expressions import Expression, Value, silu
+from hvdtrain.kernels.formulas import Values, derive
+from hvdtrain.kernels.harmonics import Terms, spherical_harmonics
+from hvdtrain.kernels.irreps import SCALAR, Irrep
+from hvdtrain.kernels.kernel_types import Kernel, Loop, Place, Row, RowKernel
+from hvdtrain.kernels.layout import LayerLayout, Layout
+from hvdtrain.kernels.phases import Phase
+from hvdtrain.kernels.steps import Step
 
 
+class Shape(NamedTuple):
+    """The size of a variable for one atom."""
+
+    components: int
+    width: int
+
+
+@dataclass(frozen=True)
+class ScheduledStep:
+    """A step at its place in a layer: its kernels, and the variables that can be freed after it."""
+
+    name: str
+    kernels: Mapping[Phase, Sequence[Kernel]]
+    last_needed: list[str]  # variables whose values neither a later step nor the forces need
+    first_written: list[str]  # variables that a backward pass is done with after this step
+    reads_only_inputs: bool  # if so, a backward pass that stops at this layer can skip the step
+
+
+@dataclass(frozen=True)
 class LayerProgram:
-    """input → mix_in → sent → convolution → message → mix_out → mixed → gate or contraction → output"""
+    """One layer's steps and variables. The last five fields name the variables that have a special role."""
 
-    def __init__(self, layout: Layout, layer: LayerLayout, terms: Terms, by_pair: bool) -> None:
-        self._layout, self._layer, self._terms, self._by_pair = layout, layer, terms, by_pair
-        self._steps = steps = Steps()
-        self.read = f"output_{SCALAR}"
-        """The variable that goes to the readout, if any does."""
-        steps.declare("input", layer.sources, layer.source_width)
-        steps.declare("sent", layer.sources, layer.source_width)
-        steps.declare("message", layer.targets, layer.message_widths.__getitem__)
-        steps.declare("mixed", layer.targets, layer.mixed_width)
-        steps.declare("output", layer.outputs, layer.width)
-
-        steps.add_linear(MixKernel, "input", "mix_in", "sent", layer.sources)
-        self._add_bias("sent", "bias_in")
-        steps.add("convolve", steps.named("sent"), steps.named("message"), self._convolution)
-        steps.add_linear(MixKernel, "message", "mix_out", "mixed", layer.targets)
-        self._add_bias("mixed", "bias_out")
-        if layer.contraction:
-            self._add_contraction(layer.contraction)
-        else:
-            self._add_self_connection("mixed")
-            self._add_gate()
-        self.variables, self.steps = steps.variables, list(steps.finished(layout.number(layer)))
-
-    def _add_bias(self, variable: str, weight: str) -> None:
-        if self._layer.biases:
-            scalars = f"{variable}_{SCALAR}"
-            self._steps.add(weight, [], [scalars], partial(small_steps.bias, scalars, weight))
-
-    def _add_self_connection(self, outputs: str) -> None:
-        shared = self._layer.self_connection == "shared"
-        kind, tables = (MixKernel, "skip") if shared else (ConnectionKernel, "self_connection")
-        self._steps.add_linear(kind, "input", tables, outputs, self._layer.connected)
-
-    def _add_gate(self) -> None:
-        layer, steps, squares, gates = self._layer, self._steps, [], []
-        if layer.norm:
-            for name in ("squares", "mean_square"):
-                steps.declare(name, [SCALAR], lambda _: sum(map(layer.width, layer.targets)))
-        weights = Place("norm", Row.ROW, sum(map(layer.mixed_width, layer.targets)))
-        gate_column, column, weight_column = layer.width(SCALAR), 0, 0
-        for irrep in layer.targets:
-            width, inputs = layer.width(irrep), {"before": (steps.place(f"mixed_{irrep}"), irrep.components)}
-            if irrep.degree:
-                inputs["gate"] = steps.place(f"mixed_{SCALAR}", offset=gate_column), 1
-            if layer.norm:
-                square = {"square": steps.place(f"squares_{SCALAR}", offset=column)}
-                squares.append(RowFormula(width, formulas.squares(len(layer.targets)), dict(inputs), square))
-                inputs["mean_square"] = steps.place(f"mean_square_{SCALAR}", offset=column), 1
-                inputs["weight"] = weights._replace(offset=weight_column), 1
-                inputs |= {"gate_weight": (weights._replace(offset=gate_column), 1)} if irrep.degree else {}
-            after = {"after": steps.place(f"output_{irrep}")}
-            gates.append(RowFormula(width, formulas.gate(irrep, layer.gain), inputs, after))
-            gate_column += width if irrep.degree else 0
-            column, weight_column = column + width, weight_column + layer.mixed_width(irrep)
-        if layer.norm:
-            read, written = steps.named("squares"), steps.named("mean_square")
-            steps.add_rows("squares", squares)
-            steps.add("total", read, written, partial(small_steps.total, read[0], written[0]), is_linear=True)
-        steps.add_rows("gate", gates)
-
-    def _add_contraction(self, own: Contraction) -> None:
-        layer, steps, factors, width = self._layer, self._steps, "mixed", self._layer.widths[0]
-        if own.selects:
-            steps.declare(factors := "selected", layer.targets, layer.width)
-            steps.add_linear(ConnectionKernel, "mixed", "select", factors, layer.targets)
-        if own.density:
-            factors = self._add_dilution(factors)
-        steps.declare("coupled", own.outputs, layer.width)
-        parts, done = [], 0
-        for group in self._groups(own.couplings):
-            # The first part has every array, so that it also sets those that no coupling uses.
-            used = {degree for coupling in group for degree in (coupling.first, *(step[1] for step in coupling.steps))}
-            outputs = [irrep for irrep in own.outputs if not done or any(c.degree == irrep.degree for c in group)]
-            inputs = {
-                f"x{irrep.degree}": (steps.place(f"{factors}_{irrep}"), irrep.components)
-                for irrep in layer.targets
-                if not done or irrep.degree in used
-            }
-            inputs["weight"] = Place("product", Row.ROW, len(own.couplings) * width, done * width, width), len(group)
-            formula = formulas.contraction(group, self._terms, [irrep.degree for irrep in outputs])
-            parts.append(
-                RowFormula(width, formula, inputs, {f"y{i.degree}": steps.place(f"coupled_{i}") for i in outputs})
-            )
-            done += len(group)
-        steps.add_rows("contract", parts)
-        steps.add_linear(MixKernel, "coupled", "mix_product", "output", own.outputs)
-        self._add_self_connection("output")
-        if own.hidden:
-            for name in ("hidden", "read"):
-                steps.declare(name, [SCALAR], lambda _: own.hidden)
-            steps.add_linear(MixKernel, "output", "hidden", "hidden", [SCALAR])
-            self.read, before = f"read_{SCALAR}", {"before": (steps.place(f"hidden_{SCALAR}"), 1)}
-            activation = RowFormula(
-                own.hidden, formulas.gate(SCALAR, layer.gain), before, {"after": steps.place(self.read)}
-            )
-            steps.add_rows("activate", [activation])
-
-    def _add_dilution(self, read: str) -> str:
-        layer, steps, density = self._layer, self._steps, f"density_{SCALAR}"
-        steps.declare("density", [SCALAR], layer.width)
-        steps.declare("diluted", layer.targets, layer.width)
-        steps.add("density", [], [density], partial(small_steps.density, density))
-
-        def part(irrep: Irrep) -> RowFormula:
-            inputs = {
-                "before": (steps.place(f"{read}_{irrep}"), irrep.components),
-                "density": (steps.place(density), 1),
-            }
-            return RowFormula(layer.width(irrep), formulas.diluted, inputs, {"after": steps.place(f"diluted_{irrep}")})
-
-        steps.add_rows("dilute", list(map(part, layer.targets)))
-        return "diluted"
-
-    def _groups(self, couplings: Sequence[Coupling]) -> list[list[Coupling]]:
-        groups: list[list[Coupling]] = []
-        for coupling in couplings:
-            steps = {(c.first, c.steps[: n + 1]) for c in (*chain(*groups[-1:]), coupling) for n in range(len(c.steps))}
-            if not groups or sum(len(self._terms[own[-1]]) for _, own in steps) > _TERMS_PER_PART:
-                groups.append([])
-            groups[-1].append(coupling)
-        return groups
-
-    def _convolution(self, name: str, phase: Phase) -> list[Kernel]:
-        layout, layer = self._layout, self._layer
-        parts, columns, filled = [], layer.radial_width, dict.fromkeys(layer.targets, 0)
-        for path in layer.paths:
-            width, column = layer.source_width(path.source), sum(filled.values())
-            by_pair = Place("table", Row.PAIR, columns, column, f"pairs * {columns}")
-            by_knot = Place("table", Row.KNOT, columns, column, columns)
-            places = {
-                "geometry": Place("geometry", Row.PAIR, (layout.l_max + 1) ** 2),
-                "table": by_knot if layout.knots else by_pair,
-                "table_gradient": by_pair if self._by_pair else by_knot,
-            }
-            for atom in (Row.FIRST, Row.SECOND):
-                places[atom] = self._steps.place(f"sent_{path.source}", atom)
-                places[f"to_{atom}"] = self._steps.place(f"message_{path.target}", atom, filled[path.target])
-            results = formulas.path(path.degrees, self._terms[path.degrees], layout.knots, phase, self._by_pair)
-            parts.append(Part(width, results, places))
-            filled[path.target] += width
-        return [ConvolutionKernel(name, phase, parts, layer)]
+    steps: list[ScheduledStep]
+    variables: dict[str, Shape]
+    inputs: dict[Irrep, str]
+    outputs: dict[Irrep, str]  # which are the next layer's inputs
+    read: str | None  # goes to the readout
+    sent: list[str]  # what the convolution reads
+    messages: list[str]  # what the convolution writes
 
 
+@dataclass(frozen=True)
 class Program:
-    """With `by_pair`, a convolution gives the gradient of each pair's weight and slope, and not of a spline's table."""
+    """The kernels of a network. Equal layers share theirs."""
 
-    def __init__(self, layout: Layout, terms: Terms, by_pair: bool) -> None:
-        sizes = {"vector": 3, "geometry": (layout.l_max + 1) ** 2}
-        places = {name: Place(name, Row.ROW, size) for name, size in sizes.items()}
-        self.geometry = {
-            phase: RowKernel(f"geometry_{phase}", phase, [Part(1, formulas.geometry(layout.l_max, phase), places)])
-            for phase in (Phase.VALUE, Phase.ADJOINT, Phase.TANGENT)
-        }
-        places = {name: Place(name, Row.ROW, 1) for name in ("before", "after")}
-        self.silu = {
-            phase: RowKernel(f"silu_{phase}", phase, [Part(1, formulas.silu(phase), places)])
-            for phase in (() if layout.knots else Phase)
-        }
-        by_pair = by_pair or not layout.knots
-        self.layers = {layer: LayerProgram(layout, layer, terms, by_pair) for layer in dict.fromkeys(layout.layers)}
+    geometry: Mapping[Phase, RowKernel]  # from the pairs' vectors to their lengths and harmonics
+    silu: Mapping[Phase, RowKernel]  # for radial networks that are evaluated for every pair; empty with a spline
+    layers: Mapping[LayerLayout, LayerProgram]
 
-    def __iter__(self) -> Iterator[Kernel]:
-        yield from (*self.geometry.values(), *self.silu.values())
+    def kernels(self) -> Iterator[Kernel]:
+        yield from self.geometry.values()
+        yield from self.silu.values()
         for layer in self.layers.values():
             for step in layer.steps:
-                yield from chain(*step.kernels.values())
+                for kernels in step.kernels.values():
+                    yield from kernels
+
+
+def plan_program(layout: Layout, terms: Terms, gradient_by_pair: bool) -> Program:
+    """Return the program of a network with the given Clebsch–Gordan terms.
+
+    With `gradient_by_pair`, a convolution gives the gradient of each pair's weight and slope even if it reads a spline.
+    """
+    settings = StepSettings(layout.l_max, layout.knots, terms, gradient_by_pair or not layout.knots)
+    layers: dict[LayerLayout, LayerProgram] = {}
+    for number, layer in enumerate(layout.layers):
+        if layer not in layers:
+            layers[layer] = _plan_layer(layer, number, settings)
+    return Program(_geometry_kernels(layout.l_max), {} if layout.knots else _silu_kernels(), layers)
+
+
+def _plan_layer(layer: LayerLayout, number: int, settings: StepSettings) -> LayerProgram:
+    steps: list[Step] = []
+    variables = {}
+    for block in layer.blocks:
+        steps += block.steps(settings)
+        for features in [block.source, *block.temporaries(), block.result]:
+            for irrep, width in features.widths.items():
+                variables[features.variable(irrep)] = Shape(irrep.components, width)
+    (convolution,) = [block for block in layer.blocks if isinstance(block, Convolution)]
+    return LayerProgram(
+        steps=list(_schedule(steps, number, set(layer.input.variables))),
+        variables=variables,
+        inputs={irrep: layer.input.variable(irrep) for irrep in layer.sources},
+        outputs={irrep: layer.output.variable(irrep) for irrep in layer.outputs},
+        read=layer.blocks[-1].result.variable(SCALAR) if layer.is_read else None,
+        sent=convolution.source.variables,
+        messages=convolution.result.variables,
+    )
+
+
+def _schedule(steps: Sequence[Step], layer_number: int, inputs: set[str]) -> Iterator[ScheduledStep]:
+    """Work out for each step which variables it must add to, and which of them it is the last to need."""
+    needed_for_forces = _variables_read([step for step in steps if not step.is_linear])
+    written_earlier: set[str] = set()
+    for position, step in enumerate(steps):
+        read_later = _variables_read(steps[position + 1 :])
+        kernels = {}
+        for phase in Phase:
+            # Running backward, a step writes the adjoints of what it reads.
+            filled = written_earlier if phase.runs_forward else read_later
+            kernels[phase] = step.kernels(f"{step.name}{layer_number}_{phase}", phase, filled)
+        yield ScheduledStep(
+            step.name,
+            kernels,
+            last_needed=[name for name in step.reads if name not in needed_for_forces | read_later],
+            first_written=[name for name in step.writes if name not in written_earlier],
+            reads_only_inputs=bool(step.reads) and inputs.issuperset(step.reads),
+        )
+        written_earlier.update(step.writes)
+
+
+def _variables_read(steps: Sequence[Step]) -> set[str]:
+    return set().union(*(step.reads for step in steps))
+
+
+def _geometry(l_max: int, vector: Sequence[Value]) -> Values:
+    """The formula of a pair's harmonics, with its length in place of the first, which is always 1."""
+    x, y, z = vector
+    square = x * x + y * y + z * z
+    inverse = Expression("inverse_root", square)
+    harmonics = spherical_harmonics(x * inverse, y * inverse, z * inverse, l_max)
+    return {"geometry": [square * inverse, *harmonics[1:]]}
+
+
+def _geometry_kernels(l_max: int) -> dict[Phase, RowKernel]:
+    places = {"vector": Place("vector", Row.ROW, 3), "geometry": Place("geometry", Row.ROW, (l_max + 1) ** 2)}
+    kernels = {}
+    for phase in (Phase.VALUE, Phase.ADJOINT, Phase.TANGENT):  # the vectors need no gradient of the loss
+        results = derive(partial(_geometry, l_max), {"vector": 3}, phase)
+        kernels[phase] = RowKernel(f"geometry_{phase}", phase, [Loop(1, results, places)])
+    return kernels
+
+
+def _silu_kernels() -> dict[Phase, RowKernel]:
+    places = {"before": Place("before", Row.ROW, 1), "after": Place("after", Row.ROW, 1)}
+    kernels = {}
+    for phase in Phase:
+        results = derive(lambda before: {"after": [silu(before[0])]}, {"before": 1}, phase)
+        kernels[phase] = RowKernel(f"silu_{phase}", phase, [Loop(1, results, places)])
+    return kernels

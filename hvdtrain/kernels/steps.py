@@ -1,123 +1,108 @@
-"""Putting a layer together from steps, each with its kernels for the four phases."""
+"""Steps, which turn the description of some work into kernels for each of the four phases.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+The two general types are here. A block that needs more, such as the convolution, defines a step in its file.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
-from hvdtrain.kernels.formulas import Formula, Phase, derive
-from hvdtrain.kernels.layout import Irrep
-from hvdtrain.kernels.operations import (
+from hvdtrain.kernels.formulas import Formula, derive
+from hvdtrain.kernels.kernel_types import (
     ConnectionKernel,
     Factor,
     Kernel,
     LinearKernel,
     LinearMap,
-    Part,
+    Loop,
     Place,
     Product,
-    Row,
     RowKernel,
 )
+from hvdtrain.kernels.phases import Phase
 
 
-class Step(NamedTuple):
-    name: str
-    kernels: Mapping[Phase, Sequence[Kernel]]
-    last_needed: list[str]  # variables whose values no later step, and no backward pass, reads
-    first_written: list[str]  # variables that a backward pass is done with after this step
-    reads_only_inputs: bool
+class Step(ABC):
+    """Work that reads some variables and writes others.
+
+    Several steps may read or write one variable. In each pass the first of them sets it, and the others add to it.
+    """
+
+    is_linear = False
+    """Whether the backward pass to the forces can do without the values that the step reads."""
+
+    def __init__(self, name: str, reads: Sequence[str], writes: Sequence[str]) -> None:
+        self.name = name
+        self.reads = reads
+        self.writes = writes
+
+    @abstractmethod
+    def kernels(self, name: str, phase: Phase, filled: Set[str]) -> list[Kernel]:
+        """Return the kernels of one phase, called `name`. Earlier steps of the pass have set the `filled` variables."""
 
 
-class RowFormula(NamedTuple):
-    channels: int
+class LinearStep(Step):
+    """A linear map of the channels of each of some irreps."""
+
+    is_linear = True
+
+    def __init__(self, name: str, kernel_type: type[LinearKernel], maps: Sequence[LinearMap]) -> None:
+        super().__init__(name, [linear.inputs for linear in maps], [linear.outputs for linear in maps])
+        self._kernel_type = kernel_type
+        self._maps = maps
+
+    def kernels(self, name: str, phase: Phase, filled: Set[str]) -> list[Kernel]:
+        if phase.runs_forward:
+            products = [Product(linear, Factor.OUTPUTS, adds=linear.outputs in filled) for linear in self._maps]
+        else:
+            products = [Product(linear, Factor.INPUTS, adds=linear.inputs in filled) for linear in self._maps]
+        if phase is not Phase.ADJOINT_TANGENT:
+            return [self._kernel_type(name, phase, products)]
+
+        gradients = [Product(linear, Factor.TABLES, adds=False) for linear in self._maps]
+        if self._kernel_type is ConnectionKernel:  # one launch is shared out by atoms, and the other by species
+            return [ConnectionKernel(name, phase, products), ConnectionKernel(f"{name}_tables", phase, gradients)]
+        return [self._kernel_type(name, phase, products + gradients)]
+
+
+class Argument(NamedTuple):
+    """Where a formula's argument lies, and how many positions it has."""
+
+    place: Place
+    size: int = 1
+    is_weight: bool = False
+
+
+class PlacedFormula(NamedTuple):
+    """A formula, the number of channels that it is applied to, and the places of its arguments and results."""
+
     formula: Formula
-    inputs: Mapping[str, tuple[Place, int]]  # with their sizes
-    outputs: Mapping[str, Place]
+    channels: int
+    arguments: Mapping[str, Argument]
+    results: Mapping[str, Place]
 
 
-class _Draft(NamedTuple):
-    name: str
-    reads: list[str]
-    writes: list[str]
-    is_linear: bool
-    kernels: Callable[[str, Phase, set[str]], Sequence[Kernel]]  # given the variables that already hold something
+class FormulaStep(Step):
+    """Formulas that are applied to each atom by itself. All their phases are derived."""
 
+    def __init__(self, name: str, formulas: Sequence[PlacedFormula]) -> None:
+        reads: set[str] = set()
+        writes: set[str] = set()
+        for placed in formulas:
+            reads.update(argument.place.variable for argument in placed.arguments.values() if not argument.is_weight)
+            writes.update(place.variable for place in placed.results.values())
+        super().__init__(name, sorted(reads), sorted(writes))
+        self._formulas = formulas
 
-class Steps:
-    """Several steps may read or write one variable. The first in a pass sets it, and the others add to it."""
-
-    def __init__(self) -> None:
-        self.variables: dict[str, tuple[int, int]] = {}
-        """The components and the width of each."""
-        self._drafts: list[_Draft] = []
-
-    def finished(self, number: int) -> Iterator[Step]:
-        drafts = self._drafts
-        kept = {name for draft in drafts if not draft.is_linear for name in draft.reads}
-        for place, draft in enumerate(drafts):
-            written = {name for earlier in drafts[:place] for name in earlier.writes}
-            read_later = {name for later in drafts[place + 1 :] for name in later.reads}
-            filled = {phase: written if phase.runs_forward else read_later for phase in Phase}
-            yield Step(
-                draft.name,
-                {phase: draft.kernels(f"{draft.name}{number}_{phase}", phase, filled[phase]) for phase in Phase},
-                last_needed=[name for name in draft.reads if name not in kept | read_later],
-                first_written=[name for name in draft.writes if name not in written],
-                reads_only_inputs=bool(draft.reads) and set(draft.reads) <= set(self.named("input")),
-            )
-
-    def declare(self, name: str, irreps: Iterable[Irrep], width: Callable[[Irrep], int]) -> None:
-        self.variables |= {f"{name}_{irrep}": (irrep.components, width(irrep)) for irrep in irreps}
-
-    def named(self, name: str) -> list[str]:
-        return [variable for variable in self.variables if variable.rpartition("_")[0] == name]
-
-    def place(self, variable: str, row: Row = Row.ROW, offset: int = 0) -> Place:
-        components, width = self.variables[variable]
-        return Place(variable, row, components * width, offset, width)
-
-    def add(
-        self,
-        name: str,
-        reads: list[str],
-        writes: list[str],
-        kernels: Callable[[str, Phase], Sequence[Kernel]],
-        is_linear: bool = False,
-    ) -> None:
-        """For kernels that never add to another step's results."""
-        self._drafts.append(_Draft(name, reads, writes, is_linear, lambda name, phase, _: kernels(name, phase)))
-
-    def add_linear(
-        self, kind: type[LinearKernel], inputs: str, tables: str, outputs: str, irreps: Iterable[Irrep]
-    ) -> None:
-        names = [(f"{inputs}_{irrep}", f"{tables}.{irrep}", f"{outputs}_{irrep}") for irrep in irreps]
-        maps = [LinearMap(*own, *self.variables[own[0]], self.variables[own[2]][1]) for own in names]
-
-        def kernels(name: str, phase: Phase, filled: set[str]) -> list[Kernel]:
-            if phase.runs_forward:
-                return [kind(name, phase, [Product(own, Factor.OUTPUTS, own.outputs in filled) for own in maps])]
-            products = [Product(own, Factor.INPUTS, own.inputs in filled) for own in maps]
-            gradients = [Product(own, Factor.TABLES, False) for own in maps if phase is Phase.ADJOINT_TANGENT]
-            if gradients and kind is ConnectionKernel:
-                return [kind(name, phase, products), kind(f"{name}_tables", phase, gradients)]
-            return [kind(name, phase, products + gradients)]
-
-        if maps:
-            self._drafts.append(_Draft(tables, [m.inputs for m in maps], [m.outputs for m in maps], True, kernels))
-
-    def add_rows(self, name: str, formulas: Sequence[RowFormula]) -> None:
-        """An input that is no variable is a weight."""
-
-        def kernels(name: str, phase: Phase, filled: set[str]) -> list[Kernel]:
-            parts, done = [], set[Place]()
-            for channels, formula, inputs, outputs in formulas:
-                places = {name: place for name, (place, _) in inputs.items()} | dict(outputs)
-                weights = [name for name in inputs if places[name].variable not in self.variables]
-                results = derive(formula, {name: size for name, (_, size) in inputs.items()}, phase, weights)
-                adds = frozenset(name for name in results if places[name] in done or places[name].variable in filled)
-                parts.append(Part(channels, results, places, adds))
-                done.update(places[name] for name in results)
-            return [RowKernel(name, phase, parts)]
-
-        reads = {place.variable for own in formulas for place, _ in own.inputs.values()} & self.variables.keys()
-        writes = {place.variable for own in formulas for place in own.outputs.values()}
-        self._drafts.append(_Draft(name, sorted(reads), sorted(writes), False, kernels))
+    def kernels(self, name: str, phase: Phase, filled: Set[str]) -> list[Kernel]:
+        loops = []
+        written: set[Place] = set()  # by the loops so far
+        for formula, channels, arguments, result_places in self._formulas:
+            places = {key: argument.place for key, argument in arguments.items()} | dict(result_places)
+            sizes = {key: argument.size for key, argument in arguments.items()}
+            weights = [key for key, argument in arguments.items() if argument.is_weight]
+            results = derive(formula, sizes, phase, weights)
+            adds = frozenset(key for key in results if places[key] in written or places[key].variable in filled)
+            loops.append(Loop(channels, results, places, adds))
+            written.update(places[key] for key in results)
+        return [RowKernel(name, phase, loops)]

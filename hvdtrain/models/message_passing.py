@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.choosing import Mode, select_kernels
-from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.fused import FusedKernels
 from hvdtrain.kernels.harmonics import clebsch_gordan
+from hvdtrain.kernels.inputs import Neighbours
 from hvdtrain.kernels.layout import Degrees, Layout
-from hvdtrain.kernels.reference import Neighbours
 from hvdtrain.models import radial
 from hvdtrain.models.abilities import Abilities
 
 
 class Coefficients(nn.Module):
-    """Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
+    """A network's Clebsch–Gordan tensors. Their signs are a convention, so they are saved with the weights."""
 
     def __init__(self, degrees: Sequence[Degrees], for_loading: bool) -> None:
         super().__init__()
@@ -43,9 +43,12 @@ class GraphWeights(NamedTuple):
 
 
 class MessagePassing(nn.Module, Abilities, ABC):
-    """Weights are stored with about unit variance and scaled on use, so one learning rate suits them all."""
+    """The base of NequIP and MACE. A subclass holds the parameters, and this class runs the layers with them.
 
-    _knots: Tensor
+    Weights are stored with about unit variance and scaled on use, so one learning rate suits them all.
+    """
+
+    _basis_at_knots: Tensor
     can_split = True
     solid_harmonics = False  # whether the harmonics are those of a pair's vector in Å, and not of its direction
 
@@ -61,40 +64,50 @@ class MessagePassing(nn.Module, Abilities, ABC):
     ) -> None:
         """Messages are divided by `divisor`. With `for_loading`, the coefficients are left for stored ones."""
         super().__init__()
-        self.cutoff, self.layout, self.basis = cutoff, layout, basis
+        self.cutoff = cutoff
+        self.layout = layout
+        self.basis = basis
         self.coefficients = Coefficients(layout.degrees, for_loading)
         self.radial_scales = radial.scales([basis.count, *radial_hidden], divisor)
         if layout.knots:
             at_knots = basis.at_knots(layout.knots) * self.radial_scales[0]
-            self.register_buffer("_knots", at_knots.to(dtype), persistent=False)
-        self._kernels: GeneratedKernels | None = None
+            self.register_buffer("_basis_at_knots", at_knots.to(dtype), persistent=False)
+        self._kernels: FusedKernels | None = None
         self._mode: Mode = "torch"
         self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
 
     @abstractmethod
-    def weights_for(self, graph: Graph) -> GraphWeights: ...
+    def weights_for(self, graph: Graph) -> GraphWeights:
+        """Return the weights for a graph's atoms, species and heads."""
 
     def forward(self, graph: Graph) -> dict[str, Tensor]:
-        """In plain torch."""
-        weights, neighbours = self.weights_for(graph), self._neighbours(graph)
+        """Return each atom's outputs and its `features`, in plain torch."""
+        weights = self.weights_for(graph)
+        neighbours = self._neighbours(graph)
         lengths = neighbours.vectors.norm(dim=1)
         basis = self.basis(lengths[:, None], graph) if self._needs_basis(weights) else None
         tables = self._tables(weights, basis, fused=False)
         if self.layout.knots:
             tables = (reference.read_table(self.layout, table, lengths) for table in tables)
-        layers = self._layers(weights, tables, lengths, basis, with_slopes=False)
+        layers = self._layer_weights(weights, tables, lengths, basis, with_slopes=False)
         scalars = reference.propagate(self.layout, self.coefficients.by_degrees(), weights.embedded, neighbours, layers)
         return _read_out(scalars, weights)
 
     def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
+        """Return the outputs and the energy's gradient for the pairs' vectors, or None without fused kernels."""
         if self._kernels is None:
             return None
-        weights, neighbours = self.weights_for(graph), self._neighbours(graph)
-        lengths = neighbours.vectors.norm(dim=1) if self._needs_basis(weights) else None
-        basis = None if lengths is None else self.basis.with_slopes(lengths, graph)
-        layers = list(self._layers(weights, self._tables(weights, basis, fused=True), lengths, basis, with_slopes=True))
-        readout = weights.readouts["energy"] / self.cutoff
-        readout = readout if shares is None else readout * shares[:, None]
+        weights = self.weights_for(graph)
+        neighbours = self._neighbours(graph)
+        lengths = basis = None
+        if self._needs_basis(weights):
+            lengths = neighbours.vectors.norm(dim=1)
+            basis = self.basis.with_slopes(lengths, graph)
+        tables = self._tables(weights, basis, fused=True)
+        layers = list(self._layer_weights(weights, tables, lengths, basis, with_slopes=True))
+        readout = weights.readouts["energy"] / self.cutoff  # the kernels' vectors are in units of the cutoff
+        if shares is not None:
+            readout = readout * shares[:, None]
         scalars, gradients = passes.propagate(self._kernels, weights.embedded, neighbours, layers, readout)
         return _read_out(scalars, weights), gradients
 
@@ -104,29 +117,31 @@ class MessagePassing(nn.Module, Abilities, ABC):
 
     def use_kernels(self, mode: Mode) -> str:
         """Choose kernels for the present device, dtype and coefficients, and describe them."""
-        coefficients, training = self.coefficients.by_degrees(), any(p.requires_grad for p in self.parameters())
+        coefficients = self.coefficients.by_degrees()
+        training = any(parameter.requires_grad for parameter in self.parameters())
         self._kernels, description = select_kernels(mode, self.layout, coefficients, next(self.parameters()), training)
         self._mode = mode
         return description
 
     def _neighbours(self, graph: Graph) -> Neighbours:
-        exchange = graph.ghosts and graph.ghosts.exchange
+        exchange = graph.ghosts.exchange if graph.ghosts else None
         return Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index, exchange)
 
     def _needs_basis(self, weights: GraphWeights) -> bool:
-        return not self.layout.knots or any("density" in own for own in weights.layers)
+        """Return whether the basis must be evaluated for every pair."""
+        return not self.layout.knots or any("density" in layer_weights for layer_weights in weights.layers)
 
     def _tables(self, weights: GraphWeights, basis: Tensor | None, fused: bool) -> Iterator[Tensor]:
+        """Return each layer's radial table in turn: a spline's, or else the pairs', with slopes if `fused`."""
         if self.layout.knots:
-            return radial.evaluate(self._knots, weights.radial, self.radial_scales)
+            return radial.evaluate(self._basis_at_knots, weights.radial, self.radial_scales)
         assert basis is not None
+        scaled_basis = basis * self.radial_scales[0]
         if fused and self._kernels:
-            return radial.values_and_slopes(
-                self._kernels, basis * self.radial_scales[0], weights.radial, self.radial_scales
-            )
-        return radial.evaluate(basis * self.radial_scales[0], weights.radial, self.radial_scales)
+            return radial.values_and_slopes(self._kernels, scaled_basis, weights.radial, self.radial_scales)
+        return radial.evaluate(scaled_basis, weights.radial, self.radial_scales)
 
-    def _layers(
+    def _layer_weights(
         self,
         weights: GraphWeights,
         tables: Iterator[Tensor],
@@ -134,25 +149,31 @@ class MessagePassing(nn.Module, Abilities, ABC):
         basis: Tensor | None,
         with_slopes: bool,
     ) -> Iterator[dict[str, Tensor]]:
-        for layer, own, table in zip(self.layout.layers, weights.layers, tables, strict=True):
+        """Yield each layer's weights in full, with those that depend on the pairs' lengths."""
+        for layer, layer_weights, table in zip(self.layout.layers, weights.layers, tables, strict=True):
             if lengths is not None and self.solid_harmonics:
                 table = radial.times_length_powers(table, layer, lengths, self.cutoff, with_slopes)
-            if basis is not None and "density" in own:
-                own = own | {"density": radial.density_shares(basis, own["density"], with_slopes)}
-            yield own | {"table": table}
+            by_length = {"table": table}
+            if basis is not None and "density" in layer_weights:
+                by_length["density"] = radial.density_shares(basis, layer_weights["density"], with_slopes)
+            yield layer_weights | by_length
 
 
 def by_head(rows: Tensor, graph: Graph) -> Tensor:
-    """The row of each atom's head or, of a model with one head, that head's."""
+    """Return the row of each atom's head or, if the model has one head, that single row."""
     return rows.squeeze(0) if len(rows) == 1 else rows.index_select(0, graph.atom_heads)
 
 
 def _read_out(scalars: Tensor, weights: GraphWeights) -> dict[str, Tensor]:
-    outputs = {n: scalars @ own if own.dim() == 1 else (scalars * own).sum(1) for n, own in weights.readouts.items()}
+    """Return each output for each atom, and the scalars themselves as `features`."""
+    outputs = {}
+    for name, readout in weights.readouts.items():
+        outputs[name] = scalars @ readout if readout.dim() == 1 else (scalars * readout).sum(1)
     return outputs | {"features": scalars}
 
 
 def _follow_loaded_coefficients(network: MessagePassing, _: object) -> None:
-    """Fused kernels have the coefficients compiled in."""
-    if network._kernels is not None and not network._kernels.has(network.coefficients.by_degrees()):
+    """Choose kernels again if other coefficients were loaded, since the fused kernels have them compiled in."""
+    kernels = network._kernels
+    if kernels is not None and not kernels.has_coefficients(network.coefficients.by_degrees()):
         network.use_kernels(network._mode)

@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 from hvdtrain.config.schema import ModelConfig
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.neighbours import find_pairs
-from hvdtrain.kernels.choosing import check_against_reference
-from hvdtrain.kernels.triton_kernels import TritonKernels
+from hvdtrain.kernels.startup_check import check_against_reference
+from hvdtrain.kernels.triton.kernels import TritonKernels
 from hvdtrain.models.mace import Mace
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
@@ -48,7 +48,7 @@ def interpret():
         check_against_reference(kernels, network.coefficients.by_degrees())  # values, first and second derivatives
         print("agrees", shape)
 
-    # The steps that only other packages' networks have.
+    # The blocks that only other packages' networks have.
     shape = {
         "layers": 2,
         "l_max": 1,
@@ -79,12 +79,15 @@ def interpret():
 
 def compile_for(architectures, network, prefix=""):
     module = TritonKernels(network.layout, network.coefficients.by_degrees(), torch.float32).module
-    for name, kernel in vars(module).items():
-        is_wanted = isinstance(kernel, triton.JITFunction) and name[0] != "_" and name.startswith(prefix)
-        for architecture in architectures if is_wanted else ():
-            kinds = dict.fromkeys(("rows", "pairs", "atoms"), "i32")
-            kinds |= dict.fromkeys(("index", "starts", "visits", "species"), "*i64")
-            source = triton.compiler.ASTSource(kernel, {n: kinds.get(n, "*fp32") for n in kernel.arg_names})
+    types = dict.fromkeys(("rows", "pairs", "atoms"), "i32")
+    types |= dict.fromkeys(("index", "starts", "visits", "species"), "*i64")
+    for name, function in vars(module).items():
+        is_kernel = isinstance(function, triton.JITFunction) and not name.startswith("_")
+        if not is_kernel or not name.startswith(prefix):
+            continue
+        signature = {parameter: types.get(parameter, "*fp32") for parameter in function.arg_names}
+        for architecture in architectures:
+            source = triton.compiler.ASTSource(function, signature)
             compiled = triton.compile(source, GPUTarget("cuda", architecture, 32))
             assert compiled.asm["cubin"] and f"sm_{architecture}" in compiled.asm["ptx"]
             print("compiled", name, architecture, flush=True)

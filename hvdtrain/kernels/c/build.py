@@ -10,31 +10,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hvdtrain.kernels.errors import KernelsUnavailable
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.files import FileLock, cache_folder, write_atomically
 
-_COMMON_FLAGS = [
-    *("-O2", "-shared", "-fPIC", "-fopenmp-simd"),
-    # Enough freedom to fuse and vectorise, without -ffast-math, which would hide a NaN.
-    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
-]
+# Enough freedom to fuse and vectorise, without -ffast-math, which would hide a NaN.
+_MATH_FLAGS = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+_COMMON_FLAGS = ["-O2", "-shared", "-fPIC", "-fopenmp-simd", *_MATH_FLAGS]
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
 
 
-class KernelsUnavailable(Exception):
-    """The message gives the reason and the cure."""
-
-
 def load_library(source: str) -> ctypes.CDLL:
-    """A library that is already in the cache needs neither a compiler nor write access."""
+    """Return the library of some C source. One that is already cached needs neither a compiler nor write access."""
     compiler = os.environ.get("CC", "").strip() or "cc"
     key = hashlib.sha256(repr((source, compiler, _flag_choices(), cpu_type())).encode()).hexdigest()
     path = cache_folder("kernels") / f"{key[:32]}.so"
     try:
-        if not _is_whole(path):
+        if not _is_intact(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not _is_whole(path):  # another process may have built it while this one waited
+                if not _is_intact(path):  # another process may have built it while this one waited
                     library = _compile(source, compiler)
                     write_atomically(path, library)
                     write_atomically(path.with_suffix(".sha256"), _checksum(library))
@@ -48,7 +43,7 @@ def load_library(source: str) -> ctypes.CDLL:
 
 
 def cpu_type() -> str:
-    """Nodes with different processors often share a home folder, and so a cache."""
+    """Return a description of the processor, since different nodes often share a home folder and so a cache."""
     try:
         first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
     except OSError:
@@ -58,7 +53,7 @@ def cpu_type() -> str:
 
 
 def _flag_choices() -> list[list[str]]:
-    """Best first."""
+    """Return the sets of compiler flags to try, the best first."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     serial = [*_COMMON_FLAGS, *native]
@@ -70,8 +65,8 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
-def _is_whole(path: Path) -> bool:
-    """Loading a truncated library does not raise: it kills the process."""
+def _is_intact(path: Path) -> bool:
+    """Return whether a library matches its checksum. Loading a truncated one would kill the process."""
     try:
         return _checksum(path.read_bytes()) == path.with_suffix(".sha256").read_bytes()
     except FileNotFoundError:
@@ -79,9 +74,11 @@ def _is_whole(path: Path) -> bool:
 
 
 def _compile(source: str, compiler: str) -> bytes:
+    """Return the library that the first working set of flags gives."""
     cure = "Install gcc or clang, or set CC to one of them."
     with tempfile.TemporaryDirectory(prefix="hvdtrain-") as folder:
-        source_path, library_path = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+        source_path = Path(folder, "kernels.c")
+        library_path = Path(folder, "kernels.so")
         source_path.write_text(source)
         for flags in _flag_choices():
             try:

@@ -1,0 +1,1 @@
+"""The fused kernels on a CPU: their C source, its compilation, and their calls."""

@@ -1,0 +1,1 @@
+"""The fused kernels on a CUDA GPU: their Triton source and their launches."""

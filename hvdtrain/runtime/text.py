@@ -1,10 +1,13 @@
-"""The one way in which users' bytes become text: pass `encoding=USER_TEXT` to `open` or `bytes.decode`.
+"""Users' text: how their bytes become text, and how that text is shown in a message.
 
-It is the web's rule. Text is UTF-8 unless a byte order mark says UTF-16, and a byte that does not fit becomes
-U+FFFD, which does no harm in a comment.
+Decoding follows the web's rule. Text is UTF-8 unless a byte order mark says UTF-16, and a byte that does not fit
+becomes U+FFFD, which does no harm in a comment.
 """
 
 import codecs
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import webencodings
 
@@ -30,18 +33,43 @@ _CODEC = codecs.CodecInfo(codecs.utf_8_encode, _decode, incrementaldecoder=_Deco
 codecs.register({USER_TEXT: _CODEC}.get)
 
 
+def decoded(content: bytes) -> str:
+    """Return a user's bytes as text, with their line ends as they are."""
+    text, _ = webencodings.decode(content, "utf-8")
+    return text
+
+
+def decoded_blocks(blocks: Iterable[bytes]) -> Iterator[str]:
+    """Return the text of a user's file a block at a time. A character may lie across two blocks."""
+    texts, _ = webencodings.iter_decode(blocks, "utf-8")
+    return texts
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a user's small file, with every line ending in a line feed alone."""
+    return io.StringIO(decoded(path.read_bytes()), newline=None).read()
+
+
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, such as "1 frame" or "2,000 frames"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def visible(text: str) -> str:
-    """The text with control characters spelt out, so that a name from a file cannot steer the terminal."""
+    """Return the text with control characters spelt out, so that a name from a file cannot steer the terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_visible_character, text))
+
+
+def _visible_character(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def shortened(text: str, length: int = 80) -> str:
-    """The start of a user's text, for one line of a message."""
+    """Return the start of a user's text, for one line of a message."""
     start = visible(text[:length]).replace("\n", "\\n")
     return start + "..." if len(text) > length else start

@@ -23,6 +23,8 @@ def _nothing(path: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class FileFormat:
+    """A format of data files: how it is recognised and read, and how its files relate to those beside them."""
+
     name: str
     recognise: Callable[[Head], object]
     """Whether a file is of this format, by its content. It may raise FrameError for one that is known and refused."""

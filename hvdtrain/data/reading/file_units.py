@@ -6,6 +6,7 @@ A file's entry in `data.per_file` comes first, then what the file states, then `
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from hvdtrain.config.schema import ReadingConfig, UnitsConfig
 from hvdtrain.config.units import unit_factor
@@ -20,11 +21,9 @@ _STEMS = {
     "stress": STRESS.keys,
     "virial": with_prefixes("virial", "virials"),
 }
+_ENDINGS = ("_unit", "_units", "-unit", "-units", "unit", "units")
 # By quantity, the lower-case keys under which files state its unit.
-UNIT_KEYS = {
-    quantity: tuple(f"{stem}{joint}{word}" for stem in stems for joint in ("_", "-", "") for word in ("unit", "units"))
-    for quantity, stems in _STEMS.items()
-}
+UNIT_KEYS = {quantity: tuple(map("".join, product(stems, _ENDINGS))) for quantity, stems in _STEMS.items()}
 
 
 class FileSettings(ReadingConfig):
@@ -38,16 +37,18 @@ class FileUnits:
     """The units of a file's numbers, and how they were settled."""
 
     factors: dict[str, float]  # to eV and Å, by target, and for `length` and `virial`
-    known: frozenset[str]  # the quantities whose own unit the file or the config names
+    known: frozenset[str]  # the quantities whose unit the file or the config names, and is not derived
     taken: list[str]  # what the file states and is followed, as "energy in Hartree"
     findings: list[Finding]
 
 
 def file_units(settings: ReadingConfig, stated: Mapping[str, str], complete: bool = False) -> FileUnits:
-    """`stated` has the units that the file gives, by quantity. If `complete`, all its other units follow from them."""
-    config_wins = settings.old_rules or isinstance(settings, FileSettings)
-    given = {quantity: unit for quantity, unit in settings.units if unit}
-    of_config = {quantity: unit_factor(quantity, unit) for quantity, unit in given.items()}
+    """Return the units in which a file is read.
+
+    `stated` has the units that the file gives, by quantity. If `complete`, all its other units follow from them.
+    """
+    configured = {quantity: unit for quantity, unit in settings.units if unit}
+    of_config = {quantity: unit_factor(quantity, unit) for quantity, unit in configured.items()}
     of_file = _stated_factors(stated, settings.units)
     disputed = [
         quantity
@@ -56,33 +57,37 @@ def file_units(settings: ReadingConfig, stated: Mapping[str, str], complete: boo
     ]
 
     findings = []
-    if config_wins:
-        chosen = of_file | of_config
+    if settings.old_rules or isinstance(settings, FileSettings):  # the config wins
+        factors = of_file | of_config
+        followed = [quantity for quantity in of_file if quantity not in configured]
         for quantity in disputed:
-            text = (
-                f"state their {quantity} unit as {stated[quantity]}, but the config has them read in {given[quantity]}"
-            )
+            unit = configured[quantity]
+            text = f"state their {quantity} unit as {stated[quantity]}, but the config has them read in {unit}"
             findings.append(Finding(Kind.NOTE, text))
     else:
-        # The config can add the sign of a stress, and can stand in for a unit that is spelt in an unknown way.
-        undisputed = {name: factor for name, factor in of_config.items() if name in stated and name not in disputed}
-        chosen = of_file | undisputed if complete or disputed else of_file | of_config
+        if complete or disputed:
+            # The config can add the sign of a stress, and can stand in for a unit that is spelt in an unknown way.
+            undisputed = {name: factor for name, factor in of_config.items() if name in stated and name not in disputed}
+            factors = of_file | undisputed
+        else:
+            factors = of_file | of_config
+        followed = list(of_file)
         for quantity in disputed:
             text = f"have their {quantity} in {stated[quantity]}, so data.units.{quantity} does not apply to them"
             findings.append(Finding(Kind.NOTE, text))
         if disputed and not complete:
             findings += _left_open(of_config, of_file, stated)
-    followed = [quantity for quantity in of_file if not (config_wins and quantity in given)]
     taken = [f"{quantity} in {stated[quantity]}" for quantity in followed]
-    return FileUnits(_all_factors(chosen), frozenset(chosen), taken, findings)
+    return FileUnits(_all_factors(factors), frozenset(factors), taken, findings)
 
 
 def defined_units(settings: ReadingConfig, defined: Mapping[str, str]) -> FileUnits:
-    """The units of a layout whose files always say them. Only the file's entry in `data.per_file` changes them."""
+    """Return the units of a layout that defines them. Only the file's entry in `data.per_file` changes them."""
     return file_units(ReadingConfig() if settings.old_rules else settings, defined, complete=True)
 
 
 def _stated_factors(stated: Mapping[str, str], config: UnitsConfig) -> dict[str, float]:
+    """Return the factors of the units that a file states. An unknown one is refused unless the config gives it."""
     factors = {}
     for quantity, unit in stated.items():
         dimension = "energy" if quantity == "virial" else quantity
@@ -99,8 +104,9 @@ def _stated_factors(stated: Mapping[str, str], config: UnitsConfig) -> dict[str,
 def _left_open(
     of_config: Mapping[str, float], of_file: Mapping[str, float], stated: Mapping[str, str]
 ) -> list[Finding]:
-    """A file that contradicts data.units in one unit may or may not follow it in those that it does not state."""
-    findings, implied = [], _all_factors(of_file)
+    """Return a finding for each unit of data.units that a file leaves unstated, though it contradicts another."""
+    findings = []
+    implied = _all_factors(of_file)
     for quantity, factor in of_config.items():
         follows_from_file = quantity == FORCES.name and {"energy", "length"} <= of_file.keys()
         if quantity in stated or follows_from_file or math.isclose(factor, implied[quantity], rel_tol=1e-6):
@@ -113,7 +119,9 @@ def _left_open(
     return findings
 
 
-def _all_factors(chosen: Mapping[str, float]) -> dict[str, float]:
-    energy, length = chosen.get("energy", 1.0), chosen.get("length", 1.0)
+def _all_factors(named: Mapping[str, float]) -> dict[str, float]:
+    """Return the factors of all quantities. Those that are not named follow from the energy's and the length's."""
+    energy = named.get("energy", 1.0)
+    length = named.get("length", 1.0)
     derived = {target.name: energy**target.energy_power / length**-target.length_power for target in TARGETS}
-    return derived | {"length": length, "virial": energy} | dict(chosen)
+    return derived | {"length": length, "virial": energy} | dict(named)

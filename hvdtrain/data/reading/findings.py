@@ -12,6 +12,8 @@ from typing import Any
 
 
 class Kind(Enum):
+    """What a finding means for the frame and for its file."""
+
     NOTE = auto()
     """Says how the file was read, or what in it was not read. The frame stays as it is."""
     UNUSABLE_LABEL = auto()
@@ -29,6 +31,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that is true of a frame, and that the user is told with the number of such frames."""
+
     kind: Kind
     text: str
     """Completes "These frames ...", and names the cure if there is one."""
@@ -36,18 +40,18 @@ class Finding:
     """The names of the targets that it bears on. If it names none, it bears on all."""
 
     def as_key(self) -> str:
-        """The text under which a store's notes count it."""
+        """Return the text under which a store's notes count it."""
         return json.dumps([self.kind.name, self.text, self.labels])
 
     def about(self, frames: int) -> str:
-        """The sentence that says it of so many frames."""
+        """Return the sentence that says it of so many frames."""
         return f"{frames:,} frames {self.text}."
 
 
 def findings_in(notes: Mapping[str, Any]) -> dict[Finding, int]:
-    """The findings in the notes of one file, each with the number of frames that have it."""
-    found = {}
+    """Return the findings in the notes of one file, each with the number of frames that have it."""
+    frames_by_finding = {}
     for key, frames in notes["findings"].items():
         kind, text, labels = json.loads(key)
-        found[Finding(Kind[kind], text, tuple(labels))] = frames
-    return found
+        frames_by_finding[Finding(Kind[kind], text, tuple(labels))] = frames
+    return frames_by_finding

@@ -1,4 +1,4 @@
-"""The data below a folder."""
+"""Finding the data files below a folder."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _NEVER_DATA = ("vaspout.h5", "vaspwave.h5", "vaspin.h5")  # VASP 6 writes them b
 
 
 def search_folder(folder: Path, old_rules: bool = False) -> tuple[list[Path], list[Path]]:
-    """What to read, in a fixed order, and the files that were passed over."""
+    """Return what to read below a folder, in a fixed order, and the files that were passed over."""
     taken: list[Path] = []
     skipped: list[Path] = []
     visited = set()
@@ -23,21 +23,34 @@ def search_folder(folder: Path, old_rules: bool = False) -> tuple[list[Path], li
             taken.append(here)
             return
         entries = sorted(entry for entry in here.iterdir() if not entry.name.startswith("."))
-        data, repeats = set[Path](), set[Path]()
-        for entry in filter(Path.is_file, entries):
-            kind = formats.format_if_readable(entry)
-            if entry.name in _NEVER_DATA:
-                continue
-            if (kind and kind.distinctive) or formats.format_by_name(entry):
-                data.add(entry)
-                repeats.update(kind.supersedes(entry) if kind else ())
-                if kind and old_rules:
-                    repeats.update(runs.hidden_under_old_rules(entry, kind.name))
+        data_files = _data_files(entries, old_rules)
         for entry in entries:
             if entry.is_dir():
                 visit(entry)
+            elif entry in data_files:
+                taken.append(entry)
             else:
-                (taken if entry in data and entry not in repeats else skipped).append(entry)
+                skipped.append(entry)
 
     visit(folder)
     return taken, skipped
+
+
+def _data_files(entries: list[Path], old_rules: bool) -> set[Path]:
+    """Return those of one folder's entries that are data files, without those that another supersedes."""
+    data_files = set()
+    superseded = set()
+    for entry in entries:
+        if not entry.is_file() or entry.name in _NEVER_DATA:
+            continue
+        file_format = formats.format_if_readable(entry)
+        is_data_by_content = file_format is not None and file_format.distinctive
+        if not is_data_by_content and not formats.format_by_name(entry):
+            continue
+        data_files.add(entry)
+        if file_format is None:
+            continue
+        superseded.update(file_format.supersedes(entry))
+        if old_rules:
+            superseded.update(runs.hidden_under_old_rules(entry, file_format.name))
+    return data_files - superseded

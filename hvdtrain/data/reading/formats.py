@@ -1,7 +1,8 @@
-"""One small reader per format. Each yields RawFrames and raises FrameError; `labels` does the rest."""
+"""The list of formats, and the choice of a file's reader. Each yields RawFrames and raises FrameError."""
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from hvdtrain.config.schema import ReadingConfig
@@ -21,7 +22,7 @@ from hvdtrain.data.reading.hdf5 import layouts as hdf5_layouts
 from hvdtrain.data.reading.sets import deepmd, fitsnap, lammps_dump, mtp, n2p2, npz, pymatgen_json
 from hvdtrain.data.reading.xyz import extxyz
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import decoded
 
 _READERS = (
     abinit_output,
@@ -47,7 +48,8 @@ _READERS = (
     ml_ab,
     vasprun,
 )
-FORMATS: list[FileFormat] = sorted((reader.FORMAT for reader in _READERS), key=lambda kind: kind.order)
+FORMATS: list[FileFormat] = sorted((reader.FORMAT for reader in _READERS), key=attrgetter("order"))
+# By the bytes that such files start with, why they are refused.
 _REFUSED = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PickleTrajectory"): (
         "it is a pickle, which could run code and is never loaded. Write its frames as extended XYZ."
@@ -59,20 +61,24 @@ _EMPTY = FileFormat("an empty file", lambda head: False, lambda path, settings: 
 
 
 def format_by_content(path: Path) -> FileFormat | None:
+    """Return the format that a file's start shows, if it has a reader. Some known formats are refused here."""
     if path.is_dir():
         return deepmd.FORMAT
     content = opening.head(path)
     for magics, problem in _REFUSED.items():
         if content.startswith(magics):
             raise FrameError(problem)
-    head = Head(path, content, content.decode(USER_TEXT))
+    head = Head(path, content, decoded(content))
     if not head.text.strip() and len(content) < opening.HEAD_BYTES:
         return _EMPTY
-    return next((kind for kind in FORMATS if kind.recognise(head)), None)
+    for file_format in FORMATS:
+        if file_format.recognise(head):
+            return file_format
+    return None
 
 
 def format_if_readable(path: Path) -> FileFormat | None:
-    """For planning. Reading the file will say what is wrong with it."""
+    """Return a file's format, or None if anything is wrong with it. Reading the file will say what."""
     try:
         return format_by_content(path)
     except (FrameError, *opening.READ_ERRORS):
@@ -80,21 +86,28 @@ def format_if_readable(path: Path) -> FileFormat | None:
 
 
 def format_by_name(path: Path) -> FileFormat | None:
+    """Return the format that a file's name stands for, if any."""
     name = re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())
-    return next((kind for kind in FORMATS if kind.file_names and re.search(kind.file_names, name)), None)
+    for file_format in FORMATS:
+        if file_format.file_names and re.search(file_format.file_names, name):
+            return file_format
+    return None
 
 
 def can_split(path: Path) -> bool:
+    """Return whether a file can be read in pieces, by giving `read` a span."""
     return format_if_readable(path) is extxyz.FORMAT and not opening.is_compressed(path)
 
 
 def read(path: Path, settings: ReadingConfig, span: tuple[int, int] | None = None) -> Iterator[RawFrame]:
-    """The frames of a file or of a DeePMD folder. With `span`, those that start within these bytes."""
+    """Yield the frames of a file or of a DeePMD folder. With `span`, those that start within these bytes."""
     try:
         if span is not None:
             yield from extxyz.read(path, span)
-        elif kind := format_by_content(path):
-            yield from kind.read(path, settings)
+            return
+        file_format = format_by_content(path)
+        if file_format:
+            yield from file_format.read(path, settings)
         elif format_by_name(path) is extxyz.FORMAT:  # whose reader says best what is wrong
             yield from extxyz.read(path)
         else:

@@ -36,7 +36,7 @@ class RawFrame:
 
 @dataclass(slots=True)
 class Frame:
-    """In eV and Å."""
+    """A checked frame, in eV and Å."""
 
     numbers: np.ndarray
     positions: np.ndarray
@@ -47,7 +47,7 @@ class Frame:
     weights: list[float]  # one for each of TARGETS
     config_type: str
     unconverged: bool
-    head: str = ""  # by its own key
+    head: str = ""  # as the frame's key `head` names it
     lost_labels: bool = False  # findings have left it without any label
 
     @property
@@ -56,7 +56,7 @@ class Frame:
 
 
 def split_numbers(text: str) -> list[str]:
-    """The numbers in `1 2`, `[1, 2]`, `_JSON [[1], [2]]` or Fortran's `1.0D+00`, in a form that float() reads."""
+    """Return the numbers in `1 2`, `[1, 2]`, `_JSON [[1], [2]]` or Fortran's `1.0D+00`, as float() reads them."""
     if "_" in text.removeprefix("_JSON"):  # Python would read 1_0 as ten
         raise ValueError(text)
     return text.removeprefix("_JSON").translate(_AS_PLAIN_NUMBERS).split()

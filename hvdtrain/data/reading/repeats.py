@@ -10,25 +10,25 @@ from hvdtrain.runtime.errors import FrameError
 
 
 def overlapping(path: Path, listed: Mapping[Path, object]) -> list[Path]:
-    """The files whose frames come before this file's, of those `listed` by their resolved paths."""
-    kind = formats.format_if_readable(path)
-    if kind is None:
+    """Return the files whose frames come before this file's, of those `listed` by their resolved paths."""
+    file_format = formats.format_if_readable(path)
+    if file_format is None:
         return []
     try:
-        return [other for other in kind.overlapping(path) if other.resolve() in listed]
+        return [other for other in file_format.overlapping(path) if other.resolve() in listed]
     except OSError:  # a folder may let a file be read, but not be listed
         return []
 
 
 def marked(path: Path, frames: Iterator[RawFrame], others: Sequence[Path]) -> Iterator[RawFrame]:
-    """A file's frames, with a finding that leaves out those that one of the other files has too."""
-    kind = formats.format_if_readable(path) if others else None
-    if kind is None or kind.mark_repeats is None:
+    """Return a file's frames, with a finding that leaves out those that one of the other files has too."""
+    file_format = formats.format_if_readable(path) if others else None
+    if file_format is None or file_format.mark_repeats is None:
         return frames
     earlier: list[RawFrame] = []
     for other in others:
         earlier += _all_or_none(other)
-    return kind.mark_repeats(frames, earlier)
+    return file_format.mark_repeats(frames, earlier)
 
 
 def _all_or_none(path: Path) -> list[RawFrame]:

@@ -1,4 +1,4 @@
-"""From the paths, globs and folders in a config to an ordered list of things to read."""
+"""From the paths, globs and folders in a config to an ordered list of things to read, each with its settings."""
 
 import fnmatch
 import glob
@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from hvdtrain.config.schema import DataConfig, KeysConfig, PerFileConfig, ReadingConfig, UnitsConfig
@@ -36,27 +37,30 @@ class Source:
 
 
 def find_sources(patterns: Sequence[str], old_rules: bool = False) -> list[Source]:
-    found: dict[Path, Source] = {}
+    """Return what these paths, globs and folders name, each once, without files that are read as part of another."""
+    by_path: dict[Path, Source] = {}
     for pattern in patterns:
         for path in _expand(pattern, old_rules):
-            if path.resolve() in found:
+            if path.resolve() in by_path:
                 log.warning("%s is listed more than once. It is read once.", path)
                 continue
-            found[path.resolve()] = _source(path)
-    companions = {file.resolve() for source in found.values() for file in source.members if file != source.path}
-    sources = [source for path, source in found.items() if path not in companions]
+            by_path[path.resolve()] = _source(path)
+    companions: set[Path] = set()
+    for source in by_path.values():
+        companions.update(file.resolve() for file in source.members if file != source.path)
+    sources = [source for path, source in by_path.items() if path not in companions]
     if old_rules:
         return sources
-    return [replace(source, members=source.members + repeats.overlapping(source.path, found)) for source in sources]
+    return [replace(source, members=source.members + repeats.overlapping(source.path, by_path)) for source in sources]
 
 
 def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
-    """How a file is read. Each setting comes from the first matching entry of data.per_file that has it.
+    """Return how a file is read. Each setting comes from the first matching entry of data.per_file that has it.
 
     The entries' keys take the place of all general keys, and their units that of all general units.
     """
     settings = {name: getattr(data, name) for name in ReadingConfig.model_fields}
-    entries = {pattern: entry for pattern, entry in data.per_file.items() if matches(path, pattern)}
+    entries = _entries_for(path, data)
     if data.old_rules:
         entries = dict(list(entries.items())[:1])
     keys: dict[str, str] = {}
@@ -74,8 +78,15 @@ def settings_for(path: Path, data: DataConfig) -> ReadingConfig:
     return ReadingConfig.model_construct(**settings)
 
 
+def _entries_for(path: Path, data: DataConfig) -> dict[str, PerFileConfig]:
+    return {pattern: entry for pattern, entry in data.per_file.items() if matches(path, pattern)}
+
+
 def _units_of_entries(path: Path, entries: Mapping[str, PerFileConfig]) -> dict[str, str]:
-    """An entry that is overruled in one unit describes other files, so it is open whether its other units hold."""
+    """Return the units that a file's entries give together.
+
+    An entry that is overruled in one unit describes other files, so it is open whether its other units hold.
+    """
     units: dict[str, str] = {}
     for pattern, entry in entries.items():
         offered = entry.units.model_dump(exclude_none=True)
@@ -95,31 +106,41 @@ def _is_same_unit(quantity: str, first: str, second: str) -> bool:
 
 
 def head_for(path: Path, data: DataConfig) -> str | None:
-    for pattern, entry in data.per_file.items():
-        if entry.head and matches(path, pattern):
+    """Return the head that data.per_file gives a file, if any."""
+    for entry in _entries_for(path, data).values():
+        if entry.head:
             return entry.head if data.old_rules else usual_spelling(entry.head)
     return None
 
 
 def weight_for(path: Path, data: DataConfig) -> float:
-    weights = (own.weight for pattern, own in data.per_file.items() if matches(path, pattern))
-    return next((weight for weight in weights if weight is not None), 1.0)
+    """Return the weight that data.per_file gives a file, or 1."""
+    for entry in _entries_for(path, data).values():
+        if entry.weight is not None:
+            return entry.weight
+    return 1.0
 
 
 def is_marked_predicted(path: Path, data: DataConfig) -> bool:
-    marks = (entry.predicted for pattern, entry in data.per_file.items() if matches(path, pattern))
-    return next((mark for mark in marks if mark is not None), False)
+    """Return whether data.per_file allows a file to hold a model's predictions."""
+    for entry in _entries_for(path, data).values():
+        if entry.predicted is not None:
+            return entry.predicted
+    return False
 
 
 def matches(path: Path, pattern: str) -> bool:
+    """Return whether a pattern of data.per_file matches a file's name, its path or a folder above it."""
     wanted = user_path(pattern)
+    if path == wanted:
+        return True
     forms = (str(wanted), str(wanted).replace("**/", ""))  # as in a glob, ** may stand for no folder
-    names = (path.name, *map(str, (path, *path.parents[:-1])))
-    return path == wanted or any(fnmatch.fnmatchcase(name, form) for name in names for form in forms)
+    names = [path.name, str(path), *map(str, path.parents[:-1])]
+    return any(fnmatch.fnmatchcase(name, form) for name, form in product(names, forms))
 
 
 def require_matching_patterns(patterns: Sequence[str], files: Sequence[str]) -> None:
-    """Refuses a pattern of data.per_file that matches none of `files`, which are paths, globs or folders."""
+    """Refuse a pattern of data.per_file that matches none of `files`, which are paths, globs or folders."""
     if not patterns:
         return
     paths = []
@@ -138,11 +159,16 @@ def require_matching_patterns(patterns: Sequence[str], files: Sequence[str]) -> 
 
 
 def hash_blocks(source: Source) -> list[tuple[Path, int]]:
-    """The files and offsets whose digests, in order, stand for the source's content."""
-    return [(member, offset) for member in source.members for offset in range(0, max(1, _size(member)), _HASH_BLOCK)]
+    """Return the files and offsets whose digests, in order, stand for the source's content."""
+    blocks = []
+    for member in source.members:
+        size = max(1, _size(member))  # an empty file has a block too
+        blocks += [(member, offset) for offset in range(0, size, _HASH_BLOCK)]
+    return blocks
 
 
 def hash_block(path: Path, offset: int) -> str:
+    """Return the digest of the block of a file that starts at this offset."""
     digest = hashlib.sha256()
     try:
         with path.open("rb") as file:
@@ -155,9 +181,13 @@ def hash_block(path: Path, offset: int) -> str:
 
 
 def _source(path: Path) -> Source:
-    kind = formats.format_if_readable(path)
-    members = deepmd.members(path) if path.is_dir() else [path, *(kind.companions(path) if kind else ())]
-    return Source(path, sum(map(_size, members)), members, list(kind.packages) if kind else ["ase"])
+    file_format = formats.format_if_readable(path)
+    members = deepmd.members(path) if path.is_dir() else [path]
+    packages = ["ase"]  # which reads the files of structures
+    if file_format:
+        members += file_format.companions(path)
+        packages = list(file_format.packages)
+    return Source(path, sum(map(_size, members)), members, packages)
 
 
 def _size(path: Path) -> int:
@@ -175,6 +205,7 @@ def _paths_named(pattern: str) -> list[Path]:
 
 
 def _expand(pattern: str, old_rules: bool) -> Iterator[Path]:
+    """Yield the files and DeePMD folders that a path, a glob or a folder stands for."""
     paths = _paths_named(pattern)
     if not paths:
         what = "No file matches" if glob.has_magic(pattern) else "There is no file"
@@ -189,6 +220,7 @@ def _expand(pattern: str, old_rules: bool) -> Iterator[Path]:
 
 
 def _data_in(folder: Path, quiet: bool = False, old_rules: bool = False) -> list[Path]:
+    """Return the data below a folder, which must have some. Unless `quiet`, log what was passed over."""
     try:
         taken, skipped = search_folder(folder, old_rules)
     except OSError as error:

@@ -54,7 +54,7 @@ _NOT_READ_BY_ASE = {
 
 
 def refuse_by_content(content: bytes, text: str) -> None:
-    """Raises FrameError if the start of a file shows it to be the output of a program that has no reader."""
+    """Raise FrameError if the start of a file shows it to be the output of a program that has no reader."""
     for magic, message in _BINARY.items():
         if re.match(magic, content):
             raise FrameError(message)
@@ -71,7 +71,7 @@ def refuse_by_content(content: bytes, text: str) -> None:
 
 
 def unchecked_labels(format_name: str) -> FrameError:
-    """The refusal of a structure file that also holds labels."""
+    """Return the refusal of a structure file that also holds labels."""
     if format_name.startswith("dlp"):
         return FrameError(f"DL_POLY's forces are not read, and ASE does not turn them into eV/Å. {_AS_EXTXYZ}")
     return FrameError(
@@ -81,6 +81,7 @@ def unchecked_labels(format_name: str) -> FrameError:
 
 
 def unknown() -> FrameError:
+    """Return the refusal of a file whose format is not recognised."""
     return FrameError(
         "its format is not recognised, so it is not read. Convert it to extended XYZ in eV and Å, for example with "
         "`ase convert FILE frames.xyz`."

@@ -14,6 +14,7 @@ from hvdtrain.targets import is_per_atom_key
 
 
 def images(path: Path, format_name: str) -> Iterator[Atoms]:
+    """Return the structures in a file, as ASE reads that format."""
     from ase.io import iread
 
     # parallel=False: with mpi4py imported, ASE would otherwise read on one rank and broadcast.
@@ -22,6 +23,7 @@ def images(path: Path, format_name: str) -> Iterator[Atoms]:
 
 @contextmanager
 def explained(format_name: str) -> Iterator[None]:
+    """Turn whatever ASE raises inside the block into a refusal that names the format."""
     try:
         yield
     except FrameError:
@@ -34,6 +36,7 @@ def explained(format_name: str) -> Iterator[None]:
 
 
 def from_atoms(atoms: Atoms, standard: bool) -> RawFrame:
+    """Return ASE's structure as a frame, with its calculator's results and all its keys."""
     values: dict[str, Any] = {}
     arrays = {key: array for key, array in atoms.arrays.items() if key not in ("numbers", "positions")}
     # The calculator's results are read directly: the getters would zero the forces on fixed atoms.
@@ -41,9 +44,10 @@ def from_atoms(atoms: Atoms, standard: bool) -> RawFrame:
     for key, value in [*results.items(), *atoms.info.items()]:
         if value is None:
             continue
-        target = arrays if _is_per_atom(str(key).lower(), value) else values
+        entries = arrays if _is_per_atom(str(key).lower(), value) else values
         # A label both on the calculator and beside it gets a second spelling, so that the two are compared.
-        target[str(key).swapcase() if key in target else str(key)] = value
+        spelling = str(key).swapcase() if key in entries else str(key)
+        entries[spelling] = value
     return RawFrame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, values, arrays, standard)
 
 

@@ -12,7 +12,7 @@ from hvdtrain.data.reading import opening
 from hvdtrain.data.reading.ase_files.atoms import explained, from_atoms
 from hvdtrain.data.reading.file_format import FileFormat, Head
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS
 from hvdtrain.data.reading.sets.conversions import about_calculator
 from hvdtrain.runtime.errors import FrameError
 
@@ -20,18 +20,23 @@ _MAGICS = {"db": rb"SQLite format 3\x00", "aselmdb": rb"(?s).{16}\xde\xc0\xef\xb
 _JSON_ROWS = re.compile(r'\s*\{\s*"(\d+|ids|nextid|metadata)"\s*:')
 
 
-def _kind(content: bytes) -> str | None:
-    return next((name for name, magic in _MAGICS.items() if re.match(magic, content)), None)
+def _binary_type(content: bytes) -> str | None:
+    """Return ASE's name for the type of binary database that starts with these bytes, if any."""
+    for name, magic in _MAGICS.items():
+        if re.match(magic, content):
+            return name
+    return None
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    kind = _kind(opening.head(path)) or "json"
-    if kind != "json":
-        opening.require_uncompressed(path, kind)
-    if kind == "aselmdb" and not find_spec("ase_db_backends"):
+    """Yield the frame of each row, with the units that the database states."""
+    database_type = _binary_type(opening.head(path)) or "json"
+    if database_type != "json":
+        opening.require_uncompressed(path, database_type)
+    if database_type == "aselmdb" and not find_spec("ase_db_backends"):
         raise FrameError("reading .aselmdb needs the extra `aselmdb`. Run `pip install ase-db-backends`.")
-    with explained(kind):
-        database = _connect(path, kind)
+    with explained(database_type):
+        database = _connect(path, database_type)
         try:
             units = _stated_units(database.metadata, settings)
             for row in database.select():
@@ -41,14 +46,15 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
                 frame.findings += about_calculator(row.get("calculator", ""))
                 yield frame
         finally:
-            getattr(database, "close", lambda: None)()
+            if hasattr(database, "close"):
+                database.close()
 
 
-def _connect(path: Path, kind: str) -> Any:
+def _connect(path: Path, database_type: str) -> Any:
     import ase.db
 
     source: Any = str(path.absolute())
-    if kind == "json":
+    if database_type == "json":
         with opening.open_text(path) as file:
             start = file.read(opening.HEAD_BYTES)
             if not (_JSON_ROWS.match(start) or re.search(r'"(ids|1)"\s*:', start)):
@@ -57,20 +63,25 @@ def _connect(path: Path, kind: str) -> Any:
                     "units are unknown. Write its frames as extended XYZ."
                 )
             source = io.StringIO(start + file.read())
-    options: dict[str, Any] = {"readonly": True} if kind == "aselmdb" else {}
+    options: dict[str, Any] = {"readonly": True} if database_type == "aselmdb" else {}
     # serial: with mpi4py imported, ASE would otherwise read on one rank and broadcast.
-    return ase.db.connect(source, type=kind, serial=True, use_lock_file=False, **options)
+    return ase.db.connect(source, type=database_type, serial=True, use_lock_file=False, **options)
 
 
 def _stated_units(metadata: Any, settings: ReadingConfig) -> dict[str, str]:
-    """SchNetPack's, of the properties that become labels. It takes the number 1 for no unit."""
-    metadata = metadata if isinstance(metadata, dict) else {}
-    by_key = {str(key).lower(): unit for key, unit in (metadata.get("_property_unit_dict") or {}).items()}
+    """Return the units in SchNetPack's metadata of the properties that become labels, under a RawFrame's keys."""
+    if not isinstance(metadata, dict):
+        return {}
+    property_units = metadata.get("_property_unit_dict") or {}
+    by_key = {str(key).lower(): unit for key, unit in property_units.items()}
     units = {"length": metadata.get("_distance_unit")}
     for label in ("energy", "forces", "stress", "virial"):
-        chosen = getattr(settings.keys, label)
-        names = (chosen.lower(),) if chosen else CONVENTIONAL_KEYS[label]
-        units[label] = next((by_key[name] for name in names if name in by_key), None)
+        configured_key = getattr(settings.keys, label)
+        accepted = (configured_key.lower(),) if configured_key else CONVENTIONAL_KEYS[label]
+        keys = [key for key in accepted if key in by_key]
+        if keys:
+            units[label] = by_key[keys[0]]
+    # SchNetPack takes the number 1 for no unit, and writes a volume as /Ang/Ang/Ang.
     return {
         f"{quantity}_unit": re.sub(r"/(\w+)/\1/\1$", r"/\1^3", str(unit))
         for quantity, unit in units.items()
@@ -79,13 +90,13 @@ def _stated_units(metadata: Any, settings: ReadingConfig) -> dict[str, str]:
 
 
 def _recognise(head: Head) -> object:
-    """Any other JSON that is named so is taken too, to be told which layouts are known."""
+    """Return whether a file is a database. Any file named as JSON counts, to be told which layouts are known."""
     named = re.search(r"\.jsonl?(\.(gz|bz2|xz))?$", head.path.name.lower())
-    return _kind(head.content) or (named and re.match(r"\s*[\[{]", head.text))
+    return _binary_type(head.content) or (named and re.match(r"\s*[\[{]", head.text))
 
 
 def _fairchem_index(path: Path) -> list[Path]:
-    """It holds only the number of atoms in each frame of the databases beside it."""
+    """Return fairchem's index beside a database, which holds only the number of atoms in each frame."""
     return [path.with_name("metadata.npz")] if path.suffix.lower() in (".aselmdb", ".db") else []
 
 

@@ -18,16 +18,16 @@ from hvdtrain.data.reading import opening, unread_formats
 from hvdtrain.data.reading.ase_files.atoms import explained
 from hvdtrain.data.reading.frames import RawFrame
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import decoded
 
 # By ASE's names. These state their elements, and their unit of length is fixed or stated.
 STRUCTURE_FORMATS = {
-    *("abinit-in", "aims", "castep-cell", "cfg", "cif", "cjson", "cp2k-restart", "crystal", "cube", "dftb", "dlp4"),
-    *("dlp-history", "dmol-arc", "dmol-car", "elk", "eon", "espresso-in", "gaussian-in", "gen", "gpumd", "gromacs"),
-    *("gromos", "jsv", "lammps-data", "magres", "mol", "mustem", "nwchem-in", "onetep-in", "proteindatabank", "res"),
-    *("rmc6f", "sdf", "siesta-xv", "struct", "struct_out", "turbomole", "v-sim", "vasp", "vasp-xdatcar", "xsd", "xsf"),
+    "abinit-in", "aims", "castep-cell", "cfg", "cif", "cjson", "cp2k-restart", "crystal", "cube", "dftb", "dlp4",
+    "dlp-history", "dmol-arc", "dmol-car", "elk", "eon", "espresso-in", "gaussian-in", "gen", "gpumd", "gromacs",
+    "gromos", "jsv", "lammps-data", "magres", "mol", "mustem", "nwchem-in", "onetep-in", "proteindatabank", "res",
+    "rmc6f", "sdf", "siesta-xv", "struct", "struct_out", "turbomole", "v-sim", "vasp", "vasp-xdatcar", "xsd", "xsf",
     "xtd",
-}
+}  # fmt: skip
 _LAMMPS_DATA = re.compile(r"^[ \t]*\d+[ \t]+atom types\b", re.MULTILINE)
 # Atom names that begin with two capitals: in a PDB file's lines that have no element, and in any line of GROMACS's.
 _ATOM_NAMES = {
@@ -38,6 +38,7 @@ _MASS_TOLERANCE = 0.1
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    """Yield the structures in a file of one of STRUCTURE_FORMATS, or refuse the file."""
     name = _format_name(path)
     with opening.open_text(path) as file:
         text = file.read()
@@ -48,26 +49,30 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     for atoms in structures:
         if {"energy", "free_energy", "forces", "stress"} & _results(atoms):
             raise unread_formats.unchecked_labels(name)
-        _require_whole_atoms(atoms)
+        _require_full_occupancy(atoms)
         if name == "lammps-data" and not settings.type_map:
             _require_masses_of_elements(atoms)
         if name == "proteindatabank" and np.allclose(atoms.cell.array, np.eye(3)):  # the format's mark for no cell
-            atoms.cell, atoms.pbc = np.zeros((3, 3)), False
+            atoms.cell = np.zeros((3, 3))
+            atoms.pbc = False
         yield RawFrame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, standard=True)
 
 
 def _format_name(path: Path) -> str:
+    """Return ASE's name for a file's format, by its name and its start, if it is one of STRUCTURE_FORMATS."""
     from ase.io import formats
 
     content = opening.head(path)
-    text = content.decode(USER_TEXT).replace("\r\n", "\n")
+    text = decoded(content).replace("\r\n", "\n")
     unread_formats.refuse_by_content(content, text)
     if _LAMMPS_DATA.search(text):
         return "lammps-data"
     file_name = re.sub(r"\.(gz|bz2|xz)$", "", path.name)
     ending = Path(file_name).suffix.lower().removeprefix(".")
-    candidates = [kind.name for kind in formats.ioformats.values() if kind.match_name(file_name)]
-    candidates += [kind.name for kind in formats.ioformats.values() if kind.magic and kind.match_magic(text.encode())]
+    io_formats = formats.ioformats.values()
+    candidates = [io_format.name for io_format in io_formats if io_format.match_name(file_name)]
+    start = text.encode()
+    candidates += [io_format.name for io_format in io_formats if io_format.magic and io_format.match_magic(start)]
     if ending in formats.extension2format:
         candidates.append(formats.extension2format[ending].name)
     for name in [*candidates, ending]:
@@ -81,7 +86,7 @@ def _structures(path: Path, text: str, name: str, settings: ReadingConfig) -> li
 
     options: dict[str, Any] = {}
     if name == "lammps-data" and settings.type_map:
-        options["Z_of_type"] = {kind: atomic_numbers[symbol] for kind, symbol in enumerate(settings.type_map, 1)}
+        options["Z_of_type"] = {number: atomic_numbers[symbol] for number, symbol in enumerate(settings.type_map, 1)}
     elif name == "castep-cell":
         options["calculator_args"] = {"keyword_tolerance": 3}  # or ASE would try to run CASTEP
     with _as_utf8(path, text, name) as source, explained(name), warnings.catch_warnings():
@@ -92,7 +97,7 @@ def _structures(path: Path, text: str, name: str, settings: ReadingConfig) -> li
 
 @contextmanager
 def _as_utf8(path: Path, text: str, name: str) -> Iterator[Any]:
-    """What to give ASE in place of the path, since it reads neither a byte order mark nor UTF-16."""
+    """Yield what to give ASE in place of the path, since it reads neither a byte order mark nor UTF-16."""
     from ase.io.formats import ioformats
 
     if ioformats[name].acceptsfd:
@@ -112,6 +117,7 @@ def _results(atoms: Atoms) -> set[str]:
 
 
 def _require_plain_atom_names(name: str, text: str) -> None:
+    """Refuse a file without elements in which an atom's name, such as CA, could stand for two."""
     if name not in _ATOM_NAMES:
         return
     for letters in _ATOM_NAMES[name].findall(text):
@@ -122,7 +128,7 @@ def _require_plain_atom_names(name: str, text: str) -> None:
             )
 
 
-def _require_whole_atoms(atoms: Atoms) -> None:
+def _require_full_occupancy(atoms: Atoms) -> None:
     shares = list(atoms.arrays.get("occupancy", ()))
     for site in atoms.info.get("occupancy", {}).values():
         shares.extend(site.values())

@@ -13,6 +13,7 @@ from hvdtrain.data.reading.sets.conversions import about_calculator
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    """Yield the frames of a .traj file, with their calculators' results."""
     require_uncompressed(path, "traj")
     with explained("traj"):
         for atoms in images(path, "traj"):

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.species import element_named
 from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, last_number, numbers
+from hvdtrain.data.reading.text.lines import Lines, last_number, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _BANNER = r"Invoking FHI-aims"
@@ -56,7 +56,7 @@ class _Run:
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "FHI-aims") as lines:
+    with lines_of(path, "FHI-aims") as lines:
         run = _Run()
         for mark, _ in lines.marks(_MARKS):
             if mark == "start":
@@ -108,7 +108,7 @@ def _following(step: Step) -> Step:
 
 
 def _begin_cycle(run: _Run, step: Step, lines: Lines) -> Iterator[RawFrame]:
-    """Cycles that print no result, as for a numerical stress, belong to the step that follows them."""
+    # Cycles that print no result, as for a numerical stress, belong to the step that follows them.
     if run.starts_again:
         run.step = _following(step)
     elif step.energy is not None:
@@ -151,14 +151,14 @@ def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
 
 def _element(run: _Run, species: str) -> int:
     if species not in run.nuclei:
-        return output_text.element(species)
+        return element_named(species)
     if not run.nuclei[species].is_integer():
         raise steps.not_atoms_alone(f"a fractional nuclear charge for the species {species!r:.20}")
     return int(run.nuclei[species])
 
 
 def _read_geometry(step: Step, lines: Lines) -> None:
-    """The cell is printed only if it can change."""
+    # The cell is printed only if it can change.
     vectors: dict[str, list[list[float]]] = {"lattice_vector": [], "atom": [], "velocity": []}
     lines.take()  # the column titles
     for row in lines.rows(_GEOMETRY):
@@ -196,6 +196,6 @@ def _note_result(run: _Run, step: Step, mark: str, lines: Lines) -> None:
 FORMAT = FileFormat(
     "FHI-aims output",
     lambda head: re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE),
-    lambda path, settings: output_text.at_least_one(_frames(path), steps.NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.at_least_one(_frames(path), steps.NO_STEP),
+    order=steps.AFTER_XYZ,
 )

@@ -9,12 +9,12 @@ import numpy as np
 from ase.units import GPa
 
 from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.species import element_named
 from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, last_number, numbers
+from hvdtrain.data.reading.text.lines import Lines, last_number, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _BANNER = r"\| +(?:CCC +AA +SSS|(?:Welcome to|Materials Studio) [^|\n]*CASTEP)"
@@ -60,7 +60,7 @@ class _Run:
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "CASTEP") as lines:
+    with lines_of(path, "CASTEP") as lines:
         run = _Run()
         for mark, _ in lines.marks(_MARKS):
             if mark == "start":  # CASTEP appends each run to the same file
@@ -97,7 +97,7 @@ def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
         rows = lines.rows(_ATOM)
         if run.elements and len(rows) != len(run.elements) and not run.one_geometry:
             raise ValueError("another number of atoms")
-        run.elements = [output_text.element(row[1].partition(":")[0]) for row in rows]
+        run.elements = [element_named(row[1].partition(":")[0]) for row in rows]
         run.fractions = np.array([numbers(row[2], 3) for row in rows])
         run.printed = True
     elif mark == "field":
@@ -121,7 +121,7 @@ def _new_step(run: _Run) -> Step:
 
 
 def _find_step_of_cycle(run: _Run, mark: str, lines: Lines) -> Iterator[RawFrame]:
-    """Makes `run.step` the step that this line of an SCF cycle belongs to, or None if its geometry is unknown."""
+    """Make `run.step` the step that this line of an SCF cycle belongs to, or None if its geometry is unknown."""
     if run.printed:
         yield from steps.finished(run.step, lines)
         run.step = _new_step(run)
@@ -205,7 +205,7 @@ def _require_unit(unit: str, default: str) -> None:
 FORMAT = FileFormat(
     "CASTEP output",
     lambda head: re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE),
-    lambda path, settings: output_text.at_least_one(_frames(path), steps.NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.at_least_one(_frames(path), steps.NO_STEP),
+    order=steps.AFTER_XYZ,
     file_names=r"\.castep$",
 )

@@ -10,16 +10,18 @@ import numpy as np
 from ase.units import create_units
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data.reading.codes import species as output_species
+from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.species import element_named, identify_element
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, last_number, numbers
+from hvdtrain.data.reading.text.lines import Lines, atom_count, last_number, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _UNITS = create_units("2006")  # as in ASE's reader, so that a file and its conversion by ASE give the same numbers
-_RYDBERG, _BOHR = _UNITS["Ry"], _UNITS["Bohr"]
+_RYDBERG = _UNITS["Ry"]
+_BOHR = _UNITS["Bohr"]
 
 _MARKS = re.compile(
     r"(?P<start>Program PWSCF)|(?P<end>JOB DONE)|(?P<atoms>number of atoms/cell)|(?P<alat>celldm\(1\))"
@@ -35,10 +37,10 @@ _MARKS = re.compile(
     r"|(?P<potentiostat>!? *total charge of GC-SCF|pot\.stat\. contrib\.)|(?P<moments>constraint energy \(Ryd\))"
 )
 _FINDINGS = {
-    "pulled": output_text.applied("external forces (ATOMIC_FORCES)"),
-    "field": output_text.applied("an external electric field (tefield or lelfield)"),
-    "gate": output_text.applied("the external field of a charged plate (gate)"),
-    "potentiostat": output_text.applied("an external electrode potential (lgcscf or lfcp)"),
+    "pulled": steps.applied("external forces (ATOMIC_FORCES)"),
+    "field": steps.applied("an external electric field (tefield or lelfield)"),
+    "gate": steps.applied("the external field of a charged plate (gate)"),
+    "potentiostat": steps.applied("an external electrode potential (lgcscf or lfcp)"),
     "moments": Finding(Kind.OTHER_SURFACE, "have constrained magnetic moments, so they are left out"),
 }
 _RESTARTED = Finding(
@@ -58,20 +60,18 @@ _NO_STEP = (
 
 
 @dataclass
-class _Step:
-    elements: list[int]
-    positions: np.ndarray
+class _Step(Step):
+    """A step of pw.x, which always has a cell."""
+
     cell: np.ndarray
-    energy: float | None = None
-    forces: np.ndarray | None = None
-    stress: np.ndarray | None = None
-    unconverged: bool = False
-    has_bands: bool = False
+    has_bands: bool = False  # a calculation of bands gives a structure without labels
     restarted: bool = False
 
 
 @dataclass
 class _Run:
+    """What one run of pw.x has printed so far. Lengths are in Å."""
+
     old_rules: bool
     atoms: int = 0
     alat: float = math.nan
@@ -90,7 +90,7 @@ class _Run:
 
 
 def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "pw.x") as lines:
+    with lines_of(path, "pw.x") as lines:
         run = _Run(settings.old_rules)
         for mark, _ in lines.marks(_MARKS):
             if mark == "start":
@@ -107,12 +107,13 @@ def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
                 run.step = _moved(run, run.step, mark, lines)
             else:
                 _note_result(run, run.step, mark, lines)
-        if (step := run.step) and not (run.ended or step.unconverged or step.energy is None) and step.forces is None:
+        if run.step and run.step.awaits_forces and not run.ended:
             raise lines.cut_short()
         yield from _finished(run, lines)
 
 
 def _note_influence(run: _Run, mark: str, lines: Lines) -> None:
+    """Note a line that shows whether something outside the atoms acts on them."""
     if mark == "dipole":
         run.corrects_dipole = True
     elif mark == "dynamics":
@@ -125,8 +126,12 @@ def _note_influence(run: _Run, mark: str, lines: Lines) -> None:
 
 
 def _note_net_force(run: _Run, forces: np.ndarray) -> None:
-    """MD lists no terms of the energy. But pw.x removes the net force before it adds the external ones."""
-    before, run.last_forces = run.last_forces, forces
+    """Recognise external forces in MD, which lists no terms of the energy, by a steady net force.
+
+    pw.x removes the net force before it adds the external ones.
+    """
+    before = run.last_forces
+    run.last_forces = forces
     if not run.is_dynamics or before is None or not np.isfinite([before, forces]).all():
         return
     net_force = forces.sum(axis=0)
@@ -136,8 +141,9 @@ def _note_net_force(run: _Run, forces: np.ndarray) -> None:
 
 
 def _note_summary(run: _Run, mark: str, lines: Lines) -> None:
+    """Note a line of the summary that precedes the first SCF cycle. Its table of sites begins the first step."""
     if mark == "atoms":
-        run.atoms = output_text.atom_count(lines.complete().partition("=")[2].split()[0])
+        run.atoms = atom_count(lines.complete().partition("=")[2].split()[0])
     elif mark == "alat":
         run.alat = numbers(lines.complete(), 1)[0] * _BOHR
     elif mark == "threshold":
@@ -162,43 +168,57 @@ def _note_species(run: _Run, lines: Lines) -> None:
         run.valences[name] = float(valence)
         if not run.old_rules:
             cure = "Repeat the run with the right pseudopotential or, if the mass is wrong, correct it in this file."
-            run.species[name] = output_species.identify(name, numbers(mass, 1)[0], potential, cure)
+            run.species[name] = identify_element(name, numbers(mass, 1)[0], potential, cure)
 
 
 def _elements(run: _Run, names: list[str]) -> list[int]:
     if run.old_rules:
-        return [output_text.element(name) for name in names]
+        return [element_named(name) for name in names]
     for name in dict.fromkeys(names):
         if name not in run.species:
             cure = "Use the whole output, which has a table of the atomic species."
-            run.species[name] = output_species.identify(name, None, "", cure)
+            run.species[name] = identify_element(name, None, "", cure)
     return [run.species[name] for name in names]
 
 
 def _moved(run: _Run, step: _Step, mark: str, lines: Lines) -> _Step:
+    """Return the step that a card of a new cell or of new positions begins."""
     card = lines.complete().lower()
-    unit = _BOHR if "bohr" in card else 1.0 if "angstrom" in card else run.alat
+    unit = _card_unit(run, card)
     if mark == "cell":
-        return _Step(
-            step.elements, step.positions, lines.table(3) * (last_number(card) * _BOHR if "=" in card else unit)
-        )
+        vectors = lines.table(3)
+        if "=" in card:  # as in CELL_PARAMETERS (alat= 10.2)
+            unit = last_number(card) * _BOHR
+        return _Step(step.elements, step.positions, vectors * unit)
     names, positions = _atoms(run, lines, _POSITION)
     elements = _elements(run, names)
     with np.errstate(invalid="ignore"):  # positions that overflowed are refused later
-        return _Step(elements, positions @ step.cell if "crystal" in card else positions * unit, step.cell)
+        positions = positions @ step.cell if "crystal" in card else positions * unit
+    return _Step(elements, positions, step.cell)
+
+
+def _card_unit(run: _Run, card: str) -> float:
+    if "bohr" in card:
+        return _BOHR
+    if "angstrom" in card:
+        return 1.0
+    return run.alat
 
 
 def _atoms(run: _Run, lines: Lines, row: re.Pattern[str]) -> tuple[list[str], np.ndarray]:
+    """Return the species' names and the coordinates in the table of atoms that comes next."""
     rows = _rows(run, lines, row)
-    return [found[1] for found in rows], np.array([numbers(found[2], 3) for found in rows])
+    return [match[1] for match in rows], np.array([numbers(match[2], 3) for match in rows])
 
 
 def _rows(run: _Run, lines: Lines, row: re.Pattern[str]) -> list[re.Match[str]]:
+    """Return the matches of a table that must have one row for each atom."""
     rows = [lines.until(row)]
     while len(rows) < run.atoms:
-        if not (found := row.match(lines.take())):
+        match = row.match(lines.take())
+        if not match:
             raise ValueError("too few rows")
-        rows.append(found)
+        rows.append(match)
     further_row = _POSITION_ROW if row is _POSITION else row  # a sentence may follow the positions
     if further_row.match(lines.peek()) and not run.old_rules:
         raise FrameError(
@@ -209,8 +229,9 @@ def _rows(run: _Run, lines: Lines, row: re.Pattern[str]) -> list[re.Match[str]]:
 
 
 def _note_result(run: _Run, step: _Step, mark: str, lines: Lines) -> None:
+    """Note a line with a result of the current step."""
     if mark == "stress" and step.stress is None:
-        step.stress = -lines.table(3).ravel()[[0, 4, 8, 5, 2, 1]] * (_RYDBERG / _BOHR**3)
+        step.stress = -steps.voigt(lines.table(3)) * (_RYDBERG / _BOHR**3)
     elif step.forces is not None:  # a second SCF at the same positions, as a check of the magnetisation
         return
     elif mark == "energy":  # The last one counts: a hybrid functional prints one for each update of the exchange.
@@ -230,29 +251,22 @@ def _note_result(run: _Run, step: _Step, mark: str, lines: Lines) -> None:
 
 
 def _finished(run: _Run, lines: Lines) -> Iterator[RawFrame]:
+    """Yield the frame of the run's current step, if anything was computed for it."""
     step = run.step
-    if step and (step.energy is not None or step.unconverged or step.has_bands):
-        lines.whole = lines.number - 1
-        findings = list(run.findings.values())
-        if step.restarted:
-            findings.append(_RESTARTED)
-        yield output_text.step_frame(
-            step.elements,
-            step.positions,
-            step.cell,
-            unconverged=step.unconverged,
-            findings=findings,
-            energy=step.energy,
-            free_energy=step.energy,
-            forces=step.forces,
-            stress=step.stress,
-            total_charge=run.charge,
-        )
+    if step is None or (step.energy is None and not step.unconverged and not step.has_bands):
+        return
+    lines.last_complete_frame = lines.number - 1
+    step.charge = run.charge
+    step.other_energies = {"free_energy": step.energy}
+    step.findings = list(run.findings.values())
+    if step.restarted:
+        step.findings.append(_RESTARTED)
+    yield step.frame()
 
 
 FORMAT = FileFormat(
     "Quantum ESPRESSO output",
     lambda head: re.search(r"^ *Program PWSCF", head.text, re.MULTILINE),
-    lambda path, settings: output_text.checked(_frames(path, settings), settings, _NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.checked(_frames(path, settings), settings, _NO_STEP),
+    order=steps.AFTER_XYZ,
 )

@@ -16,8 +16,7 @@ from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, numbers
+from hvdtrain.data.reading.text.lines import Lines, lines_of, numbers
 
 _BANNER = r"\* O   R   C   A \*"
 _MARKS = re.compile(
@@ -82,7 +81,7 @@ class _Levels:
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "ORCA") as lines:
+    with lines_of(path, "ORCA") as lines:
         run, levels = _Run(), _Levels()
         for mark, line in lines.marks(_MARKS):
             if mark == "start":
@@ -91,8 +90,8 @@ def _frames(path: Path) -> Iterator[RawFrame]:
             elif mark == "end":
                 run.ended = True
             elif mark == "input":
-                if found := _EXTERNAL.search(line.partition("#")[0]):
-                    raise steps.not_atoms_alone(f"an external field or external charges ({found[0].split()[0]})")
+                if match := _EXTERNAL.search(line.partition("#")[0]):
+                    raise steps.not_atoms_alone(f"an external field or external charges ({match[0].split()[0]})")
             elif mark == "atoms":
                 yield from _finished(run, levels, lines)
                 run.step, run.corrections, run.only_mp2_gradient = _read_atoms(lines), set(), False
@@ -167,7 +166,7 @@ def _note_result(run: _Run, step: Step, mark: str, lines: Lines) -> None:
 
 
 def _repeats(path: Path) -> list[Path]:
-    """The XYZ files in which ORCA writes the positions of a relaxation once more, without forces."""
+    """Return the XYZ files in which ORCA writes the positions of a relaxation once more, without forces."""
     repeats = []
     for file in (path.with_name(f"{path.stem}.xyz"), path.with_name(f"{path.stem}_trj.xyz")):
         with suppress(*opening.READ_ERRORS):
@@ -179,7 +178,7 @@ def _repeats(path: Path) -> list[Path]:
 FORMAT = FileFormat(
     "ORCA output",
     lambda head: re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE),
-    lambda path, settings: output_text.at_least_one(_frames(path), steps.NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.at_least_one(_frames(path), steps.NO_STEP),
+    order=steps.AFTER_XYZ,
     supersedes=_repeats,
 )

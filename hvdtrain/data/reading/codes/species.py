@@ -3,14 +3,21 @@
 import numpy as np
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
-from hvdtrain.data.reading.text import lines
 from hvdtrain.runtime.errors import FrameError
 
 _MASS_TOLERANCE = 0.003  # relative; it lets 16.0 be oxygen, but not a placeholder of 1.0 be hydrogen
 
 
-def identify(name: str, mass: float | None, potential: str, cure: str) -> int:
-    """The atomic number of a species, from its name and, where the file has them, its mass and its potential's symbol.
+def element_named(name: str) -> int:
+    """Return the atomic number for a name such as Fe, FE2, Fe_pv or H1.25, by its longest reading."""
+    readings = _readings(name)
+    if not readings:
+        raise FrameError(f"the species {name!r:.20} is not named after an element. Start its name with the symbol.")
+    return readings[0]
+
+
+def identify_element(name: str, mass: float | None, potential: str, cure: str) -> int:
+    """Return a species' atomic number, from its name and, where the file has them, its mass and its potential's symbol.
 
     A name such as CA or HO may stand for either of two elements. A mass alone proves little, since it may be that of
     an isotope or a placeholder.
@@ -32,22 +39,22 @@ def identify(name: str, mass: float | None, potential: str, cure: str) -> int:
     if len(readings) == 2 and not _is_plain(name, readings):
         first, second = (chemical_symbols[number] for number in readings)
         raise FrameError(f"the species {name!r:.20} could be {first} or {second}. {cure}")
-    return lines.element(name)
+    return element_named(name)
 
 
 def _readings(name: str) -> list[int]:
-    """The elements that a name's first two letters, and its first letter, stand for."""
+    """Return the elements that a name's first two letters, and its first letter, stand for."""
     symbols = dict.fromkeys([name[:2].capitalize(), name[:1].upper()])
     return [atomic_numbers[symbol] for symbol in symbols if atomic_numbers.get(symbol)]
 
 
 def _is_plain(name: str, readings: list[int]) -> bool:
-    """Whether a name starts with its longest reading, spelled as in the periodic table."""
+    """Return whether a name starts with its longest reading, spelled as in the periodic table."""
     return bool(readings) and name.startswith(chemical_symbols[readings[0]])
 
 
 def _with_mass(mass: float | None) -> list[int]:
-    """The elements of about that mass, the closest first."""
+    """Return the elements of about that mass, the closest first."""
     if mass is None:
         return []
     deviations = np.abs(atomic_masses - mass) / atomic_masses

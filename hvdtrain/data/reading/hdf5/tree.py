@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import decoded
 
 _LARGEST_READ = 2**28  # bytes
 _BLOCK = 2**24  # bytes
@@ -16,7 +16,7 @@ _MOST_LINKS = 16  # in a row, as in HDF5 itself
 
 
 class Group(Mapping[str, Any]):
-    """Its members are Groups and h5py's datasets."""
+    """A group of an HDF5 file, whose members are Groups and h5py's datasets."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -45,21 +45,28 @@ class Group(Mapping[str, Any]):
         return member
 
     def holding(self, *names: str) -> Iterator["Group"]:
-        """The groups from this one down that have one of `names`. Links may lead to a group twice, or in a loop."""
-        seen, waiting = set(), [iter([self])]
+        """Yield the groups from this one down that have one of `names`, depth first, without looking inside them."""
+        seen = set()  # links may lead to a group twice, or in a loop
+        waiting = [iter([self])]
         while waiting:
-            if (group := next(waiting[-1], None)) is None:
+            member = next(waiting[-1], None)
+            if member is None:
                 waiting.pop()
-            elif isinstance(group, Group) and (address := hash(group._group)) not in seen:
-                seen.add(address)
-                if any(name in group for name in names):
-                    yield group
-                else:
-                    waiting.append(iter(group.values()))
+                continue
+            if not isinstance(member, Group) or hash(member._group) in seen:
+                continue
+            seen.add(hash(member._group))
+            if any(name in member for name in names):
+                yield member
+            else:
+                waiting.append(iter(member.values()))
 
 
 def _follow(group: Any, name: str, links_left: list[int]) -> Any:
-    """One step at a time, since the path of a soft link may pass through an external one."""
+    """Return a group's member. A soft link is followed a step at a time, as it may pass through an external one.
+
+    `links_left` holds one number, which all steps count down together.
+    """
     import h5py
 
     link = group.get(name, getlink=True)
@@ -72,7 +79,8 @@ def _follow(group: Any, name: str, links_left: list[int]) -> Any:
         raise FrameError(f"the links at {name} form a loop. Write the file again without them.")
     member = group["/"] if link.path.startswith("/") else group
     for step in link.path.split("/"):
-        member = member if step in ("", ".") else _follow(member, step, links_left)
+        if step not in ("", "."):
+            member = _follow(member, step, links_left)
     return member
 
 
@@ -83,16 +91,17 @@ def _elsewhere(name: str) -> FrameError:
     )
 
 
-def whole(dataset: Any) -> Any:
+def read_all(dataset: Any) -> Any:
+    """Return all of a dataset, unless it is too large."""
     if dataset.nbytes > _LARGEST_READ:
         raise _too_large(dataset)
     return dataset[()]
 
 
 def rows(dataset: Any) -> Iterator[np.ndarray]:
-    """Read in blocks: each read costs as much as many rows."""
+    """Yield a dataset's parts along its first axis. A read costs as much as many rows, so it reads blocks."""
     if not dataset.shape:
-        yield np.asarray(whole(dataset))
+        yield np.asarray(read_all(dataset))
         return
     row_bytes = max(1, math.prod(dataset.shape[1:])) * dataset.dtype.itemsize
     # HDF5 makes up whatever was never written, so a small file can claim any number of rows.
@@ -105,19 +114,24 @@ def rows(dataset: Any) -> Iterator[np.ndarray]:
 
 
 def rows_together(datasets: Mapping[str, Any]) -> Iterator[dict[str, np.ndarray]]:
+    """Return each frame's row of all these datasets, which must have the same number of rows."""
     counts = {dataset.name: len(dataset) if dataset.shape else 1 for dataset in datasets.values()}
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
         raise FrameError(f"its arrays differ in their number of frames: {listed}. Write the file again.")
-    return (dict(zip(datasets, row, strict=True)) for row in zip(*map(rows, datasets.values()), strict=True))
+    streams = [rows(dataset) for dataset in datasets.values()]
+    return (dict(zip(datasets, row, strict=True)) for row in zip(*streams, strict=True))
 
 
 def words(values: Any) -> list[str]:
-    return [item.decode(USER_TEXT) if isinstance(item, bytes) else str(item) for item in np.ravel(values).tolist()]
+    """Return an array or a single value as a list of texts."""
+    return [decoded(item) if isinstance(item, bytes) else str(item) for item in np.ravel(values).tolist()]
 
 
 def stated_unit(dataset: Any) -> str | None:
-    return next(iter(words(dataset.attrs["units"])), None) if "units" in dataset.attrs else None
+    """Return the unit in a dataset's attribute `units`, if it has one."""
+    units = words(dataset.attrs.get("units", []))
+    return units[0] if units else None
 
 
 def _too_large(dataset: Any) -> FrameError:

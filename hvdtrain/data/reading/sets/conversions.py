@@ -13,7 +13,7 @@ _MODELS = ("hvdtrain", "mace", "nequip", "sevennet", "chgnet", "m3gnet", "matter
 
 
 def about_calculator(name: str) -> list[Finding]:
-    """What the name of the calculator, in one of ASE's containers, says of a frame's labels."""
+    """Return what the name of the calculator, in one of ASE's containers, says of a frame's labels."""
     if not str(name).lower().startswith(_MODELS):
         return []
     return [Finding(Kind.PREDICTED, f"hold a model's predictions, from the calculator {name!r:.60}")]
@@ -24,6 +24,7 @@ def are_symbols(names: Sequence[str]) -> bool:
 
 
 def from_symbols(symbols: Sequence[str]) -> np.ndarray:
+    """Return the atomic numbers of these chemical symbols."""
     for symbol in dict.fromkeys(symbols):
         if not atomic_numbers.get(symbol):
             raise FrameError(f"{symbol!r:.40} is no chemical element. Correct it.")
@@ -31,7 +32,7 @@ def from_symbols(symbols: Sequence[str]) -> np.ndarray:
 
 
 def from_types(types: np.ndarray, first: int, type_map: list[str] | None) -> np.ndarray:
-    """`first` is the type that the format counts from."""
+    """Return the atomic numbers of numbered types, which the format counts from `first`."""
     if type_map is None:
         raise FrameError(
             f"its atoms have numbered types, which name no elements. List the elements in order, from type {first}, "

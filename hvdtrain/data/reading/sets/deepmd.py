@@ -9,11 +9,12 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.reading import opening
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.frames import RawFrame
 from hvdtrain.data.reading.sets.npy import StoredArray, whole_numbers
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import read_text
 
 TABLES = ("coord", "box", "energy", "force", "virial", "real_atom_types")
 _PADDING = -1  # the type of the atoms that fill up a mixed-type frame
@@ -24,41 +25,61 @@ def is_system(folder: Path) -> bool:
 
 
 def members(folder: Path) -> list[Path]:
-    """The files that decide what is read."""
-    named = [folder / name for name in ("type.raw", "type_map.raw", "nopbc")]
-    tables = [path for group in _table_groups(folder) for path in group.values()]
-    return [path for path in named if path.is_file()] + tables
+    """Return the files of a system that decide what is read."""
+    candidates = [folder / name for name in ("type.raw", "type_map.raw", "nopbc")]
+    files = [path for path in candidates if path.is_file()]
+    for group in _table_groups(folder):
+        files += group.values()
+    return files
 
 
 def read(folder: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    """Yield the frames of a system's folder."""
     type_map = folder / "type_map.raw"
-    elements = elements_of(type_map.read_text(USER_TEXT).split() if type_map.is_file() else [], settings.type_map)
-    types = _text_row("type.raw", (folder / "type.raw").read_text(USER_TEXT))
+    names = read_text(type_map).split() if type_map.is_file() else []
+    elements = elements_of(names, settings.type_map)
+    types = _text_row("type.raw", read_text(folder / "type.raw"))
     periodic = not (folder / "nopbc").exists()
     for group in _table_groups(folder):
         require_structure(group, periodic)
-        with ExitStack() as stack:
-            for rows in zip_longest(*(_rows(path, stack) for path in group.values())):
-                if short := [path.name for path, row in zip(group.values(), rows, strict=True) if row is None]:
-                    raise FrameError(f"{short[0]} has fewer frames than the other tables. Write the system again.")
-                yield frame(dict(zip(group, rows, strict=True)), types, elements, periodic)
+        for row in _rows_together(group):
+            yield frame(row, types, elements, periodic)
+
+
+def _tables_in(folder: Path, ending: str) -> dict[str, Path]:
+    paths = {table: folder / f"{table}.{ending}" for table in TABLES}
+    return {table: path for table, path in paths.items() if path.is_file()}
+
+
+def _rows_together(group: dict[str, Path]) -> Iterator[dict[str, np.ndarray]]:
+    """Yield each frame's row of every table of a set."""
+    with ExitStack() as stack:
+        streams = [_rows(path, stack) for path in group.values()]
+        for rows in zip_longest(*streams):
+            ended = [path.name for path, row in zip(group.values(), rows, strict=True) if row is None]
+            if ended:
+                raise FrameError(f"{ended[0]} has fewer frames than the other tables. Write the system again.")
+            yield dict(zip(group, rows, strict=True))
 
 
 def _table_groups(folder: Path) -> list[dict[str, Path]]:
-    """DeePMD's own converter leaves the text beside the sets made from it, so the sets come first."""
-    places = [(path, "npy") for path in sorted(folder.glob("set.*")) if path.is_dir()] or [(folder, "raw")]
-    return [
-        {name: path for name in TABLES if (path := place / f"{name}.{ending}").is_file()} for place, ending in places
-    ]
+    """Return the files of each set, by table. DeePMD's converter leaves the text beside the sets, so the sets win."""
+    sets = [path for path in sorted(folder.glob("set.*")) if path.is_dir()]
+    if sets:
+        return [_tables_in(path, "npy") for path in sets]
+    return [_tables_in(folder, "raw")]
 
 
 def require_structure(tables: Container[str], periodic: bool) -> None:
-    if missing := [name for name in ("coord", "box")[: 1 + periodic] if name not in tables]:
+    """Refuse a set that lacks the positions or, if it is periodic, the cells."""
+    needed = ("coord", "box") if periodic else ("coord",)
+    missing = [table for table in needed if table not in tables]
+    if missing:
         raise FrameError(f"the table {missing[0]} is missing. A system without a box needs an empty file, nopbc.")
 
 
 def elements_of(names: list[str], type_map: list[str] | None) -> np.ndarray:
-    """By type. `names` are those in type_map.raw."""
+    """Return the atomic number of each type, from the `names` in type_map.raw or else from the config's map."""
     if not names or not all(map(atomic_numbers.get, names)):
         if type_map is None:
             problem = f"names no elements ({' '.join(names)[:80]})" if names else "is missing"
@@ -68,13 +89,14 @@ def elements_of(names: list[str], type_map: list[str] | None) -> np.ndarray:
 
 
 def _rows(path: Path, stack: ExitStack) -> Iterator[np.ndarray]:
+    """Return the rows of a table, whose file stays open as long as `stack`."""
     if path.suffix == ".raw":
-        lines = stack.enter_context(path.open(encoding=USER_TEXT))
+        lines = stack.enter_context(opening.open_text(path))
         return (_text_row(path.name, line) for line in lines if line.strip())
     array = StoredArray(f"{path.parent.name}/{path.name}", stack.enter_context(path.open("rb")))
     if not array.is_numeric:
         raise FrameError(f"{array.name} is not numeric. Write the system again.")
-    return array.rows() if array.shape else iter([array.whole()])
+    return array.rows() if array.shape else iter([array.read_all()])
 
 
 def _text_row(name: str, line: str) -> np.ndarray:
@@ -85,6 +107,7 @@ def _text_row(name: str, line: str) -> np.ndarray:
 
 
 def frame(row: dict[str, np.ndarray], types: np.ndarray, elements: np.ndarray, periodic: bool) -> RawFrame:
+    """Return the frame for one row of each table. `elements` has the atomic number of each type."""
     types = whole_numbers("type.raw", row.get("real_atom_types", types))
     real = types != _PADDING
     if not ((types[real] >= 0) & (types[real] < len(elements))).all():

@@ -15,7 +15,8 @@ from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import MAX_ATOMS, RawFrame
 from hvdtrain.data.reading.sets.conversions import are_symbols, from_symbols, from_types
 from hvdtrain.data.reading.sets.npy import whole_numbers
-from hvdtrain.data.reading.text.tables import columns, lines_of, require_width, table
+from hvdtrain.data.reading.text.lines import lines_of
+from hvdtrain.data.reading.text.tables import columns, require_width, table
 from hvdtrain.runtime.errors import FrameError
 
 _UNIT_STYLES = {
@@ -43,11 +44,18 @@ _ALL_CARBON = Finding(
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    lines = lines_of(path)
+    """Yield the frames of a dump, with their atoms in the order of their ids."""
+    with lines_of(path, "LAMMPS") as lines:
+        yield from _frames(lines.not_blank(), settings)
+
+
+def _frames(lines: Iterator[str], settings: ReadingConfig) -> Iterator[RawFrame]:
     factors, about_units = _units(None, settings)
-    count, box, begun = None, None, False
+    count = None
+    box = None
+    is_inside_frame = False
     for line in lines:
-        begun = True
+        is_inside_frame = True
         match line.split():
             case ["ITEM:", "UNITS"]:  # only before the first frame
                 factors, about_units = _units(_take(lines, 1)[0].strip(), settings)
@@ -59,7 +67,9 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
                 frame = _frame(header, _take(lines, count), box, factors, settings.type_map)
                 frame.findings += about_units
                 yield frame
-                count, box, begun = None, None, False
+                count = None
+                box = None
+                is_inside_frame = False
             case ["ITEM:", *words] if not {"ATOMS", "ENTRIES"} & set(words):  # TIME, TIMESTEP
                 _take(lines, 1)
             case _:
@@ -67,12 +77,13 @@ def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
                     f"{line.strip()!r:.80} is out of place: a frame has NUMBER OF ATOMS, BOX BOUNDS and that many "
                     "ATOMS. Correct it, or write the file with `dump custom`."
                 )
-    if begun:
+    if is_inside_frame:
         raise FrameError(_CUT_SHORT)
 
 
 def _take(lines: Iterator[str], count: int) -> list[str]:
-    if len(taken := list(islice(lines, count))) < count:
+    taken = list(islice(lines, count))
+    if len(taken) < count:
         raise FrameError(_CUT_SHORT)
     return taken
 
@@ -84,20 +95,21 @@ def _count(text: str) -> int:
 
 
 def _units(style: str | None, settings: ReadingConfig) -> tuple[dict[str, float], list[Finding]]:
-    given = settings.units
-    if style and style not in _UNIT_STYLES and not (given.energy and given.length):
+    """Return the factors to eV and Å for a style of LAMMPS's `units`, or for none, and the findings about them."""
+    configured = settings.units
+    if style and style not in _UNIT_STYLES and not (configured.energy and configured.length):
         raise FrameError(
             f"it is in `units {style:.20}`, and only metal, real and electron are converted. Write it in one of "
             "those, or set data.units.energy and data.units.length."
         )
     units = file_units(settings, _UNIT_STYLES.get(style or "", {}), complete=style in _UNIT_STYLES)
-    if style or given.energy or given.forces:
+    if style or configured.energy or configured.forces:
         return units.factors, units.findings
     return units.factors, [_NO_STYLE]
 
 
 def _box(words: list[str], rows: list[list[str]]) -> tuple[np.ndarray, np.ndarray | None]:
-    """The cell, and where it is periodic if the file says."""
+    """Return the cell, and where it is periodic if the file says."""
     flags = [word == "pp" for word in words if re.fullmatch("[pfsm]{2}", word)]
     pbc = np.array(flags) if len(flags) == 3 else None
     if "abc" in words:  # general triclinic: each vector, and a component of the origin
@@ -105,8 +117,11 @@ def _box(words: list[str], rows: list[list[str]]) -> tuple[np.ndarray, np.ndarra
     bounds = table("BOX BOUNDS", rows, 3 if "xy" in words or len(rows[0]) == 3 else 2)
     xy = xz = yz = 0.0
     if bounds.shape[1] == 3:
-        order = [word for word in words if word in ("xy", "xz", "yz")]
-        xy, xz, yz = bounds[np.argsort(order) if len(order) == 3 else slice(None), 2]
+        tilts = bounds[:, 2]
+        tilt_names = [word for word in words if word in ("xy", "xz", "yz")]
+        if len(tilt_names) == 3:
+            tilts = tilts[np.argsort(tilt_names)]
+        xy, xz, yz = tilts
     # The bounds are those of the upright box around the tilted one.
     x, y, z = bounds[:, 1] - bounds[:, 0] - [abs(xy) + abs(xz), abs(yz), 0]
     return np.array([[x, 0, 0], [xy, y, 0], [xz, yz, z]]), pbc
@@ -119,16 +134,13 @@ def _frame(
     factors: dict[str, float],
     type_map: list[str] | None,
 ) -> RawFrame:
-    atoms, (cell, pbc) = [line.split() for line in lines], box
+    cell, pbc = box
+    atoms = [line.split() for line in lines]
     require_width("ATOMS", atoms, len(header))
-    if (ids := columns(("id",), header, atoms)) is not None:  # each processor writes its own atoms
+    ids = columns(("id",), header, atoms)
+    if ids is not None:  # the order of the lines depends on which processor held each atom
         atoms = [atoms[place] for place in np.argsort(ids.ravel(), kind="stable")]
-    for ending in ("", "s", "u", "su"):
-        if (positions := columns([axis + ending for axis in "xyz"], header, atoms)) is not None:
-            positions = positions @ cell if "s" in ending else positions
-            break
-    else:
-        raise FrameError("it has no positions. Write it with `dump custom` and the columns id type x y z fx fy fz.")
+    positions = _positions(header, atoms, cell)
     numbers, findings = _elements(header, atoms, type_map)
     if pbc is None:
         findings.append(_NO_BOUNDARY)
@@ -146,34 +158,71 @@ def _frame(
     )
 
 
+def _positions(header: list[str], atoms: list[list[str]], cell: np.ndarray) -> np.ndarray:
+    """Return Cartesian positions, from columns that may be scaled (s) or unwrapped (u)."""
+    for ending in ("", "s", "u", "su"):
+        positions = columns([axis + ending for axis in "xyz"], header, atoms)
+        if positions is not None:
+            return positions @ cell if "s" in ending else positions
+    raise FrameError("it has no positions. Write it with `dump custom` and the columns id type x y z fx fy fz.")
+
+
 def _elements(
     header: list[str], atoms: list[list[str]], type_map: list[str] | None
 ) -> tuple[np.ndarray, list[Finding]]:
-    named = {
-        name: [atom[place] for atom in atoms]
-        for place, name in enumerate(header)
-        if name in ("element", "typelabel", "type")
-    }
-    types = named.get("type", [])
-    numbered = bool(types) and all(map(str.isdecimal, types))
-    symbols = next((named[name] for name in ("element", "typelabel", "type") if are_symbols(named.get(name, "?"))), [])
-    maybe_unset = numbered and set(named.get("element", ())) == {"C"}
-    if symbols and not (maybe_unset and type_map):
-        return from_symbols(symbols), [_ALL_CARBON] if maybe_unset and set(types) != {"1"} else []
-    if not (numbered and type_map) and (masses := columns(("mass",), header, atoms)) is not None:
-        distinct, places = np.unique(masses.ravel(), return_inverse=True)
-        gaps = np.abs(distinct[:118, None] - atomic_masses[1:119])
-        if len(distinct) <= 118 and (gaps.min(axis=1) < _MASS_TOLERANCE).all():
-            elements = gaps.argmin(axis=1) + 1
-            return elements[places], [_FROM_MASSES]
-    if not numbered:
+    """Return the atomic numbers, from symbols, or else from the type map, or else from masses, and any findings."""
+    types = _words("type", header, atoms)
+    has_numbered_types = bool(types) and all(map(str.isdecimal, types))
+    # LAMMPS calls every atom C unless it is told the elements.
+    may_be_default = has_numbered_types and set(_words("element", header, atoms)) == {"C"}
+    symbols = _symbols(header, atoms)
+    if symbols and not (may_be_default and type_map):
+        findings = [_ALL_CARBON] if may_be_default and set(types) != {"1"} else []
+        return from_symbols(symbols), findings
+    if not (has_numbered_types and type_map):
+        by_mass = _elements_by_mass(header, atoms)
+        if by_mass is not None:
+            return by_mass, [_FROM_MASSES]
+    if not has_numbered_types:
         raise FrameError(
             "it has neither elements nor numbered types. Write it with the column `type` and set data.type_map, or "
             "with the column `element` and `dump_modify element`."
         )
     numbers = from_types(whole_numbers("type", np.array(types, dtype=float)), 1, type_map)
-    overruled = maybe_unset and (numbers != 6).any()
-    return numbers, [_CARBON_OVERRULED] if overruled else []
+    findings = [_CARBON_OVERRULED] if may_be_default and (numbers != 6).any() else []
+    return numbers, findings
+
+
+def _words(name: str, header: list[str], atoms: list[list[str]]) -> list[str]:
+    """Return the words in a column, or nothing if the dump does not have it."""
+    if name not in header:
+        return []
+    place = header.index(name)
+    return [atom[place] for atom in atoms]
+
+
+def _symbols(header: list[str], atoms: list[list[str]]) -> list[str]:
+    """Return the first column that holds chemical symbols, or nothing."""
+    for name in ("element", "typelabel", "type"):
+        words = _words(name, header, atoms)
+        if words and are_symbols(words):
+            return words
+    return []
+
+
+def _elements_by_mass(header: list[str], atoms: list[list[str]]) -> np.ndarray | None:
+    """Return the atomic numbers, if the dump has masses and each is that of an element."""
+    masses = columns(("mass",), header, atoms)
+    if masses is None:
+        return None
+    distinct, places = np.unique(masses.ravel(), return_inverse=True)
+    if len(distinct) > 118:
+        return None
+    gaps = np.abs(distinct[:, None] - atomic_masses[1:119])
+    if not (gaps.min(axis=1) < _MASS_TOLERANCE).all():
+        return None
+    elements = gaps.argmin(axis=1) + 1
+    return elements[places]
 
 
 FORMAT = FileFormat(

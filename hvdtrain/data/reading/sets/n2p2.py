@@ -13,47 +13,56 @@ from hvdtrain.data.reading.file_units import file_units
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
 from hvdtrain.data.reading.sets.conversions import from_symbols
-from hvdtrain.data.reading.text.tables import lines_of, lines_until, require_width, table
+from hvdtrain.data.reading.text.lines import lines_of
+from hvdtrain.data.reading.text.tables import frame_rows, require_width, table
 from hvdtrain.runtime.errors import FrameError
 
 _USUAL_COLUMNS = ["position(3)", "element", "charge", "atom_energy", "forces(3)"]
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    """Yield the frame of each block from `begin` to `end`."""
     factors, findings = _units(settings)
-    lines = lines_of(path)
-    for line in lines:
-        keyword, *rest = line.partition("#")[0].split() or [""]
-        if keyword == "begin":
-            yield _frame(rest, lines, factors, findings)
-        elif keyword in ("atom", "lattice", "energy", "end"):
-            raise FrameError(f"{line.strip()!r:.80} has no line `begin` before it. Correct it.")
+    with lines_of(path, "n2p2") as all_lines:
+        lines = all_lines.not_blank()
+        for line in lines:
+            keyword, *rest = line.partition("#")[0].split() or [""]
+            if keyword == "begin":
+                yield _frame(rest, lines, factors, findings)
+            elif keyword in ("atom", "lattice", "energy", "end"):
+                raise FrameError(f"{line.strip()!r:.80} has no line `begin` before it. Correct it.")
 
 
 def _units(settings: ReadingConfig) -> tuple[dict[str, float], list[Finding]]:
-    """The config must give them. Only beside energies that are not in atomic units do lengths default to Å."""
-    given = settings.units
+    """Return the factors to eV and Å, and a finding if the config does not give the units.
+
+    Only beside energies that are not in atomic units do lengths default to Å.
+    """
+    configured = settings.units
     cure = "Set data.units.energy and data.units.length. The usual pairs are Hartree with Bohr, and eV with Angstrom"
     findings = []
-    if not given.length and _is_atomic("energy", given.energy, ("Hartree", "Rydberg")):
+    if not configured.length and _is_atomic("energy", configured.energy, ("Hartree", "Rydberg")):
         findings.append(Finding(Kind.UNKNOWN_UNIT, f"state no units, and n2p2 has no fixed ones. {cure}"))
-    elif not given.energy:
+    elif not configured.energy:
         findings.append(Finding(Kind.UNKNOWN_UNIT, f"state no energy unit. {cure}", ("energy", "forces")))
     assumed = {}
-    if settings.old_rules and _is_atomic("energy", given.energy, ("Hartree",)):
-        assumed = {"energy": "Hartree", "length": "Bohr"} if _is_atomic("length", given.length, ("Bohr",)) else {}
+    may_be_hartree = _is_atomic("energy", configured.energy, ("Hartree",))
+    may_be_bohr = _is_atomic("length", configured.length, ("Bohr",))
+    if settings.old_rules and may_be_hartree and may_be_bohr:
+        assumed = {"energy": "Hartree", "length": "Bohr"}
     return file_units(settings, assumed).factors, findings
 
 
 def _is_atomic(quantity: str, unit: str | None, atomic_units: tuple[str, ...]) -> bool:
-    """Whether the unit is one of these, or could be, since it is not given."""
+    """Return whether the unit is one of these, or could be, since it is not given."""
     return unit is None or any(unit_factor(quantity, unit) == unit_factor(quantity, name) for name in atomic_units)
 
 
 def _frame(begin: list[str], lines: Iterator[str], factors: dict[str, float], findings: list[Finding]) -> RawFrame:
     rows: dict[str, list[list[str]]] = {"atom": [], "lattice": [], "energy": [], "charge": []}
-    for keyword, *rest in lines_until("end", "begin", lines):
-        rows.get(keyword, []).append(rest)
+    for keyword, *rest in frame_rows(lines, "begin", "end"):
+        if keyword in rows:
+            rows[keyword].append(rest)
     atoms = rows["atom"]
     width, forces_at = _layout(begin)
     require_width("atom", atoms, width)
@@ -79,12 +88,15 @@ def _frame(begin: list[str], lines: Iterator[str], factors: dict[str, float], fi
 
 
 def _layout(begin: list[str]) -> tuple[int, int | None]:
-    """The number of an atom's values, and where its force starts. RuNNer 2 names the columns after `begin`."""
-    width, forces_at = 0, None
-    for column in [word for word in begin if "=" not in word] or _USUAL_COLUMNS:  # n2p2 has `begin set=train`
+    """Return an atom's number of values, and where its force starts. RuNNer 2 names the columns after `begin`."""
+    named_columns = [word for word in begin if "=" not in word]  # n2p2 has `begin set=train`
+    width = 0
+    forces_at = None
+    for column in named_columns or _USUAL_COLUMNS:
         if column in ("force(3)", "forces(3)"):
             forces_at = width
-        width += int(size[1]) if (size := re.search(r"\((\d{1,6})\)$", column)) else 1
+        size = re.search(r"\((\d{1,6})\)$", column)
+        width += int(size[1]) if size else 1
     if width < 4:
         raise FrameError("its line `begin` must be bare or go on with `position(3) element`. Correct it.")
     return width, forces_at
@@ -96,7 +108,7 @@ def _recognise(head: Head) -> object:
 
 
 def _made_from(path: Path) -> list[Path]:
-    """n2p2 writes its split of input.data, and predictions, in the same format beside it."""
+    """Return the files that n2p2 writes beside input.data in the same format: its split, and predictions."""
     names = ("train.data", "test.data", "output.data") if path.name == "input.data" else ()
     return [path.with_name(name) for name in names]
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from hvdtrain.config.units import unit_factor
 from hvdtrain.data.reading.file_format import FileFormat, Head
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.labels import ZERO_STRESS
 from hvdtrain.data.reading.opening import open_text
 from hvdtrain.data.reading.sets.conversions import from_symbols
-from hvdtrain.data.reading.text.json_stream import JsonStream
+from hvdtrain.data.reading.stress import ZERO_STRESS
+from hvdtrain.data.reading.text.json_stream import JsonStream, expecting_layout
 from hvdtrain.runtime.errors import FrameError
 
 _KBAR_OF_PRESSURE = -0.1 * units.GPa
@@ -35,39 +34,46 @@ _UNSTATED_STRESS = Finding(
 
 
 def read(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
+    """Yield the frame of each record."""
     for record in _records(path):
-        if (layout := _layout(record)) is None:
+        layout = _layout(record)
+        if layout is None:
             raise FrameError("this record is no frame of MPtrj, MatPES or mlearn, as the first one is. Remove it.")
-        try:
+        with expecting_layout(layout):
             yield _frame(layout, record, settings)
-        except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
-            raise FrameError(
-                f"it is not in {layout}'s layout ({type(error).__name__}: {error!s:.100}). Correct or remove it."
-            ) from None
 
 
 def _records(path: Path) -> Generator[Any, None, None]:
-    """From an array, from JSON lines, or from MPtrj's object of materials, each an object of records."""
+    """Yield the records of an array, of JSON lines, or of MPtrj's object of materials, each an object of records."""
     with open_text(path) as file:
         stream = JsonStream(file)
         while start := stream.peek():
             if start == "[":
                 yield from stream.elements()
-                continue
-            members = ((key, stream.value()) for key in stream.keys())  # noqa: SIM118
-            first = next(members, ("", None))
-            if any(map(_layout, _within(first[1]))):
-                yield from (record for _, value in chain([first], members) for record in _within(value))
             else:
-                yield dict([first, *members])
+                yield from _records_of_object(stream)
 
 
-def _within(value: Any) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) and "structure" not in value else [value]
+def _records_of_object(stream: JsonStream) -> Iterator[Any]:
+    """Yield the records in the object that comes next or, if its first member holds none, the object itself."""
+    members = ((key, stream.value()) for key in stream.keys())  # noqa: SIM118
+    first_key, first_value = next(members, ("", None))
+    if not any(map(_layout, _records_of_member(first_value))):
+        yield {first_key: first_value} | dict(members)
+        return
+    yield from _records_of_member(first_value)
+    for _, value in members:
+        yield from _records_of_member(value)
+
+
+def _records_of_member(value: Any) -> list[Any]:
+    if isinstance(value, dict) and "structure" not in value:
+        return list(value.values())
+    return [value]
 
 
 def _layout(record: Any) -> str | None:
-    """Only a layout's own keys vouch for the unit, the sign and the order of its stress."""
+    """Return the name of a record's layout. Only its keys vouch for the unit, the sign and the order of its stress."""
     if not (isinstance(record, dict) and "structure" in record):
         return None
     if _MPTRJ_ENERGIES[0] in record:
@@ -79,36 +85,52 @@ def _layout(record: Any) -> str | None:
 
 def _frame(layout: str, record: dict[str, Any], settings: ReadingConfig) -> RawFrame:
     frame = _structure(record["structure"])
-    stress_factor = _KBAR_OF_PRESSURE
-    if layout == "MPtrj":
-        values = {name: record.get(name) for name in _MPTRJ_ENERGIES}
-        forces, stress, frame.conventions = record.get("force"), record.get("stress"), _CONVENTIONS
-    elif layout == "MatPES":
-        values, forces, stress = {"energy": record.get("energy")}, record.get("forces"), record.get("stress")
-    else:
+    if layout == "mlearn":
         outputs = record["outputs"]
         values = {"energy": outputs.get("energy"), "config_type": record.get("group")}
-        forces, stress = outputs["forces"], outputs.get("virial_stress")
-        if stress is None and outputs.get("stress") is not None:
-            if settings.units.stress and not settings.old_rules:
-                stress, stress_factor = outputs["stress"], unit_factor("stress", settings.units.stress)
-            else:
-                frame.findings.append(_UNSTATED_STRESS)
-        if stress is not None and not np.any(stress):
-            stress = None
-            frame.findings.append(ZERO_STRESS)
-        elif stress is not None and np.shape(stress) == (6,):
-            stress = np.array(stress)[_FROM_OUTCAR_ORDER]
+        forces = outputs["forces"]
+        values["stress"] = _mlearn_stress(outputs, settings, frame.findings)
+    else:
+        if layout == "MPtrj":
+            values = {name: record.get(name) for name in _MPTRJ_ENERGIES}
+            forces = record.get("force")
+            frame.conventions = _CONVENTIONS
+        else:
+            values = {"energy": record.get("energy")}
+            forces = record.get("forces")
+        if record.get("stress") is not None:
+            values["stress"] = np.array(record["stress"], dtype=float) * _KBAR_OF_PRESSURE
     frame.values |= {name: value for name, value in values.items() if value is not None}
     if forces is not None:
         frame.arrays["forces"] = np.array(forces, dtype=float)
-    if stress is not None:
-        frame.values["stress"] = np.array(stress, dtype=float) * stress_factor
     return frame
 
 
+def _mlearn_stress(outputs: dict[str, Any], settings: ReadingConfig, findings: list[Finding]) -> np.ndarray | None:
+    """Return the stress in eV/Å³, or None. Where one is left out, the reason is added to `findings`."""
+    if outputs.get("virial_stress") is not None:
+        stress = outputs["virial_stress"]
+        factor = _KBAR_OF_PRESSURE
+    elif outputs.get("stress") is None:
+        return None
+    elif settings.units.stress and not settings.old_rules:
+        stress = outputs["stress"]
+        factor = unit_factor("stress", settings.units.stress)
+    else:
+        findings.append(_UNSTATED_STRESS)
+        return None
+    if not np.any(stress):
+        findings.append(ZERO_STRESS)
+        return None
+    if np.shape(stress) == (6,):
+        stress = np.array(stress)[_FROM_OUTCAR_ORDER]
+    return np.array(stress, dtype=float) * factor
+
+
 def _structure(structure: dict[str, Any]) -> RawFrame:
-    sites, lattice = structure["sites"], structure.get("lattice")
+    """Return a frame without labels for pymatgen's Structure or Molecule."""
+    sites = structure["sites"]
+    lattice = structure.get("lattice")
     if any(len(site["species"]) != 1 or site["species"][0].get("occu", 1) != 1 for site in sites):
         raise FrameError("a site is only partly occupied, or shared between elements. Remove the frame.")
     cell = np.array(lattice["matrix"] if lattice else np.zeros(9), dtype=float).reshape(3, 3)

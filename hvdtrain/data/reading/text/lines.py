@@ -1,28 +1,21 @@
-"""Walking through what a Fortran program printed, and turning a step of it into a frame."""
+"""Walking through the lines of a text file, and reading the numbers that a Fortran program printed in them."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
-from ase.data import atomic_numbers
 
-from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.reading import opening
-from hvdtrain.data.reading.findings import Finding, Kind
-from hvdtrain.data.reading.frames import MAX_ATOMS, RawFrame
+from hvdtrain.data.reading.frames import MAX_ATOMS
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.targets import TARGETS
 
-AFTER_XYZ = 20  # an `order`: the comment line of an XYZ file may well quote a program's banner
-PERIODIC = (True, True, True)
-
-_TARGET_NAMES = {target.name for target in TARGETS}
-_LONGEST_LINE = 1_000_000
+_LONGEST_LINE = 1_000_000  # characters that are read at once
+_LONGEST_DATA_LINE = 100_000  # characters
 _LONGEST_HEADING = 8  # lines between the title of a table and its first row
 _NUMBER = re.compile(r"[-+]?\d*\.\d+(?:[EeDd][-+]?\d+)?|[-+]?\d+\.(?!\d)|NaN|[-+]?Inf")
 _TOUCHING = re.compile(r"\.\d+\.(\d+)(?![\d.])")
@@ -33,44 +26,55 @@ class CutShort(FrameError):
     """The file ends inside a frame."""
 
 
-class _Applied(Finding):
-    """Something outside the atoms acted on them throughout a run, for which `checked` refuses the file."""
-
-
 class Lines:
     """A file's lines, counted, so that an error can say where the whole frames end."""
 
     def __init__(self, text: IO[str]) -> None:
         self._source = iter(partial(text.readline, _LONGEST_LINE), "")
-        self._again = False
+        self._is_put_back = False
         self.line = ""
         self.number = 0
-        self.whole = 0  # how many lines to keep for the whole frames so far
+        self.last_complete_frame = 0  # the number of the line in which it ends
 
     def __iter__(self) -> "Lines":
         return self
 
     def __next__(self) -> str:
-        if not self._again:
+        if not self._is_put_back:
             self.line = next(self._source)
             self.number += 1
-        self._again = False
+        self._is_put_back = False
         return self.line
 
+    def not_blank(self) -> Iterator[str]:
+        """Yield the lines of a data set that are not blank. A line that is too long to be data is refused."""
+        for line in self._source:  # not through `__next__`, which would slow a large data set down
+            self.line = line
+            self.number += 1
+            if len(line) >= _LONGEST_DATA_LINE:
+                raise FrameError(f"a line is longer than {_LONGEST_DATA_LINE:,} characters. Write the file again.")
+            if not line.isspace():
+                yield line
+
     def marks(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, str]]:
-        """For each line that starts with one of the pattern's named groups, that name and the line."""
+        """Yield the group's name and the line, for each line that starts with one of the pattern's named groups."""
         for line in self:
-            if line != "\n" and (found := pattern.match(line.lstrip(" \ufeff"))):
-                yield found.lastgroup or "", line
+            if line == "\n":
+                continue
+            if match := pattern.match(line.lstrip(" \ufeff")):
+                yield match.lastgroup or "", line
 
     def take(self) -> str:
-        """The next line, which a frame needs."""
+        """Return the next line, which a frame needs, so the file must not end before or in it."""
         if next(self, None) is None:
             raise self.cut_short()
         return self.complete()
 
     def complete(self) -> str:
-        """The current line, unless the file ends in the middle of it."""
+        """Return the current line, unless the file ends in the middle of it.
+
+        A last line without a newline is complete if its last two numbers have as many decimals as each other.
+        """
         if not self.line.endswith("\n"):
             decimals = _LAST_TWO_NUMBERS.search(self.line)
             if not decimals or len(decimals[1]) != len(decimals[2]):
@@ -78,33 +82,36 @@ class Lines:
         return self.line
 
     def until(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        """The first row of a table, past its heading."""
+        """Skip a table's heading, and return the match of its first row."""
         for _ in range(_LONGEST_HEADING):
-            if found := pattern.match(self.take()):
-                return found
+            if match := pattern.match(self.take()):
+                return match
         raise ValueError("no row")
 
     def rows(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-        """A table of unknown length."""
+        """Return the matches of all rows of a table of unknown length, after its heading."""
         rows = [self.until(pattern)]
-        while found := pattern.match(self.take()):
-            rows.append(found)
-        self._again = True
+        while match := pattern.match(self.take()):
+            rows.append(match)
+        self._is_put_back = True
         return rows
 
     def peek(self) -> str:
-        """The next line, which stays to be read; empty at the end of the file."""
+        """Return the next line, which stays to be read, or an empty text at the end of the file."""
         line = next(self, "")
-        self._again = bool(line)
+        self._is_put_back = bool(line)
         return line
 
     def table(self, rows: int, columns: int = 3) -> np.ndarray:
+        """Return the first numbers of each of the next lines, with the shape (rows, columns)."""
         return np.array([numbers(self.take(), columns) for _ in range(rows)])
 
     def cut_short(self) -> CutShort:
+        """Return the error for a file that ends inside a frame."""
         return CutShort(f"the file is cut short. {self._cure()}")
 
     def damaged(self, name: str) -> FrameError:
+        """Return the error for a current line that the program `name` cannot have written."""
         if not self.line.endswith("\n"):
             return self.cut_short()
         return FrameError(
@@ -112,16 +119,15 @@ class Lines:
         )
 
     def _cure(self) -> str:
-        if not self.whole:
+        if not self.last_complete_frame:
             return "No frame before that is whole, so copy the file again, repeat the calculation or leave it out."
-        return (
-            f"Keep its whole frames with `head -n {self.whole} FILE > whole`, after unpacking it if it is compressed."
-        )
+        command = f"head -n {self.last_complete_frame} FILE > whole"
+        return f"Keep its whole frames with `{command}`, after unpacking it if it is compressed."
 
 
 @contextmanager
 def lines_of(path: Path, program: str) -> Iterator[Lines]:
-    """While it is open, a ValueError or IndexError stands for a line that the program cannot have written."""
+    """Open a file's lines. A ValueError or IndexError inside the block is reported as damage in the current line."""
     with opening.open_text(path) as text:
         lines = Lines(text)
         try:
@@ -131,87 +137,27 @@ def lines_of(path: Path, program: str) -> Iterator[Lines]:
 
 
 def numbers(text: str, count: int | None = None) -> list[float]:
-    """The first `count` decimal numbers, even if they touch. From a field of asterisks on, they are infinite."""
-    readable, overflow, _ = text.partition("*")
-    if touching := _TOUCHING.search(readable):  # the last of them shows how many decimals each has
-        readable = re.sub(rf"\.\d{{{len(touching[1])}}}(?=\d+\.)", r"\g<0> ", readable)
-    found = [float(word.replace("D", "e").replace("d", "e")) for word in _NUMBER.findall(readable)]
+    """Return the first `count` decimal numbers, even if they touch. From asterisks on, they are infinite."""
+    readable, asterisk, _ = text.partition("*")
+    if match := _TOUCHING.search(readable):
+        decimals = len(match[1])  # the last of the touching numbers shows how many each has
+        readable = re.sub(rf"\.\d{{{decimals}}}(?=\d+\.)", r"\g<0> ", readable)
+    values = [float(word.replace("D", "e").replace("d", "e")) for word in _NUMBER.findall(readable)]
     if count is None:
-        return found
-    if len(found) < count and not overflow:
+        return values
+    if len(values) < count and not asterisk:
         raise ValueError(text)
-    return found[:count] + [math.inf] * (count - len(found))
+    return values[:count] + [math.inf] * (count - len(values))
 
 
 def last_number(line: str) -> float:
-    """The number after the last equals sign."""
+    """Return the number after the last equals sign."""
     return numbers(line.rpartition("=")[2], 1)[0]
 
 
 def atom_count(text: str) -> int:
-    if not 0 < (count := int(text)) <= MAX_ATOMS:
+    """Return a number of atoms, or raise ValueError if no frame can have so many."""
+    count = int(text)
+    if not 0 < count <= MAX_ATOMS:
         raise ValueError(text)
     return count
-
-
-def element(label: str) -> int:
-    """The atomic number for a name such as Fe, FE2, Fe_pv or H1.25."""
-    if number := atomic_numbers.get(label[:2].capitalize()) or atomic_numbers.get(label[:1].upper()):
-        return number
-    raise FrameError(f"the species {label!r:.20} is not named after an element. Start its name with the symbol.")
-
-
-def step_frame(
-    elements: Any,
-    positions: np.ndarray,
-    cell: np.ndarray,
-    pbc: Any = PERIODIC,
-    unconverged: bool = False,
-    findings: Iterable[Finding] = (),
-    **labels: Any,
-) -> RawFrame:
-    """A frame from labels in eV and Å. Those that are None or overflowed are left out."""
-    values = {name: value for name, value in labels.items() if value is not None}
-    findings = list(findings)
-    overflowed = [name for name, value in values.items() if np.isinf(value).any()]
-    for name in overflowed:
-        del values[name]
-        if not unconverged and name in _TARGET_NAMES:
-            text = f"have asterisks for their {name}, too large to be printed, so that label is left out"
-            findings.append(Finding(Kind.UNUSABLE_LABEL, text, (name,)))
-    arrays = {"forces": values.pop("forces")} if "forces" in values else {}
-    return RawFrame(
-        np.array(elements, dtype=int),
-        positions,
-        cell,
-        np.array(pbc),
-        values,
-        arrays,
-        standard=True,
-        unconverged=unconverged,
-        findings=findings,
-    )
-
-
-def applied(influence: str) -> Finding:
-    """The finding for a run under a field or forces from outside, such as "an external electric field"."""
-    return _Applied(Kind.OTHER_SURFACE, f"were computed with {influence}")
-
-
-def checked(frames: Iterator[RawFrame], settings: ReadingConfig, problem: str) -> Iterator[RawFrame]:
-    """A file's frames. It is refused with `problem` if it has none, and also if anything was `applied` to them."""
-    for frame in at_least_one(frames, problem):
-        influences = [finding.text for finding in frame.findings if isinstance(finding, _Applied)]
-        if influences and not settings.old_rules:
-            raise FrameError(
-                f"its energy and forces {influences[0]}, so they do not follow from the atoms alone, which are all "
-                "that a model sees. Compute these structures again without that, or leave the file out."
-            )
-        yield frame
-
-
-def at_least_one(frames: Iterator[RawFrame], problem: str) -> Iterator[RawFrame]:
-    if (first := next(frames, None)) is None:
-        raise FrameError(problem)
-    yield first
-    yield from frames

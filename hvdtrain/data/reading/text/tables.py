@@ -1,43 +1,33 @@
-"""Lines of words and tables of numbers, for the formats that are made of them."""
+"""Rows of words as tables of numbers, for the data sets that are made of them."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from hvdtrain.data.reading.frames import MAX_ATOMS, split_numbers
-from hvdtrain.data.reading.opening import open_text
 from hvdtrain.runtime.errors import FrameError
 
-_LONGEST_LINE = 100_000  # characters
 _MOST_LINES = MAX_ATOMS + 10_000  # of one frame
 
 
-def lines_of(path: Path) -> Iterator[str]:
-    """Those that are not blank."""
-    with open_text(path) as file:
-        while line := file.readline(_LONGEST_LINE):
-            if len(line) == _LONGEST_LINE:
-                raise FrameError(f"a line is longer than {_LONGEST_LINE:,} characters. Write the file again.")
-            if not line.isspace():
-                yield line
-
-
-def lines_until(last: str, first: str, lines: Iterator[str]) -> Iterator[list[str]]:
-    """The words of a frame that has begun with the keyword `first`, up to the keyword `last`."""
+def frame_rows(lines: Iterator[str], begin: str, end: str) -> Iterator[list[str]]:
+    """Yield the words of each line, without comments, of a frame that has begun, up to the keyword `end`."""
     for count, line in enumerate(lines):
         if count > _MOST_LINES:
             raise FrameError(f"it has more than {MAX_ATOMS:,} atoms, the most that a frame may have. Remove it.")
-        if words := line.partition("#")[0].split():
-            if words[0] == last:
-                return
-            if words[0] == first:
-                break
-            yield words
-    raise FrameError(f"it is cut short before its line `{last}`. Remove this frame.")
+        words = line.partition("#")[0].split()
+        if not words:
+            continue
+        if words[0] == end:
+            return
+        if words[0] == begin:
+            break
+        yield words
+    raise FrameError(f"it is cut short before its line `{end}`. Remove this frame.")
 
 
 def require_width(name: str, rows: Sequence[Sequence[str]], width: int) -> None:
+    """Refuse the table `name` unless each of its rows has `width` words."""
     for row in rows:
         if len(row) != width:
             raise FrameError(
@@ -47,18 +37,24 @@ def require_width(name: str, rows: Sequence[Sequence[str]], width: int) -> None:
 
 
 def table(name: str, rows: Sequence[Sequence[str]], width: int) -> np.ndarray:
+    """Return rows of words as numbers, with the shape (rows, width). Messages call the table `name`."""
     require_width(name, rows, width)
+    text = " ".join(map(" ".join, rows))
     try:
-        return np.array(split_numbers(" ".join(map(" ".join, rows))), dtype=float).reshape(len(rows), width)
+        return np.array(split_numbers(text), dtype=float).reshape(len(rows), width)
     except ValueError as error:
         raise FrameError(f"{name} is not numeric ({error!s:.100}). Correct it.") from None
 
 
 def columns(names: Sequence[str], header: Sequence[str], rows: Sequence[Sequence[str]]) -> np.ndarray | None:
-    """Those of these names, if there is any."""
-    if not any(name in header for name in names):
+    """Return the columns of these names as numbers, or None if the header has none of them."""
+    missing = [name for name in names if name not in header]
+    if len(missing) == len(names):
         return None
-    if missing := [name for name in names if name not in header]:
+    if missing:
         raise FrameError(f"it has only some of the columns {' '.join(names)}. Write it again with {missing[0]}.")
-    places = list(map(header.index, names))
-    return table(" ".join(names), [[row[place] for place in places] for row in rows], len(names))
+    places = [header.index(name) for name in names]
+    selected = []
+    for row in rows:
+        selected.append([row[place] for place in places])
+    return table(" ".join(names), selected, len(names))

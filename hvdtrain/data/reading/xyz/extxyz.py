@@ -1,9 +1,7 @@
 """Extended XYZ in all its dialects. A large plain file can be read in pieces, one for each rank."""
 
-import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -21,44 +19,37 @@ from hvdtrain.runtime.errors import FrameError
 MAX_HEADER_LINE = 16_000_000  # characters; some people keep a Hessian there
 MAX_ATOM_LINE = 64_000
 
-_ELEMENTS = {form: z for s, z in atomic_numbers.items() if z for form in (s, s.lower(), s.upper())}
+_ELEMENTS = {symbol: number for symbol, number in atomic_numbers.items() if number}
+_ELEMENTS |= {symbol.lower(): number for symbol, number in _ELEMENTS.items()}
+_ELEMENTS |= {symbol.upper(): number for symbol, number in _ELEMENTS.items()}
 _COUNT_LINE = re.compile(rb"\s*\d+\s*")
 _BLANK = " \t\r\n\ufeff\x1a\xa0"  # a byte order mark can follow a concatenation, and Ctrl-Z ends DOS files
 
 
 def read(path: Path, span: tuple[int, int] | None = None) -> Iterator[RawFrame]:
-    with ExitStack() as stack:
-        stream = stack.enter_context(opening.open_bytes(path))
-        if span is not None:
-            start = _frame_start(stream, span[0], give_up=span[1])
-            if start >= span[1]:
-                return
-            stream = io.BufferedReader(_Window(stream, start, _frame_start(stream, span[1])))
-        text = stack.enter_context(opening.as_text(stream))
-        while line := text.readline(MAX_ATOM_LINE):
-            if count := line.strip(_BLANK):
-                yield _read_frame(text, _atom_count(count))
-
-
-class _Window(io.RawIOBase):
-    """A range of a file's bytes."""
-
-    def __init__(self, file: IO[bytes], start: int, end: int) -> None:
+    """Yield the frames of a file or, with `span`, those that start within these bytes of a plain file."""
+    if span is None:
+        with opening.open_text(path) as text:
+            yield from _frames(text)
+        return
+    with path.open("rb") as file:
+        start = _frame_start(file, span[0], give_up=span[1])
+        if start >= span[1]:
+            return
+        end = _frame_start(file, span[1])
         file.seek(start)
-        self._file, self._left = file, end - start
+        yield from _frames(opening.as_text(opening.read_blocks(file, end - start)))
 
-    def readable(self) -> bool:
-        return True
 
-    def readinto(self, buffer: Any) -> int:
-        content = self._file.read(min(len(buffer), self._left))
-        buffer[: len(content)] = content
-        self._left -= len(content)
-        return len(content)
+def _frames(text: IO[str]) -> Iterator[RawFrame]:
+    while line := text.readline(MAX_ATOM_LINE):
+        count = line.strip(_BLANK)
+        if count:
+            yield _read_frame(text, _atom_count(count))
 
 
 def _frame_start(file: IO[bytes], offset: int, give_up: float = float("inf")) -> int:
-    """The first line at or after `offset` that is a lone integer before a line with "=", or else the end.
+    """Return where the first lone integer before a line with "=" starts, from `offset` on, or else the end.
 
     No other line of a frame looks like that, and the neighbouring piece finds the same place. In UTF-16 no line
     does, so the first piece reads the whole file.
@@ -66,8 +57,9 @@ def _frame_start(file: IO[bytes], offset: int, give_up: float = float("inf")) ->
     if offset == 0:
         return 0
     file.seek(offset - 1)
-    whole_line = file.readline(MAX_HEADER_LINE).endswith(b"\n")
-    candidate, blank_bytes = None, 0
+    at_line_start = file.readline(MAX_HEADER_LINE).endswith(b"\n")
+    candidate = None
+    blank_bytes = 0
     while line := file.readline(MAX_HEADER_LINE):
         blank_bytes = opening.blank_bytes_after(line, blank_bytes)
         if candidate is not None and b"=" in line:
@@ -75,8 +67,8 @@ def _frame_start(file: IO[bytes], offset: int, give_up: float = float("inf")) ->
         start = file.tell() - len(line)
         if start >= give_up:
             break
-        candidate = start if whole_line and _COUNT_LINE.fullmatch(line) else None
-        whole_line = line.endswith(b"\n")
+        candidate = start if at_line_start and _COUNT_LINE.fullmatch(line) else None
+        at_line_start = line.endswith(b"\n")
     return file.tell()
 
 
@@ -92,6 +84,7 @@ def _atom_count(text: str) -> int:
 
 
 def _read_frame(text: IO[str], count: int) -> RawFrame:
+    """Read the comment line and the atoms of a frame whose number of atoms has been read."""
     header = text.readline(MAX_HEADER_LINE)
     if len(header) == MAX_HEADER_LINE:
         raise FrameError(f"its comment line is over {MAX_HEADER_LINE:,} characters long. Shorten it.")
@@ -105,7 +98,8 @@ def _read_frame(text: IO[str], count: int) -> RawFrame:
     rows = []
     for atom in range(count):
         line = text.readline(MAX_ATOM_LINE)
-        rows.append(row := line.split())
+        row = line.split()
+        rows.append(row)
         if len(row) != width or len(line) == MAX_ATOM_LINE:
             raise _wrong_line(line, atom, count, width)
     columns = list(zip(*rows, strict=True))
@@ -114,24 +108,26 @@ def _read_frame(text: IO[str], count: int) -> RawFrame:
     by_name = {name.lower(): name for name in spans}
     arrays: dict[str, Any] = {name: _table(columns[start:end]) for name, (start, end) in spans.items()}
     positions = arrays.pop(by_name.get("pos") or by_name.get("positions", ""), None)
+    if positions is None:
+        raise FrameError("its positions are missing from Properties. Correct that.")
     if not isinstance(positions, np.ndarray):
-        shown = "are missing from Properties" if positions is None else f"are not three numbers: {_odd(positions)}"
-        raise FrameError(f"its positions {shown}. Correct that.")
-    numbers = _atomic_numbers(arrays.pop(by_name.get("species", ""), None), arrays.pop(by_name.get("z", ""), None))
+        raise FrameError(f"its positions are not three numbers: {_first_misfit(positions)}. Correct that.")
+    symbols = arrays.pop(by_name.get("species", ""), None)
+    numbers = _atomic_numbers(symbols, arrays.pop(by_name.get("z", ""), None))
     return RawFrame(numbers, positions, cell, pbc, values, arrays, findings=findings)
 
 
 def _table(columns: Sequence[tuple[str, ...]]) -> Any:
-    """Vectors become numbers. All else stays text, so that a column nobody uses cannot cause a refusal."""
-    if len(columns) != 3:
-        return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-    try:
-        return np.fromiter(map(float, chain(*columns)), float, 3 * len(columns[0])).reshape(3, -1).T
-    except ValueError:
-        try:
-            return np.array([[_number(word) for word in column] for column in columns]).T
-        except ValueError:
-            return list(zip(*columns, strict=True))
+    """Return a property by atom. Only vectors become numbers, so that a column nobody uses cannot cause a refusal."""
+    if len(columns) == 1:
+        return columns[0]
+    if len(columns) == 3:
+        for to_number in (float, _number):  # the quick way first
+            try:
+                return np.fromiter(map(to_number, chain(*columns)), float, 3 * len(columns[0])).reshape(3, -1).T
+            except ValueError:
+                continue
+    return list(zip(*columns, strict=True))
 
 
 def _number(word: str) -> float:
@@ -139,13 +135,16 @@ def _number(word: str) -> float:
     return float(number)
 
 
-def _odd(rows: Sequence[Sequence[str]]) -> str:
-    odd = (row for row in rows if not isinstance(_table([(word,) for word in row]), np.ndarray))
-    return repr(" ".join(next(odd))[:80])
+def _first_misfit(rows: Sequence[Sequence[str]]) -> str:
+    """Return the first row that is not three numbers, quoted for a message."""
+    for row in rows:
+        if not isinstance(_table([(word,) for word in row]), np.ndarray):
+            break
+    return repr(" ".join(row)[:80])
 
 
 def _atomic_numbers(symbols: Sequence[str] | None, numbers: Sequence[str] | None) -> np.ndarray:
-    """A column of atomic numbers wins, as in ASE: beside it, species may be names such as CA for a carbon."""
+    """Return the atomic numbers. Their column wins, as in ASE: beside it, a carbon's species may be CA."""
     if numbers is not None and all(isinstance(z, str) and re.fullmatch("[0-9]{1,3}", z) for z in numbers):
         return np.array(numbers, dtype=int)
     if symbols is None:
@@ -159,11 +158,14 @@ def _atomic_numbers(symbols: Sequence[str] | None, numbers: Sequence[str] | None
         ) from None
 
 
-def _cut_short(found: int, count: int) -> FrameError:
-    return FrameError(f"the file is cut short, after {found} of {count} atoms. Remove this frame, or copy it again.")
+def _cut_short(atoms_read: int, count: int) -> FrameError:
+    return FrameError(
+        f"the file is cut short, after {atoms_read} of {count} atoms. Remove this frame, or copy it again."
+    )
 
 
 def _wrong_line(line: str, atom: int, count: int, width: int) -> FrameError:
+    """Return the error for an atom's line that is too long or has another number of columns than `width`."""
     if len(line) == MAX_ATOM_LINE:
         return FrameError(f"the line of atom {atom} is over {MAX_ATOM_LINE:,} characters long. Shorten it.")
     if not line.endswith("\n") and len(line.split()) < width:
@@ -175,7 +177,7 @@ def _wrong_line(line: str, atom: int, count: int, width: int) -> FrameError:
 
 
 def _check_unfinished_line(column: Sequence[str]) -> Finding:
-    """A file without a final newline may have been cut inside its last number."""
+    """Return the note for a file without a final newline, or refuse it if its last number lacks decimals."""
     *others, last = (len(word.partition(".")[2]) for word in column)
     if len(set(others)) == 1 and last < others[0] and others[0] >= 4:
         raise FrameError(

@@ -19,7 +19,7 @@ PLAIN_PROPERTIES = "species:S:1:pos:R:3"
 
 
 def parse_header(line: str) -> dict[str, str]:
-    """The `key=value` entries, as text without their quotes."""
+    """Return the `key=value` entries, as text without their quotes."""
     if "=" not in line:
         return {}
     values: dict[str, str] = {}
@@ -46,22 +46,33 @@ def parse_header(line: str) -> dict[str, str]:
 
 def take_structure(values: dict[str, str]) -> tuple[np.ndarray, np.ndarray, str]:
     """Remove and return the cell, the periodicity and the Properties entry, whatever their letter case."""
-    found: dict[str, str] = {}
+    entries: dict[str, str] = {}
     for key in list(values):
-        if (name := key.lower()) in ("lattice", "pbc", "properties"):
+        name = key.lower()
+        if name in ("lattice", "pbc", "properties"):
             value = values.pop(key)
-            if found.setdefault(name, value) != value:
+            if entries.setdefault(name, value) != value:
                 raise FrameError(f"its comment line sets {key} twice. Keep one.")
     cell = np.zeros((3, 3))
-    if "lattice" in found:
+    if "lattice" in entries:
         try:
-            cell = np.array(split_numbers(found["lattice"]), dtype=float).reshape(3, 3)
+            cell = np.array(split_numbers(entries["lattice"]), dtype=float).reshape(3, 3)
         except ValueError:
-            raise FrameError(f"Lattice is {found['lattice'][:120]!r}, but must be nine numbers. Correct it.") from None
-    elif stray := next((key for key in values if key.lower() in ("cell", "box") and "pbc" not in found), None):
-        raise FrameError(f"it has {stray}= but no Lattice=, so it would be read as a molecule. Rename it, or set pbc.")
-    pbc = _periodicity(found["pbc"]) if "pbc" in found else np.full(3, bool(cell.any()))
-    return cell, pbc, found.get("properties", PLAIN_PROPERTIES)
+            raise FrameError(
+                f"Lattice is {entries['lattice'][:120]!r}, but must be nine numbers. Correct it."
+            ) from None
+    elif "pbc" not in entries:
+        _refuse_misnamed_cell(values)
+    pbc = _periodicity(entries["pbc"]) if "pbc" in entries else np.full(3, bool(cell.any()))
+    return cell, pbc, entries.get("properties", PLAIN_PROPERTIES)
+
+
+def _refuse_misnamed_cell(values: dict[str, str]) -> None:
+    misnamed = [key for key in values if key.lower() in ("cell", "box")]
+    if misnamed:
+        raise FrameError(
+            f"it has {misnamed[0]}= but no Lattice=, so it would be read as a molecule. Rename it, or set pbc."
+        )
 
 
 @lru_cache(maxsize=64)
@@ -74,15 +85,19 @@ def _periodicity(text: str) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def column_spans(properties: str) -> dict[str, tuple[int, int]]:
-    """For each per-atom property, its first column and the one after its last."""
+    """Return each per-atom property's first column and the one after its last."""
     fields = properties.strip().split(":")
-    spans, start = {}, 0
+    spans = {}
+    start = 0
     for place in range(0, len(fields), 3):
-        name, kind, width = [*fields[place : place + 3], "", ""][:3]
-        if kind.upper() not in ("S", "R", "I", "L") or not re.fullmatch(r"[1-9]\d{0,4}", width) or name in spans:
+        name, *declaration = fields[place : place + 3]
+        match = re.fullmatch(r"[SRILsril]:([1-9]\d{0,4})", ":".join(declaration))
+        if not match or name in spans:
             raise FrameError(
                 f"Properties is {properties[:120]!r}, but must be name:type:columns for each property, once, as in "
                 f"{PLAIN_PROPERTIES}:forces:R:3. Correct it."
             )
-        spans[name] = (start, start := start + int(width))
+        end = start + int(match[1])
+        spans[name] = (start, end)
+        start = end
     return spans

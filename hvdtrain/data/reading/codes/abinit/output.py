@@ -14,8 +14,7 @@ from hvdtrain.data.reading.codes.abinit.variables import DataSet, Echo
 from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat, Head
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, last_number, numbers
+from hvdtrain.data.reading.text.lines import Lines, last_number, lines_of, numbers
 
 _BANNER = r"\.Version \S+ of ABINIT"
 _MARKS = re.compile(
@@ -45,7 +44,7 @@ class _Run:
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "ABINIT") as lines:
+    with lines_of(path, "ABINIT") as lines:
         run = _Run()
         for mark, line in lines.marks(_MARKS):
             if mark in ("start", "set", "end"):
@@ -55,8 +54,10 @@ def _frames(path: Path) -> Iterator[RawFrame]:
                     run.number = line.split()[2]
             elif mark == "echo":
                 run.echo = variables.read_echo(lines)
-            elif step := _current_step(run):
-                yield from _note(run, step, mark, lines)
+            else:
+                step = _current_step(run)
+                if step:
+                    yield from _note(run, step, mark, lines)
         if run.in_summary and run.step and (run.step.energy is None or run.step.awaits_forces):
             raise lines.cut_short()
         yield from _finished(run, lines)
@@ -73,7 +74,7 @@ def _current_step(run: _Run) -> Step | None:
 
 
 def _new_step(settings: DataSet, cell: np.ndarray | None) -> Step:
-    """A step whose positions are yet to be read."""
+    """Return a step whose positions are yet to be read."""
     findings = [steps.CONSTRAINED_FORCES] if settings.constrains_forces else []
     return Step(
         settings.elements,
@@ -127,7 +128,7 @@ def _note(run: _Run, step: Step, mark: str, lines: Lines) -> Iterator[RawFrame]:
     elif mark == "etotal" and run.settings:
         step.energy = last_number(lines.complete()) * Hartree
         yield from _finished(run, lines)
-        lines.whole = lines.number
+        lines.last_complete_frame = lines.number
         run.step, run.has_moved = _new_step(run.settings, step.cell), True
 
 
@@ -136,14 +137,14 @@ def _table(lines: Lines, rows: int, columns: int = 3) -> np.ndarray:
 
 
 def _is_main_output(head: Head) -> bool:
-    """The log has the same banner. It repeats some of the steps, and leaves others out."""
+    # The log has the same banner. It repeats some of the steps, and leaves others out.
     return bool(re.search(rf"^ *{_BANNER}", head.text, re.MULTILINE)) and "Build Information" not in head.text
 
 
 FORMAT = FileFormat(
     "ABINIT output",
     _is_main_output,
-    lambda path, settings: output_text.at_least_one(_frames(path), steps.NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.at_least_one(_frames(path), steps.NO_STEP),
+    order=steps.AFTER_XYZ,
     file_names=r"\.abo$",
 )

@@ -35,13 +35,14 @@ class DataSet:
 
 
 def read_echo(lines: Lines) -> Echo:
+    """Read a listing of the input's variables, and return the needed ones by their name and data set."""
     echo: Echo = {}
     values: list[float] | None = None
     while not (line := lines.take()).startswith("====="):
-        if found := _VARIABLE.match(line):
+        if match := _VARIABLE.match(line):
             values = None
-            if found[1] in _NEEDED:
-                values = echo[found[1], found[2]] = _values(found[3])
+            if match[1] in _NEEDED:
+                values = echo[match[1], match[2]] = _values(match[3])
         elif values is not None and _MORE_VALUES.match(line):
             values.extend(_values(line))
     return echo
@@ -52,7 +53,7 @@ def _values(text: str) -> list[float]:
 
 
 def data_set(echo: Echo, number: str) -> DataSet | None:
-    """None for one that finds no ground state, such as a band structure or a response calculation."""
+    """Return a data set's settings, or None if it finds no ground state, as for bands or a response."""
 
     def values(name: str, *default: float) -> list[float]:
         return echo.get((name, number)) or echo.get((name, "")) or list(default)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from ase.geometry import cellpar_to_cell
-from ase.units import Bohr, GPa, Hartree, bar
+from ase.units import Bohr, Hartree
 
+from hvdtrain.config.units import unit_factor
+from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
 from hvdtrain.data.reading.text.lines import Lines, numbers
 from hvdtrain.runtime.errors import FrameError
 
@@ -34,8 +36,8 @@ _MARKS = re.compile(
 _FINDINGS = {
     "restraints": Finding(Kind.OTHER_SURFACE, "have restraints in their energy and forces, so they are left out"),
     "bias": Finding(Kind.OTHER_SURFACE, "have the bias of metadynamics in their labels, so they are left out"),
-    "field": output_text.applied("an external electric field"),
-    "embedded": output_text.applied("the external charges of QM/MM"),
+    "field": steps.applied("an external electric field"),
+    "embedded": steps.applied("the external charges of QM/MM"),
     "constrained": Finding(Kind.OTHER_SURFACE, "have constrained charges or spins, so they are left out"),
 }
 _GHOSTS = Finding(Kind.OTHER_SURFACE, "have ghost atoms, which only lend their basis, so they are left out")
@@ -50,16 +52,12 @@ _ATOM = re.compile(r" *\d+ +\d+ +[A-Za-z]\S* +(\d+)([ -].*)")
 _FORCE = re.compile(r" *(?:FORCES\| +\d+|\d+ +\d+ +[A-Za-z]\S*)([ -].*)")
 _STRESS = re.compile(r" *(?:STRESS\| +)?[XYZxyz]( +[-\d*N].*)")
 _UNIT = re.compile(r"[\[(]([^\s\])]+)[\])]")
-_LENGTHS = {"angstrom": 1.0, "bohr": Bohr}
-_ENERGIES = {"a.u.": Hartree, "hartree": Hartree, "ev": 1.0}
-_FORCES = {"a.u.": Hartree / Bohr, "hartree/bohr": Hartree / Bohr, "ev/angstrom": 1.0}
-_PRESSURES = {"gpa": GPa, "mpa": GPa / 1e3, "pa": GPa / 1e9, "kbar": bar * 1e3, "bar": bar, "atm": bar * 1.01325}
 _FIXED_CELL = re.compile(r"NVE|NVT|LANGEVIN|ISOKIN|REFTRAJ|$")
 
 
 @dataclass
 class Evaluation:
-    """In eV and Å. What the output does not say of it is None."""
+    """One evaluation of the energy and the forces, in eV and Å. What the output does not say of it is None."""
 
     elements: list[int] | None = None
     positions: np.ndarray | None = None
@@ -75,27 +73,28 @@ class Evaluation:
     findings: tuple[Finding, ...] = ()
 
     def frame(self, findings: list[Finding]) -> RawFrame:
-        assert self.positions is not None and self.cell is not None
-        findings = [*findings, *self.findings]
-        if self.forces is not None and _has_fixed_atoms(self.forces):
-            findings.append(_FIXED_ATOMS)
-        return output_text.step_frame(
+        """Return the frame, with these further findings, of an evaluation whose geometry is known."""
+        assert self.elements is not None and self.positions is not None and self.cell is not None
+        step = Step(
             self.elements,
             self.positions,
             self.cell,
-            self.pbc or output_text.PERIODIC,
-            self.unconverged,
-            findings,
             energy=self.energy,
             forces=self.forces,
             stress=self.stress,
-            total_charge=self.charge,
-            spin_multiplicity=self.multiplicity,
+            charge=self.charge,
+            multiplicity=self.multiplicity,
+            unconverged=self.unconverged,
+            findings=[*findings, *self.findings],
+            pbc=self.pbc,
         )
+        if self.forces is not None and _has_fixed_atoms(self.forces):
+            step.findings.append(_FIXED_ATOMS)
+        return step.frame()
 
 
 def _has_fixed_atoms(forces: np.ndarray) -> bool:
-    """Whether whole atoms, or some of their coordinates, have had their forces set to zero."""
+    """Return whether whole atoms, or some of their coordinates, have had their forces set to zero."""
     if not np.isfinite(forces).all():
         return False
     moved = forces.any(axis=1)
@@ -109,7 +108,9 @@ def _has_fixed_atoms(forces: np.ndarray) -> bool:
 
 @dataclass
 class _Run:
-    kind: str = ""
+    """What one run of CP2K has printed so far."""
+
+    run_type: str = ""
     ensemble: str = ""
     cell: np.ndarray | None = None  # the last one printed in full
     parameters: list[float] = field(default_factory=list)  # its lengths and angles, if they have more digits
@@ -119,59 +120,73 @@ class _Run:
 
 
 def evaluations(lines: Lines) -> Iterator[Evaluation]:
+    """Yield the evaluations of all runs in an output."""
     run = _Run()
     for mark, line in lines.marks(_MARKS):
         if mark == "start":
             yield from _rest(run, lines)
             run = _Run()
         elif mark == "energy":
-            if run.kind not in SINGLE_POINTS:  # whose last energy counts, after those of finite differences
+            if run.run_type not in SINGLE_POINTS:  # whose last energy counts, after those of finite differences
                 yield from _finished(run.last, lines)
-            energy = numbers(re.split(r"[\])]", lines.complete())[-1], 1)[0] * _factor(line, _ENERGIES)
-            run.last = replace(run.coming, energy=energy)
-            run.coming.unconverged = False
-            if run.kind not in SINGLE_POINTS:
-                run.coming.positions = None
-                if run.kind == "CELL_OPT" or not _FIXED_CELL.match(run.ensemble):
-                    run.coming.cell = None
+            _note_energy(run, lines.complete())
         elif mark in ("forces", "stress", "step", "lengths"):
             if run.last:
                 _note_result(run, run.last, mark, lines)
         elif line.endswith("\n"):
             _note_setting(run, mark, lines)
-    if run.kind == "ENERGY_FORCE" and run.last and run.last.forces is None and not run.ended:
+    if run.run_type == "ENERGY_FORCE" and run.last and run.last.forces is None and not run.ended:
         raise lines.cut_short()
     yield from _rest(run, lines)
 
 
 def _finished(evaluation: Evaluation | None, lines: Lines) -> Iterator[Evaluation]:
     if evaluation:
-        lines.whole = lines.number - 1
+        lines.last_complete_frame = lines.number - 1
         yield evaluation
 
 
 def _rest(run: _Run, lines: Lines) -> Iterator[Evaluation]:
-    # Since version 2024 a failed SCF aborts the run, before any energy.
-    yield from _finished(run.last or (run.coming if run.coming.unconverged else None), lines)
+    """Yield the last evaluation of a run that has come to its end."""
+    if run.last:
+        yield from _finished(run.last, lines)
+    elif run.coming.unconverged:  # Since version 2024 a failed SCF aborts the run, before any energy.
+        yield from _finished(run.coming, lines)
+
+
+def _note_energy(run: _Run, line: str) -> None:
+    """Make the coming evaluation the last, and forget what of its geometry will not hold for the next."""
+    after_unit = re.split(r"[\])]", line)[-1]
+    energy = numbers(after_unit, 1)[0] * _factor(line, "energy")
+    run.last = replace(run.coming, energy=energy)
+    run.coming.unconverged = False
+    if run.run_type not in SINGLE_POINTS:
+        run.coming.positions = None
+        if run.run_type == "CELL_OPT" or not _FIXED_CELL.match(run.ensemble):
+            run.coming.cell = None
 
 
 def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
-    coming, line = run.coming, lines.line
+    """Note a line that is printed before the energy that it bears on."""
+    coming = run.coming
+    line = lines.line
     word = line.split()[-1]
     if mark == "end":
         run.ended = True
     elif mark in _FINDINGS:
         _note_finding(coming, _FINDINGS[mark])
     elif mark == "run_type":
-        run.kind = word
+        run.run_type = word
     elif mark == "ensemble":
         run.ensemble = word
     elif mark == "vector":
         rows = [line, lines.take(), lines.take()]
-        table = np.array([numbers(row, 4) for row in rows]) * _factor(line, _LENGTHS)
-        run.cell, run.parameters = table[:, :3], table[:, 3].tolist() if len(word.partition(".")[2]) > 3 else []
+        table = np.array([numbers(row, 4) for row in rows]) * _factor(line, "length")
+        run.cell = table[:, :3]
+        decimals_of_length = len(word.partition(".")[2])
+        run.parameters = table[:, 3].tolist() if decimals_of_length > 3 else []
         # A cell optimisation prints each cell after its evaluation.
-        coming.cell = None if run.last and run.kind == "CELL_OPT" else run.cell
+        coming.cell = None if run.last and run.run_type == "CELL_OPT" else run.cell
     elif mark == "angle" and run.parameters and run.cell is not None:
         run.parameters += numbers(word, 1)
         if len(run.parameters) == 6 and coming.cell is not None:
@@ -185,7 +200,7 @@ def _note_setting(run: _Run, mark: str, lines: Lines) -> None:
     elif mark == "positions":
         atoms = lines.rows(_ATOM)
         coming.elements = [int(atom[1]) for atom in atoms]
-        coming.positions = np.array([numbers(atom[2], 3) for atom in atoms]) * _factor(f"[{word}]", _LENGTHS)
+        coming.positions = np.array([numbers(atom[2], 3) for atom in atoms]) * _factor(f"[{word}]", "length")
         if any(numbers(atom[2])[3:4] == [0] for atom in atoms):  # the charge of the core
             _note_finding(coming, _GHOSTS)
 
@@ -196,7 +211,7 @@ def _note_finding(evaluation: Evaluation, finding: Finding) -> None:
 
 
 def _with_more_digits(cell: np.ndarray, parameters: list[float]) -> np.ndarray:
-    """The vectors have three decimals, and their lengths and angles six."""
+    """Return the cell from its lengths and angles, which have six decimals, if that agrees with its three."""
     try:
         with np.errstate(invalid="ignore"):
             exact = cellpar_to_cell(parameters)
@@ -206,24 +221,29 @@ def _with_more_digits(cell: np.ndarray, parameters: list[float]) -> np.ndarray:
 
 
 def _note_result(run: _Run, last: Evaluation, mark: str, lines: Lines) -> None:
+    """Note a line that is printed after the energy that it belongs to."""
     line = lines.complete()
     if mark == "forces":
-        last.forces = np.array([numbers(row[1], 3) for row in lines.rows(_FORCE)]) * _factor(line, _FORCES)
+        last.forces = np.array([numbers(row[1], 3) for row in lines.rows(_FORCE)]) * _factor(line, "forces")
         if last.elements and len(last.forces) != len(last.elements):
             raise FrameError(
                 f"it has forces on {len(last.forces):,} atoms and coordinates of {len(last.elements):,}, so it is "
                 "damaged or from a QM/MM run. Copy it again or leave it out."
             )
     elif mark == "stress":  # positive in compression, and without the kinetic part
-        last.stress = -np.array([numbers(lines.until(_STRESS)[1], 3) for _ in range(3)]) * _factor(line, _PRESSURES)
+        last.stress = -np.array([numbers(lines.until(_STRESS)[1], 3) for _ in range(3)]) * _factor(line, "stress")
     elif mark == "step":
         last.step = int(line.split()[-1])
     elif run.ensemble == "NPT_I" and run.cell is not None:  # which keeps the cell's shape
         last.cell = run.cell * (np.array(numbers(line, 3)) * Bohr / np.linalg.norm(run.cell, axis=1))[:, None]
 
 
-def _factor(line: str, known: dict[str, float]) -> float:
+def _factor(line: str, quantity: str) -> float:
+    """Return the factor to eV and Å of the unit in the line's last brackets."""
     unit = _UNIT.findall(line)[-1]
-    if unit.lower() not in known:
-        raise FrameError(f"it prints a result in {unit!r:.30}, which is not read. Run CP2K with its default units.")
-    return known[unit.lower()]
+    try:
+        return unit_factor(quantity, unit)
+    except ValueError:
+        raise FrameError(
+            f"it prints a result in {unit!r:.30}, which is not read. Run CP2K with its default units."
+        ) from None

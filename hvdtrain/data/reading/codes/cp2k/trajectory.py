@@ -9,21 +9,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 from ase.units import Bohr, Hartree
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data.reading.codes import species
+from hvdtrain.data.reading.codes import steps
 from hvdtrain.data.reading.codes.cp2k import run_files
 from hvdtrain.data.reading.codes.cp2k.evaluations import Evaluation, evaluations
+from hvdtrain.data.reading.codes.species import element_named, identify_element
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import CutShort, Lines
+from hvdtrain.data.reading.text.lines import CutShort, Lines, atom_count, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _TITLE = r" *i = *(\d+),(?: time = *[-\d.*]+,)? E = *(-?\d+\.\d+)\s*?$"
@@ -46,6 +46,8 @@ _FEWER_CELLS = Finding(Kind.NOTE, "follow steps that are left out, since no file
 
 @dataclass
 class _Block:
+    """One step in a file of positions or of forces. The energy is in eV, and the vectors are as printed."""
+
     step: int
     energy: float
     names: list[str]
@@ -56,13 +58,17 @@ class _Forces:
     """The file of forces, read along with the positions."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._blocks, self._next = path, _blocks(path), 0
+        self._path = path
+        self._blocks = _blocks(path)
+        self._next = 0  # the place of the first block that is still to be read
         self._places: dict[tuple[int, float], int] = {}
-        with _beside(path), output_text.lines_of(path, "CP2K") as lines:
-            for place, title in enumerate(filter(None, map(_TITLE_LINE.match, lines))):
+        with _beside(path), lines_of(path, "CP2K") as lines:
+            titles = filter(None, map(_TITLE_LINE.match, lines))
+            for place, title in enumerate(titles):
                 self._places.setdefault((int(title[1]), float(title[2]) * Hartree), place)
 
     def of(self, positions: _Block) -> np.ndarray | None:
+        """Return the forces of the step with these positions, or None if the file skips that step."""
         place = self._places.get((positions.step, positions.energy), -1)
         if place < self._next:
             return None
@@ -84,34 +90,43 @@ class _Forces:
 
 
 class _Cells:
+    """The file of cells, by step. A step that a restart repeats has several."""
+
     def __init__(self, path: Path | None) -> None:
         self._by_step: dict[int, list[np.ndarray]] = defaultdict(list)
-        self._asked: Counter[int] = Counter()
+        self._times_asked: Counter[int] = Counter()
         if path:
-            with _beside(path), output_text.lines_of(path, "CP2K") as lines:
-                for line in lines:
-                    if line.strip() and not line.lstrip().startswith("#"):
-                        cell = np.reshape(output_text.numbers(lines.complete(), 10)[1:], (3, 3))
-                        self._by_step[int(line.split()[0])].append(cell)
-                        lines.whole = lines.number
-        cells = [cell for own in self._by_step.values() for cell in own]
-        self._fixed = cells[0] if len(cells) > 1 and not np.ptp(cells, axis=0).any() else None
+            with _beside(path), lines_of(path, "CP2K") as lines:
+                self._read(lines)
+        cells = list(chain.from_iterable(self._by_step.values()))
+        is_fixed = len(cells) > 1 and not np.ptp(cells, axis=0).any()
+        self._fixed = cells[0] if is_fixed else None
+
+    def _read(self, lines: Lines) -> None:
+        for line in lines:
+            if line.strip() and not line.lstrip().startswith("#"):
+                _time, *components = numbers(lines.complete(), 10)
+                self._by_step[int(line.split()[0])].append(np.reshape(components, (3, 3)))
+                lines.last_complete_frame = lines.number
 
     def of(self, step: int) -> np.ndarray | None:
-        """Asked for a step again, it gives that of the restart."""
-        own, before = self._by_step.get(step, []), self._asked[step]
-        self._asked[step] += 1
-        return own[before] if before < len(own) else self._fixed
+        """Return the cell of a step. Asked for the same step again, it returns that of the restart."""
+        cells = self._by_step.get(step, [])
+        repeat = self._times_asked[step]
+        self._times_asked[step] += 1
+        return cells[repeat] if repeat < len(cells) else self._fixed
 
 
 class _Outputs:
+    """The evaluations in the run's outputs, found by their energy, and what all of them have in common."""
+
     def __init__(self, paths: list[Path], keep_forces: bool) -> None:
         self._by_energy: dict[int, list[Evaluation]] = defaultdict(list)
         self._common: Evaluation | None = None
         self.elements: list[int] = []
         for path in paths:
             # The output of a killed run ends anywhere, and its last step is not in the trajectory.
-            with _beside(path), suppress(CutShort), output_text.lines_of(path, "CP2K") as lines:
+            with _beside(path), suppress(CutShort), lines_of(path, "CP2K") as lines:
                 for evaluation in evaluations(lines):
                     self._add(evaluation if keep_forces else replace(evaluation, forces=None))
 
@@ -119,7 +134,7 @@ class _Outputs:
         if evaluation.energy is not None and np.isfinite(evaluation.energy):
             self._by_energy[round(evaluation.energy / _RESOLUTION)].append(evaluation)
         common = self._common or Evaluation(
-            None, None, evaluation.cell, evaluation.pbc, evaluation.charge, evaluation.multiplicity
+            cell=evaluation.cell, pbc=evaluation.pbc, charge=evaluation.charge, multiplicity=evaluation.multiplicity
         )
         if evaluation.cell is None or common.cell is None or not np.array_equal(evaluation.cell, common.cell):
             common.cell = None
@@ -128,76 +143,89 @@ class _Outputs:
         self.elements = evaluation.elements or self.elements
 
     def of(self, block: _Block) -> Evaluation:
-        """What they say of this step, or else of all steps."""
+        """Return what the outputs say of this step, or else of all steps."""
         key = round(block.energy / _RESOLUTION)
-        near = [one for offset in (0, -1, 1) for one in self._by_energy.get(key + offset, ())]
-        same = [one for step in (block.step, None) for one in near if one.step == step]
-        return same[0] if same else self._common or Evaluation()
+        candidates: list[Evaluation] = []
+        for offset in (0, -1, 1):
+            candidates += self._by_energy.get(key + offset, [])
+        for step in (block.step, None):  # only MD numbers its steps in the output
+            for evaluation in candidates:
+                if evaluation.step == step:
+                    return evaluation
+        return self._common or Evaluation()
 
 
 def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
     if not run_files.is_positions(path):
         raise FrameError(_NOT_POSITIONS)
-    forces = _Forces(file) if (file := run_files.sibling(path, "frc")) else None
+    force_file = run_files.sibling(path, "frc")
+    forces = _Forces(force_file) if force_file else None
     cells = _Cells(run_files.sibling(path, "cell"))
     output_files = run_files.outputs_of(path)
     outputs = _Outputs(output_files, keep_forces=forces is None)
     energies: dict[int, list[float]] = defaultdict(list)
     findings: list[Finding] = []
-    framed = False
+    has_frames = False
     for block in _blocks(path):
-        known, cell = outputs.of(block), cells.of(block.step)
+        evaluation = outputs.of(block)
+        cell = cells.of(block.step)
         if any(abs(block.energy - before) < _SAME_STEP for before in energies[block.step]):
             continue
-        step = replace(known, positions=block.vectors, energy=block.energy, cell=known.cell if cell is None else cell)
+        step = replace(evaluation, positions=block.vectors, energy=block.energy)
+        if cell is not None:
+            step.cell = cell
         if step.cell is None:
             findings = [_FEWER_CELLS]
             continue
         energies[block.step].append(block.energy)
         if not step.elements or len(step.elements) != len(block.names):  # the output knows a kind's true element
             step.elements = _elements(block.names, outputs.elements, settings)
-        step.forces = forces.of(block) if forces else step.forces
+        if forces:
+            step.forces = forces.of(block)
         if not output_files:
             findings.append(_NO_OUTPUT)
         yield step.frame(findings)
-        findings, framed = [], True
-    if forces and framed:
+        findings = []
+        has_frames = True
+    if forces and has_frames:
         forces.check_used()
 
 
 def _elements(names: list[str], in_output: list[int], settings: ReadingConfig) -> list[int]:
-    """The atoms of a step that no output describes."""
+    """Return the atomic numbers of a step that no output describes."""
     if settings.old_rules:
-        return [output_text.element(name) for name in names]
+        return [element_named(name) for name in names]
     if len(in_output) == len(names):
         return in_output
     cure = "Put the run's output beside it, which has the element of each kind."
-    by_name = {name: species.identify(name, None, "", cure) for name in dict.fromkeys(names)}
+    by_name = {name: identify_element(name, None, "", cure) for name in dict.fromkeys(names)}
     return [by_name[name] for name in names]
 
 
 def _blocks(path: Path) -> Iterator[_Block]:
-    with output_text.lines_of(path, "CP2K") as lines:
+    with lines_of(path, "CP2K") as lines:
         for line in lines:
             if line.strip():
-                yield _block(lines, output_text.atom_count(line))
-                lines.whole = lines.number
+                yield _block(lines, atom_count(line))
+                lines.last_complete_frame = lines.number
 
 
 def _block(lines: Lines, atoms: int) -> _Block:
-    if not (title := _TITLE_LINE.match(lines.take())):
+    title = _TITLE_LINE.match(lines.take())
+    if not title:
         raise ValueError("no step")
-    names, vectors = [], []
+    names = []
+    vectors = []
     for _ in range(atoms):
         name, rest = lines.take().split(maxsplit=1)
         names.append(name)
-        vectors.append(output_text.numbers(rest, 3))
+        vectors.append(numbers(rest, 3))
     return _Block(int(title[1]), float(title[2]) * Hartree, names, np.array(vectors))
 
 
 @contextmanager
 def _beside(path: Path) -> Iterator[None]:
-    """Names the file at fault."""
+    """Make an error inside the block name this file, which is not the one that the user named."""
     try:
         yield
     except FrameError as error:
@@ -207,7 +235,7 @@ def _beside(path: Path) -> Iterator[None]:
 FORMAT = FileFormat(
     "CP2K trajectory",
     lambda head: re.match(r"\s*\d+[ \t]*\r?\n" + _TITLE, head.text, re.MULTILINE),
-    lambda path, settings: output_text.checked(_frames(path, settings), settings, _NO_CELL),
+    lambda path, settings: steps.checked(_frames(path, settings), settings, _NO_CELL),
     companions=run_files.companions,
     supersedes=run_files.companions,
 )

@@ -25,7 +25,7 @@ _BY_DIFFERENCES = re.compile(r"(ccsd|qcisd)[(=-]t|mp4(?![(=]?s?dq)|mp5|enonly|\b
 
 @dataclass
 class Energies:
-    """Those of one geometry, in eV."""
+    """The energies of one geometry, in eV, and the name of the method that gave them."""
 
     ground: float | None = None
     excited: float | None = None
@@ -33,24 +33,29 @@ class Energies:
     is_correlated: bool = False
 
     def note(self, mark: str, line: str) -> None:
+        """Note the energy in a line that has one of MARKS."""
         if mark == "scf":
             self.ground = numbers(line.partition("=")[2], 1)[0] * Hartree
             self.method = re.sub(r"\((RO|R|U)", "(", line.partition("=")[0].strip())
             self.is_correlated = False
         elif mark == "excited":
             self.excited = last_number(line) * Hartree
+        elif mark == "iterated":
+            self.ground = numbers(line.split("=")[2], 1)[0] * Hartree
+            self.is_correlated = True
         else:
-            self.ground = (numbers(line.split("=")[2], 1)[0] if mark == "iterated" else last_number(line)) * Hartree
-            self.method += " " + line.partition("=")[0].strip() if mark != "iterated" else ""
+            self.ground = last_number(line) * Hartree
+            self.method += " " + line.partition("=")[0].strip()
             self.is_correlated = True
 
     def is_final(self, route: str) -> bool:
-        """Whether the method that the route asks for has given its energy."""
+        """Return whether the method that the route asks for has given its energy."""
         return self.ground is not None and (self.is_correlated or not _CORRELATED.search(route))
 
     def label(self, route: str, has_forces: bool) -> float | None:
-        if found := _UNKNOWN.search(route):
-            raise _refusal(f"the energies of {found[0].upper()} jobs are not read")
+        """Return the energy that belongs to the forces, or refuse a job in which it is not known."""
+        if match := _UNKNOWN.search(route):
+            raise _refusal(f"the energies of {match[0].upper()} jobs are not read")
         if has_forces and _BY_DIFFERENCES.search(route):
             raise _refusal("its forces come from finite differences, so its last energy is that of displaced atoms")
         if has_forces and self.excited is not None:

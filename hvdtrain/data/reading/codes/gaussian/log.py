@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 from ase.units import Bohr, Hartree
 
+from hvdtrain.data.reading.codes import steps
 from hvdtrain.data.reading.codes.gaussian import energies as gaussian_energies
 from hvdtrain.data.reading.codes.gaussian.energies import Energies
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, numbers
+from hvdtrain.data.reading.text.lines import Lines, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _MARKS = re.compile(
@@ -39,8 +40,8 @@ _OTHER_LEVEL = Finding(
 )
 _EXCITED = Finding(Kind.OTHER_SURFACE, "are of an excited state, so they are left out")
 _APPLIED = {
-    re.compile(r"\bfield\b"): output_text.applied("an external electric field (Field)"),
-    re.compile(r"\bcharge\b"): output_text.applied("external point charges (Charge)"),
+    re.compile(r"\bfield\b"): steps.applied("an external electric field (Field)"),
+    re.compile(r"\bcharge\b"): steps.applied("external point charges (Charge)"),
 }
 _DISPERSION = re.compile(r"\bemp\w*[ =(]+(\w+)")
 _SOLVENT = re.compile(r"\bscrf(?: *=? *\(([^)]*)\)| *= *(\S+))?")
@@ -53,6 +54,8 @@ _ROTATED = (
 
 @dataclass
 class _Step:
+    """What has been printed for one geometry."""
+
     tables: dict[str, np.ndarray] = field(default_factory=dict)  # by mark; each row has Z and a vector
     energies: Energies = field(default_factory=Energies)
     not_met: bool = False  # said before the energy that it refers to
@@ -62,6 +65,8 @@ class _Step:
 
 @dataclass
 class _Job:
+    """One job of a log, with what its route says of the level of theory."""
+
     route: str = ""
     basis: str = ""
     state: tuple[int, ...] = ()  # charge and multiplicity
@@ -73,23 +78,34 @@ class _Job:
 
 
 def _frames(path: Path) -> Iterator[RawFrame]:
-    """Without repeats: the frequency job after an optimisation computes its last step again."""
-    held, first_level = None, None
+    """Yield the frames without repeats: the frequency job after an optimisation computes its last step again."""
+    pending = None
     try:
-        for frame, level in _steps(path):
-            if not frame.unconverged and _EXCITED not in frame.findings:
-                first_level = first_level or level
-                if level != first_level:
-                    frame.findings.append(_OTHER_LEVEL)
-            if held and _repeats(held, frame):
-                held = held if held.arrays else frame
-                continue
-            yield from filter(None, [held])
-            held = frame
+        for frame in _frames_with_levels_checked(path):
+            if pending is None:
+                pending = frame
+            elif not _repeats(pending, frame):
+                yield pending
+                pending = frame
+            elif "forces" not in pending.arrays:
+                pending = frame
     except FrameError:
-        yield from filter(None, [held])  # so that the error names the right frame
+        if pending is not None:
+            yield pending  # so that the error names the right frame
         raise
-    yield from filter(None, [held])
+    if pending is not None:
+        yield pending
+
+
+def _frames_with_levels_checked(path: Path) -> Iterator[RawFrame]:
+    """Yield the frames, with a finding on those from another level of theory than the first."""
+    first_level = None
+    for frame, level in _steps(path):
+        if not frame.unconverged and _EXCITED not in frame.findings:
+            first_level = first_level or level
+            if level != first_level:
+                frame.findings.append(_OTHER_LEVEL)
+        yield frame
 
 
 def _repeats(one: RawFrame, other: RawFrame) -> bool:
@@ -102,8 +118,8 @@ def _repeats(one: RawFrame, other: RawFrame) -> bool:
 
 
 def _steps(path: Path) -> Iterator[tuple[RawFrame, str]]:
-    """Each frame with its level of theory."""
-    with output_text.lines_of(path, "Gaussian") as lines:
+    """Yield each frame with its level of theory."""
+    with lines_of(path, "Gaussian") as lines:
         job = _Job()
         for mark, line in lines.marks(_MARKS):
             step = job.step
@@ -117,7 +133,8 @@ def _steps(path: Path) -> Iterator[tuple[RawFrame, str]]:
                     yield from _finished(job, lines, 0)
                 job.step.tables[mark] = _table(lines, _ATOM)
             elif mark == "forces" and step.rotated_is_next:
-                step.tables["rotated"], step.rotated_is_next = _table(lines, _FORCE), False
+                step.tables["rotated"] = _table(lines, _FORCE)
+                step.rotated_is_next = False
             elif mark == "forces" and step.tables:
                 step.tables[mark] = _table(lines, _FORCE)
                 yield from _finished(job, lines, lines.number)
@@ -132,23 +149,24 @@ def _steps(path: Path) -> Iterator[tuple[RawFrame, str]]:
 
 
 def _following(job: _Job) -> _Job:
+    """Return the job that begins after this one."""
     if not job.route:  # several lines mark the end of one job
         return _Job(previous=job.previous)
     return _Job(previous=replace(job, previous=None))
 
 
 def _note_level(job: _Job) -> None:
-    """What the route adds to the method, and what it takes over from the job before."""
+    """Note what the route adds to the method, and what it takes over from the job before."""
     previous = job.previous or _Job()
     inherits_all = "genchk" in job.route  # as the frequency job after an optimisation does
     if inherits_all or re.search(r"chkbas|checkbas|readbas|rdbas", job.route):
         job.basis = previous.basis
-    if dispersion := _DISPERSION.search(job.route):
-        job.dispersion = dispersion[1]
+    if match := _DISPERSION.search(job.route):
+        job.dispersion = match[1]
     elif inherits_all:
         job.dispersion = previous.dispersion
-    if solvent := _SOLVENT.search(job.route):
-        options = set(re.findall(r"[\w-]+", solvent[1] or solvent[2] or ""))
+    if match := _SOLVENT.search(job.route):
+        options = set(re.findall(r"[\w-]+", match[1] or match[2] or ""))
         if options & {"check", "checkpoint", "chk"}:
             job.solvent = previous.solvent
         else:
@@ -157,7 +175,9 @@ def _note_level(job: _Job) -> None:
 
 
 def _note(job: _Job, mark: str, lines: Lines) -> None:
-    step, line = job.step, lines.line
+    """Note a marked line that is not part of a table."""
+    step = job.step
+    line = lines.line
     if mark == "route" and not job.route:
         while line.strip(" -\n"):  # it is wrapped in the middle of words
             job.route += line[1:].rstrip("\n").lower()
@@ -176,53 +196,63 @@ def _note(job: _Job, mark: str, lines: Lines) -> None:
         step.unconverged = True
     elif mark in ("scf", "correlated", "iterated", "combined", "excited") and step.tables:
         if mark == "scf":  # With SCF=XQC, a second algorithm may succeed where the first did not.
-            step.unconverged, step.not_met = step.not_met, False
+            step.unconverged = step.not_met
+            step.not_met = False
         step.energies.note(mark, lines.complete())
 
 
 def _table(lines: Lines, row: re.Pattern[str]) -> np.ndarray:
+    """Return the table that comes next, in which each row has an atomic number and a vector."""
     rows = lines.rows(row)
     if not lines.line.lstrip().startswith("---"):
         raise ValueError("no end of the table")
-    return np.array([[int(found[1]), *numbers(found[2], 3)] for found in rows])
+    return np.array([[int(match[1]), *numbers(match[2], 3)] for match in rows])
 
 
 def _finished(job: _Job, lines: Lines, last_line: int) -> Iterator[tuple[RawFrame, str]]:
-    step, job.step = job.step, _Step()
-    tables = step.tables
-    if not tables or (step.energies.ground is None and "forces" not in tables and not step.unconverged):
+    """Begin a new step, and yield the frame and the level of theory of the last one if it has a result.
+
+    That step ends in `last_line` or, if this is zero, before the current line.
+    """
+    printed = job.step
+    job.step = _Step()
+    energies = printed.energies
+    has_result = energies.ground is not None or "forces" in printed.tables or printed.unconverged
+    if not printed.tables or not has_result:
         return
-    geometry = tables["input" if "input" in tables else "standard"]
-    gradient = tables.get("forces" if "input" in tables else "rotated")
-    if "forces" in tables and gradient is None:
+    step = _step_of_tables(printed.tables)
+    step.unconverged = printed.unconverged
+    step.findings = list(job.findings)
+    step.charge, step.multiplicity = job.state or (None, None)
+    step.energy = energies.ground
+    if step.forces is not None or not step.unconverged:
+        step.energy = energies.label(job.route, has_forces=step.forces is not None)
+    if step.energy != energies.ground:
+        step.findings.append(_EXCITED)
+    lines.last_complete_frame = last_line or lines.number - 1
+    yield step.frame(), f"{energies.method}/{job.basis}/{job.dispersion}/{job.solvent}"
+
+
+def _step_of_tables(tables: dict[str, np.ndarray]) -> Step:
+    """Return a step with the geometry and the forces of one orientation, without dummy atoms and ghosts."""
+    if "input" in tables:
+        geometry = tables["input"]
+        force_table = tables.get("forces")
+    else:
+        geometry = tables["standard"]
+        force_table = tables.get("rotated")
+    if "forces" in tables and force_table is None:
         raise FrameError(_ROTATED)
-    atoms, vectors = geometry[geometry[:, 0] > 0], geometry[geometry[:, 0] == _LATTICE_VECTOR][:3, 1:]
-    forces = None
-    if gradient is not None:
-        if not np.array_equal(gradient[gradient[:, 0] > 0, 0], atoms[:, 0]):
+    atoms = geometry[geometry[:, 0] > 0]
+    vectors = geometry[geometry[:, 0] == _LATTICE_VECTOR][:3, 1:]
+    cell = np.vstack([vectors, np.zeros((3 - len(vectors), 3))])
+    step = Step(atoms[:, 0], atoms[:, 1:], cell, pbc=[axis < len(vectors) for axis in range(3)])
+    if force_table is not None:
+        on_atoms = force_table[force_table[:, 0] > 0]
+        if not np.array_equal(on_atoms[:, 0], atoms[:, 0]):
             raise ValueError("forces on other atoms")
-        forces = gradient[gradient[:, 0] > 0, 1:] * Hartree / Bohr
-    energy = step.energies.ground
-    if forces is not None or not step.unconverged:
-        energy = step.energies.label(job.route, forces is not None)
-    charge, multiplicity = job.state or (None, None)
-    findings = list(job.findings)
-    if energy != step.energies.ground:
-        findings.append(_EXCITED)
-    frame = output_text.step_frame(
-        atoms[:, 0],
-        atoms[:, 1:],
-        np.vstack([vectors, np.zeros((3 - len(vectors), 3))]),
-        np.arange(3) < len(vectors),
-        step.unconverged,
-        findings,
-        energy=energy,
-        forces=forces,
-        total_charge=charge,
-        spin_multiplicity=multiplicity,
-    )
-    lines.whole = last_line or lines.number - 1
-    yield frame, f"{step.energies.method}/{job.basis}/{job.dispersion}/{job.solvent}"
+        step.forces = on_atoms[:, 1:] * Hartree / Bohr
+    return step
 
 
 FORMAT = FileFormat(
@@ -230,6 +260,6 @@ FORMAT = FileFormat(
     lambda head: re.search(
         r"^ *(Entering Gaussian System|Entering Link 1 = |Gaussian \d\d: +\S+-G\d\d)", head.text, re.MULTILINE
     ),
-    lambda path, settings: output_text.checked(_frames(path), settings, _NO_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.checked(_frames(path), settings, _NO_STEP),
+    order=steps.AFTER_XYZ,
 )

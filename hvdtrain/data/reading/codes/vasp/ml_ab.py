@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
-from hvdtrain.data.reading.codes import species as output_species
+from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.species import element_named, identify_element
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.codes.vasp import ml_ab_repeats, runs
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding, Kind
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines
+from hvdtrain.data.reading.text.lines import Lines, atom_count, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _RULE = re.compile(r"\s*([-=*]{5,})?\s*$")
@@ -27,26 +28,28 @@ _ONLY_FREE_ENERGY = Finding(
 
 
 def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "VASP") as lines:
+    with lines_of(path, "VASP") as lines:
         names: list[str] = []
         masses: dict[str, float] = {}
         # The count in the header is not checked: files are often joined or shortened without mending it.
         for line in lines:
             if "Configuration num." in line:
                 yield _configuration(lines, masses, settings)
-                lines.whole = lines.number
+                lines.last_complete_frame = lines.number
             elif "The atom types in the data file" in line:
-                names, masses = _words(lines), {}
+                names = _words(lines)
+                masses = {}
             elif "Atomic mass" in line:
-                values = output_text.numbers(" ".join(_words(lines)))
+                values = numbers(" ".join(_words(lines)))
                 masses = dict(zip(names, values, strict=True)) if len(values) == len(names) else {}
 
 
 def _configuration(lines: Lines, masses: dict[str, float], settings: ReadingConfig) -> RawFrame:
+    """Read the configuration whose title is the current line."""
     _go_to(lines, "The number of atom types")
-    types = output_text.atom_count(_content(lines))
+    types = atom_count(_content(lines))
     _go_to(lines, "The number of atoms")
-    atoms = output_text.atom_count(_content(lines))
+    atoms = atom_count(_content(lines))
     _go_to(lines, "Atom types and atom numbers")
     species = [line.split() for line in _rows(lines, _SPECIES_ROW, types, "atom types", settings)]
     counts = [int(words[1]) for words in species]
@@ -58,18 +61,18 @@ def _configuration(lines: Lines, masses: dict[str, float], settings: ReadingConf
     energy = _table(lines, "Total energy", 1, 1).item()
     forces = _per_atom(lines, "Forces", atoms, settings)
     pressure = [*_table(lines, "XX YY ZZ", 1)[0], *_table(lines, "XY YZ ZX", 1)[0]]
-    # Six exact zeros stand for a stress that was not computed.
-    stress = runs.stress_from_kbar(pressure) if any(pressure) else None
-    findings = [_ONLY_FREE_ENERGY] if settings.keys.energy == runs.SIGMA_0 else []
-    return output_text.step_frame(
-        elements, positions, cell, findings=findings, energy=energy, free_energy=energy, forces=forces, stress=stress
-    )
+    step = Step(elements, positions, cell, energy, forces, other_energies={"free_energy": energy})
+    if any(pressure):  # Six exact zeros stand for a stress that was not computed.
+        step.stress = runs.stress_from_kbar(pressure)
+    if settings.keys.energy == runs.SIGMA_0:
+        step.findings.append(_ONLY_FREE_ENERGY)
+    return step.frame()
 
 
 def _element(name: str, masses: dict[str, float], settings: ReadingConfig) -> int:
     if settings.old_rules:
-        return output_text.element(name)
-    return output_species.identify(name, masses.get(name), "", "Write the element's symbol in place of that name.")
+        return element_named(name)
+    return identify_element(name, masses.get(name), "", "Write the element's symbol in place of that name.")
 
 
 def _per_atom(lines: Lines, title: str, atoms: int, settings: ReadingConfig) -> np.ndarray:
@@ -80,7 +83,7 @@ def _per_atom(lines: Lines, title: str, atoms: int, settings: ReadingConfig) -> 
 def _rows(
     lines: Lines, row: re.Pattern[str], count: int, counted: str, settings: ReadingConfig, title: str = "Atom types"
 ) -> list[str]:
-    """The rows of a section, which must be as many as the configuration says."""
+    """Return the rows of a section, which must be as many as the configuration says."""
     rows = [_content(lines)]
     while row.match(lines.peek()) or lines.peek().isspace():
         if lines.take().strip():
@@ -92,15 +95,15 @@ def _rows(
     return rows[:count]
 
 
-def _disagreement(lines: Lines, stated: str, found: str) -> FrameError:
+def _disagreement(lines: Lines, stated: str, actual: str) -> FrameError:
     return FrameError(
-        f"the configuration is said to have {stated}, but has {found}, up to line {lines.number:,}. Correct the "
+        f"the configuration is said to have {stated}, but has {actual}, up to line {lines.number:,}. Correct the "
         "count, or write the file again."
     )
 
 
 def _words(lines: Lines) -> list[str]:
-    """A list of the header, which may fill several lines."""
+    """Return the words of a list in the header, which may fill several lines."""
     words = _content(lines).split()
     while not _RULE.match(lines.peek()):
         words += lines.take().split()
@@ -108,13 +111,19 @@ def _words(lines: Lines) -> list[str]:
 
 
 def _content(lines: Lines) -> str:
-    while _RULE.match(line := lines.take()):
-        pass
+    """Return the next line that is neither blank nor a rule."""
+    line = lines.take()
+    while _RULE.match(line):
+        line = lines.take()
     return line
 
 
 def _go_to(lines: Lines, title: str) -> None:
-    while not (line := " ".join(lines.take().split())).startswith(title):
+    """Skip to the section with this title, which must be in the current configuration."""
+    while True:
+        line = " ".join(lines.take().split())
+        if line.startswith(title):
+            return
         if line.startswith("Configuration num"):
             raise ValueError(title)
 
@@ -125,7 +134,8 @@ def _table(lines: Lines, title: str, rows: int, columns: int = 3) -> np.ndarray:
 
 
 def _row(line: str, columns: int) -> list[float]:
-    if len(words := line.replace("D", "E").split()) != columns:
+    words = line.replace("D", "E").split()
+    if len(words) != columns:
         raise ValueError(line)
     return [float(word) for word in words]
 
@@ -133,7 +143,7 @@ def _row(line: str, columns: int) -> list[float]:
 FORMAT = FileFormat(
     "VASP ML_AB",
     lambda head: re.match(r".*\s+\*{10,}\s+The number of configurations", head.text),
-    lambda path, settings: output_text.at_least_one(_frames(path, settings), runs.NO_DFT_STEP),
+    lambda path, settings: steps.at_least_one(_frames(path, settings), runs.NO_DFT_STEP),
     file_names=r"^ml_abn?$",
     supersedes=runs.outputs_without_dft,
     overlapping=runs.overlapping,

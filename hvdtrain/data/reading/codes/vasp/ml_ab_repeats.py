@@ -13,7 +13,7 @@ _REPEAT = Finding(Kind.OTHER_SURFACE, "repeat steps that are read from another f
 
 
 def marked(frames: Iterable[RawFrame], earlier: Iterable[RawFrame]) -> Iterator[RawFrame]:
-    """The frames, with a finding on each that has the atoms, the geometry and the forces of an earlier one."""
+    """Yield the frames, with a finding on each that has the atoms, the geometry and the forces of an earlier one."""
     by_force: dict[int, list[RawFrame]] = defaultdict(list)
     for step in earlier:
         if _has_forces(step):
@@ -32,6 +32,7 @@ def _has_forces(frame: RawFrame) -> bool:
 
 
 def _bin(frame: RawFrame) -> int:
+    """Return the bin of a frame's largest force. A repeat of the frame is in that bin or in one next to it."""
     return round(np.abs(frame.arrays["forces"]).max() / _SAME)
 
 
@@ -42,8 +43,8 @@ def _same(frame: RawFrame, step: RawFrame) -> bool:
         return False
     # One file may have wrapped an atom into the cell that the other has not.
     shifts = frame.positions - step.positions
-    whole_cells = np.round(shifts @ np.linalg.pinv(frame.cell))
-    return _close(shifts, whole_cells @ frame.cell)
+    cell_shifts = np.round(shifts @ np.linalg.pinv(frame.cell))
+    return _close(shifts, cell_shifts @ frame.cell)
 
 
 def _close(one: np.ndarray, other: np.ndarray) -> bool:

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.codes.vasp import runs
 from hvdtrain.data.reading.codes.vasp import settings as vasp_settings
 from hvdtrain.data.reading.codes.vasp.outcar_species import Species
 from hvdtrain.data.reading.file_format import FileFormat, Head
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, last_number, numbers
+from hvdtrain.data.reading.text.lines import Lines, atom_count, last_number, lines_of, numbers
 from hvdtrain.runtime.errors import FrameError
 
 _MARKS = re.compile(
@@ -39,6 +40,8 @@ _ENERGY = re.compile(r" *energy +without entropy.*sigma->0")
 
 @dataclass
 class _Step:
+    """What has been printed of one ionic step. It is complete once it has its table and its energies."""
+
     name: str = ""
     iterations: int = 0
     changes: list[float] = field(default_factory=list)
@@ -50,6 +53,8 @@ class _Step:
 
 @dataclass
 class _Run:
+    """What one run of VASP has printed so far."""
+
     species: Species = field(default_factory=Species)
     atoms: tuple[np.ndarray, float | None] | None = None
     nelm: float = math.inf
@@ -62,7 +67,7 @@ class _Run:
 
 
 def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "VASP") as lines:
+    with lines_of(path, "VASP") as lines:
         run = _Run()
         for mark, line in lines.marks(_MARKS):
             if mark == "start" or (mark == "potcar" and run.species.ions_per_type):  # outputs joined with cat
@@ -72,7 +77,8 @@ def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
             if mark == "energy":
                 _note_energies(run, lines)
             elif mark == "table":
-                run.step.table = _table(lines, len(_atoms(run, settings)[0]), settings)
+                elements, _ = _atoms(run, settings)
+                run.step.table = _table(lines, len(elements), settings)
             elif mark == "end":
                 run.step = _Step()  # linear response prints tables that belong to no step
             elif line.endswith("\n"):
@@ -80,7 +86,7 @@ def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
                 _note_header(run, mark, line)
             if run.step.table is not None and run.step.energies:
                 yield _frame(run, run.step.table, run.step.energies, settings)
-                lines.whole = lines.number
+                lines.last_complete_frame = lines.number
                 run.step = _Step()
         if run.step.table is not None or run.step.energies:
             raise lines.cut_short()
@@ -97,6 +103,7 @@ def _note_energies(run: _Run, lines: Lines) -> None:
 
 
 def _table(lines: Lines, atoms: int, settings: ReadingConfig) -> np.ndarray:
+    """Return the table of positions and forces, with the shape (atoms, 6)."""
     lines.take()
     table = lines.table(atoms, 6)
     if _ROW.match(lines.peek()) and not settings.old_rules:
@@ -108,11 +115,11 @@ def _table(lines: Lines, atoms: int, settings: ReadingConfig) -> np.ndarray:
 
 
 def _note_step(run: _Run, mark: str, lines: Lines) -> None:
-    step, line = run.step, lines.line
-    if mark == "iteration" and (found := _ITERATION.search(line)):
-        if found[1] != step.name:
-            step = run.step = _Step(found[1])
-        step.iterations, step.changes = int(found[2]), []
+    """Note a line about the current step's SCF loop, stress or cell."""
+    step = run.step
+    line = lines.line
+    if mark == "iteration":
+        _note_iteration(run, line)
     elif mark == "change":
         step.changes = numbers(line.partition(":")[2], 2)
     elif mark == "loop_end" and step.unconverged is None:  # any later loop is that of a response
@@ -127,7 +134,17 @@ def _note_step(run: _Run, mark: str, lines: Lines) -> None:
         run.cell = lines.table(3)
 
 
+def _note_iteration(run: _Run, line: str) -> None:
+    if match := _ITERATION.search(line):
+        ionic_step, iteration = match.groups()
+        if ionic_step != run.step.name:
+            run.step = _Step(ionic_step)
+        run.step.iterations = int(iteration)
+        run.step.changes = []
+
+
 def _note_header(run: _Run, mark: str, line: str) -> None:
+    """Note a line about the run's species or settings."""
     species = run.species
     if mark == "potcar":
         species.potcars.append(line.partition(":")[2])
@@ -137,7 +154,7 @@ def _note_header(run: _Run, mark: str, line: str) -> None:
         tag, _, values = line.partition("=")
         run.incar.note(tag.strip(), values)
     elif mark == "ions" and not species.ions:
-        species.ions = output_text.atom_count(line.rpartition("=")[2])
+        species.ions = atom_count(line.rpartition("=")[2])
     elif mark == "counts":
         species.ions_per_type = line.partition("=")[2]
     elif mark == "nelm":  # the value in force comes after VASP 6's copy of the INCAR
@@ -157,6 +174,7 @@ def _note_header(run: _Run, mark: str, line: str) -> None:
 
 
 def _atoms(run: _Run, settings: ReadingConfig) -> tuple[np.ndarray, float | None]:
+    """Return the atomic numbers and the cell's charge, which are worked out once for a run."""
     if run.atoms is None:
         run.atoms = run.species.elements_and_charge(settings.old_rules)
     return run.atoms
@@ -170,17 +188,12 @@ def _frame(run: _Run, table: np.ndarray, energies: tuple[float, float], settings
     if run.cell is None:
         raise ValueError("no lattice vectors")
     elements, charge = _atoms(run, settings)
-    return output_text.step_frame(
-        elements,
-        table[:, :3],
-        run.cell,
-        unconverged=_ran_out(run) if run.step.unconverged is None else run.step.unconverged,
-        findings=run.incar.findings(),
-        **runs.energy_labels(*energies, settings),
-        forces=table[:, 3:],
-        stress=run.step.stress,
-        total_charge=charge,
-    )
+    step = Step(elements, table[:, :3], run.cell, forces=table[:, 3:], stress=run.step.stress, charge=charge)
+    step.unconverged = _ran_out(run) if run.step.unconverged is None else run.step.unconverged
+    step.findings = run.incar.findings()
+    free_energy, at_sigma_0 = energies
+    runs.set_energies(step, free_energy, at_sigma_0, settings)
+    return step.frame()
 
 
 def _recognise(head: Head) -> bool:
@@ -191,7 +204,7 @@ def _recognise(head: Head) -> bool:
 FORMAT = FileFormat(
     "VASP OUTCAR",
     _recognise,
-    lambda path, settings: output_text.checked(_frames(path, settings), settings, runs.NO_DFT_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.checked(_frames(path, settings), settings, runs.NO_DFT_STEP),
+    order=steps.AFTER_XYZ,
     file_names=r"^outcar$",
 )

@@ -6,7 +6,7 @@ from itertools import chain, combinations
 
 import numpy as np
 
-from hvdtrain.data.reading.text.lines import element
+from hvdtrain.data.reading.codes.species import element_named
 from hvdtrain.runtime.errors import FrameError
 
 _PRINTED_COUNTS = 10  # VASP up to 6.3 prints no more
@@ -16,7 +16,7 @@ _ROUNDING = 1.01e-4  # eV per atom: an atom's energy is the sum of two numbers w
 
 @dataclass
 class Species:
-    """What the header says."""
+    """What the header of an OUTCAR says about the species and their numbers of atoms."""
 
     potcars: list[str] = field(default_factory=list)  # all titles, and then all of them again
     titles: int = 0  # how many POTCARs it quotes
@@ -28,6 +28,7 @@ class Species:
     atomic_energy: float | None = None  # their sum over the atoms
 
     def elements_and_charge(self, old_rules: bool) -> tuple[np.ndarray, float | None]:
+        """Return each atom's atomic number, and the cell's charge if the header settles it."""
         counts = self._counts(old_rules)
         if sum(counts) != self.ions or not 0 < len(counts) <= len(self.potcars) or min(counts) < 0:
             raise FrameError(
@@ -39,14 +40,14 @@ class Species:
                 f"its header counts the atoms of {len(counts)} species, but has the POTCAR lines of fewer, so the "
                 "elements are not known. Copy the file again, or use the run's vasprun.xml."
             )
-        names = [title.split()[0 if "1/r" in title else 1] for title in self.potcars[: len(counts)]]
+        names = [_species_name(title) for title in self.potcars[: len(counts)]]
         charge = None
         if self.electrons is not None and len(self.valences) == len(counts):
             charge = round(float(np.dot(counts, self.valences)) - self.electrons, 2)
-        return np.repeat([element(name) for name in names], counts), charge
+        return np.repeat([element_named(name) for name in names], counts), charge
 
     def _names_all(self, species: int) -> bool:
-        """Whether the first so many POTCAR lines are all of the first listing, and none is from its repetition."""
+        """Return whether the first so many POTCAR lines are all of the first listing, and not of its repetition."""
         if self.titles >= species:
             return True
         names = [title.split() for title in self.potcars]
@@ -56,21 +57,23 @@ class Species:
         return any(names[start : start + species] == names[:species] for start in starts)
 
     def _counts(self, old_rules: bool) -> list[int]:
+        """Return the number of atoms of each species, or nothing if their line cannot be read."""
         text = self.ions_per_type.rstrip()
         if not text.replace(" ", "").isdecimal():
             return []
         counts = [int(word) for word in text.split()]
-        if sum(counts) > self.ions:  # fields of four digits touch
-            counts = [int(word) for end in range(len(text), 0, -4) if (word := text[max(0, end - 4) : end].strip())]
-            counts.reverse()
-        if len(counts) == _PRINTED_COUNTS and 0 < len(self.potcars) // 2 - len(counts) <= self.ions - sum(counts):
+        if sum(counts) > self.ions:
+            counts = _touching_counts(text)
+        unprinted_species = len(self.potcars) // 2 - len(counts)
+        if len(counts) == _PRINTED_COUNTS and 0 < unprinted_species <= self.ions - sum(counts):
             counts += self._unprinted(counts, old_rules)
         return counts
 
     def _unprinted(self, printed: list[int], old_rules: bool) -> list[int]:
-        """The one way to share the other atoms among the other species that gives the run's atomic energy."""
+        """Return the one way to share the other atoms among the other species that gives the run's atomic energy."""
         species = len(self.potcars) // 2
-        missing, atoms = species - len(printed), self.ions - sum(printed)
+        missing = species - len(printed)
+        atoms = self.ions - sum(printed)
         ways = math.comb(atoms - 1, missing - 1)
         if ways == 1:
             return [atoms // missing] * missing
@@ -92,3 +95,15 @@ class Species:
             "rest of the file does not settle the others. Use the run's vasprun.xml, or add the missing numbers to "
             "the line `ions per type`."
         )
+
+
+def _species_name(title: str) -> str:
+    """Return the name in a POTCAR's title, which follows the functional except in a bare Coulomb potential."""
+    words = title.split()
+    return words[0] if "1/r" in title else words[1]
+
+
+def _touching_counts(text: str) -> list[int]:
+    """Return the counts in fields of four characters, which touch from 1,000 atoms on."""
+    fields = [text[max(0, end - 4) : end] for end in range(len(text), 0, -4)]
+    return [int(digits) for digits in reversed(fields) if digits.strip()]

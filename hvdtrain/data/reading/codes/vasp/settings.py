@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 
+from hvdtrain.data.reading.codes import steps
 from hvdtrain.data.reading.findings import Finding, Kind
-from hvdtrain.data.reading.text import lines
 
 TAGS = (
     "EFIELD",
@@ -29,41 +29,42 @@ class Settings:
         self._values: dict[str, set[float]] = defaultdict(set)
 
     def note(self, tag: str, text: str) -> None:
-        """Takes the values at the start of the text, before any comment. True counts as 1."""
+        """Note a tag's values at the start of the text, before any comment. True counts as 1."""
         if tag not in TAGS:
             return
         for word in text.lower().replace('"', " ").replace(";", " ; ").split():
             if word in ("t", ".true.", "true"):
                 self._values[tag].add(1)
-            elif found := _VALUE.fullmatch(word):
-                self._values[tag].add(float(found[1].replace("d", "e")))
+            elif match := _VALUE.fullmatch(word):
+                self._values[tag].add(float(match[1].replace("d", "e")))
             else:
                 break
 
     def findings(self) -> list[Finding]:
+        """Return what the settings so far mean for the run's labels."""
         values = self._values
-        found: list[Finding] = []
+        findings: list[Finding] = []
         if any(values["EFIELD"]):
-            found.append(lines.applied("an external electric field (EFIELD)"))
+            findings.append(steps.applied("an external electric field (EFIELD)"))
         # For a dielectric response, the field only probes the ground state.
         if any(values["EFIELD_PEAD"]) and not any(values["LCALCEPS"] | values["LEPSILON"]):
-            found.append(lines.applied("an external electric field (EFIELD_PEAD)"))
+            findings.append(steps.applied("an external electric field (EFIELD_PEAD)"))
         if any(values["EFOR"]):
-            found.append(lines.applied("external forces (EFOR)"))
+            findings.append(steps.applied("external forces (EFOR)"))
         if any(value >= 10 for value in values["ICHARG"]):
-            found.append(_other_surface("are not self-consistent, since ICHARG kept the density fixed"))
+            findings.append(_other_surface("are not self-consistent, since ICHARG kept the density fixed"))
         if 2 in values["ICORELEVEL"]:
-            found.append(_other_surface("have a core hole (ICORELEVEL = 2)"))
+            findings.append(_other_surface("have a core hole (ICORELEVEL = 2)"))
         if any(values["I_CONSTRAINED_M"]):
-            found.append(_other_surface("have constrained magnetic moments (I_CONSTRAINED_M)"))
+            findings.append(_other_surface("have constrained magnetic moments (I_CONSTRAINED_M)"))
         if values["SCALEE"] - {1}:
-            found.append(_other_surface("have scaled energies and forces (SCALEE)"))
+            findings.append(_other_surface("have scaled energies and forces (SCALEE)"))
         if values["VCA"] - {1}:
-            found.append(_other_surface("have virtual atoms, which are mixtures of elements (VCA)"))
+            findings.append(_other_surface("have virtual atoms, which are mixtures of elements (VCA)"))
         if 1 in values["ISIF"]:
             text = "have a stress of which only the trace is right (ISIF = 1), so it is left out"
-            found.append(Finding(Kind.OTHER_SURFACE, text, ("stress",)))
-        return found
+            findings.append(Finding(Kind.OTHER_SURFACE, text, ("stress",)))
+        return findings
 
 
 def _other_surface(text: str) -> Finding:

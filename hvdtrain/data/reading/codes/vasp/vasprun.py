@@ -11,13 +11,15 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 import numpy as np
 
 from hvdtrain.config.schema import ReadingConfig
+from hvdtrain.data.reading.codes import steps
+from hvdtrain.data.reading.codes.species import element_named
+from hvdtrain.data.reading.codes.steps import Step
 from hvdtrain.data.reading.codes.vasp import runs
 from hvdtrain.data.reading.codes.vasp import settings as vasp_settings
 from hvdtrain.data.reading.file_format import FileFormat
 from hvdtrain.data.reading.findings import Finding
 from hvdtrain.data.reading.frames import RawFrame
-from hvdtrain.data.reading.text import lines as output_text
-from hvdtrain.data.reading.text.lines import Lines, numbers
+from hvdtrain.data.reading.text.lines import Lines, lines_of, numbers
 
 _VASP_KBAR = 1e-22 / 1.60217733e-19  # in eV/Å³, with the constant by which VASP adds PV
 # VASP copies titles without escaping them. With every ampersand gone, no entity can be expanded either.
@@ -27,18 +29,21 @@ _BAND_ROW = re.compile(r"\s*<r>[^<]*</r>\s*$")  # most of a large file
 
 @dataclass
 class _Run:
+    """What the sections before a run's first step say."""
+
     parameters: dict[str, str] = field(default_factory=dict)
     elements: list[int] = field(default_factory=list)
     valence: float | None = None
     findings: list[Finding] = field(default_factory=list)
 
     def number(self, name: str, default: float) -> float:
+        """Return a parameter's value, or the default if it is missing or overflowed."""
         text = self.parameters.get(name, "*")
         return default if "*" in text else float(text)
 
 
 def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
-    with output_text.lines_of(path, "VASP") as lines:
+    with lines_of(path, "VASP") as lines:
         run = _Run()
         incar = vasp_settings.Settings()
         for section in _sections(lines):
@@ -48,19 +53,25 @@ def _frames(path: Path, settings: ReadingConfig) -> Iterator[RawFrame]:
             if section.tag == "parameters":
                 # The first of each name: the NELM of response functions comes after that of the SCF loop.
                 run = _Run({item.get("name", ""): item.text or "" for item in reversed(list(section.iter("i")))})
-                run.findings, incar = incar.findings(), vasp_settings.Settings()
+                run.findings = incar.findings()
+                incar = vasp_settings.Settings()
             elif section.tag == "atominfo":
-                atoms = section.iterfind("array[@name='atoms']/set/rc")
-                run.elements = [_element(row.findtext("c", "").strip()) for row in atoms]
-                if types := section.findall("array[@name='atomtypes']/set/rc"):
-                    run.valence = sum(float(row[0].text or "") * float(row[3].text or "") for row in types)
+                _note_atoms(run, section)
             elif section.tag == "calculation" and _is_dft_step(section):
                 yield _frame(run, section, settings)
-                lines.whole = lines.number
+                lines.last_complete_frame = lines.number
+
+
+def _note_atoms(run: _Run, atominfo: Element) -> None:
+    atoms = atominfo.iterfind("array[@name='atoms']/set/rc")
+    run.elements = [_element(row.findtext("c", "").strip()) for row in atoms]
+    types = atominfo.findall("array[@name='atomtypes']/set/rc")
+    if types:  # each has its number of atoms in the first column and their valence in the fourth
+        run.valence = sum(float(row[0].text or "") * float(row[3].text or "") for row in types)
 
 
 def _sections(lines: Lines) -> Iterator[Element]:
-    """The children of <modeling>, one at a time, and last an unclosed step that has all its labels."""
+    """Yield the children of <modeling>, one at a time, and last an unclosed step that has all its labels."""
     parser: Any = XMLPullParser(("start", "end"))
     parser.feed("<runs>")  # Inside an element, joined files are one document, and a DOCTYPE is an error.
     opened: list[Element] = []
@@ -93,50 +104,50 @@ def _sections(lines: Lines) -> Iterator[Element]:
 
 
 def _element(name: str) -> int:
-    return output_text.element({"X": "Xe", "r": "Zr"}.get(name, name))  # as some versions misprint them
+    return element_named({"X": "Xe", "r": "Zr"}.get(name, name))  # as some versions misprint them
 
 
 def _is_dft_step(step: Element) -> bool:
     return all(step.find(part) is not None for part in ("scstep/energy", "structure", "energy"))
 
 
-def _frame(run: _Run, step: Element, settings: ReadingConfig) -> RawFrame:
-    cell = _table(step, "structure/crystal/varray[@name='basis']", 3)
-    fractions = _table(step, "structure/varray[@name='positions']", len(run.elements))
+def _frame(run: _Run, calculation: Element, settings: ReadingConfig) -> RawFrame:
+    cell = _table(calculation, "structure/crystal/varray[@name='basis']", 3)
+    fractions = _table(calculation, "structure/varray[@name='positions']", len(run.elements))
     if cell is None or fractions is None:
         raise ValueError("no structure")
-    loop = _scf_loop(run, step)
+    step = Step(run.elements, fractions @ cell, cell, findings=run.findings)
+
+    loop = _scf_loop(run, calculation)
     last = _energy(loop[-1], "e_fr_energy")
     changes = [last - _energy(loop[-2], "e_fr_energy")] if len(loop) > 1 else []
+    changes = np.round(changes, 8).tolist()  # as the energies are rounded
+    step.unconverged = runs.ran_out(len(loop), run.number("NELM", math.inf), changes, run.number("EDIFF", 0))
+
     # The step's own e_fr_energy has the dispersion correction, but also PV. Its e_0_energy is wrong before VASP 6.1.
-    free_energy = _energy(step.findall("energy")[0], "e_fr_energy")
+    free_energy = _energy(calculation.findall("energy")[0], "e_fr_energy")
     free_energy -= run.number("PSTRESS", 0) * _VASP_KBAR * abs(np.linalg.det(cell))
     at_sigma_0 = math.inf if math.isinf(last) else free_energy + (_energy(loop[-1], "e_0_energy") - last)
-    pressure = _table(step, "varray[@name='stress']", 3)
+    runs.set_energies(step, free_energy, at_sigma_0, settings)
+
+    step.forces = _table(calculation, "varray[@name='forces']", len(run.elements))
+    pressure = _table(calculation, "varray[@name='stress']", 3)
+    if pressure is not None:
+        step.stress = runs.stress_from_kbar(pressure.ravel()[[0, 4, 8, 1, 5, 2]].tolist())
     electrons = run.number("NELECT", 0)
-    return output_text.step_frame(
-        run.elements,
-        fractions @ cell,
-        cell,
-        # Energies are rounded to eight decimals.
-        unconverged=runs.ran_out(
-            len(loop), run.number("NELM", math.inf), np.round(changes, 8).tolist(), run.number("EDIFF", 0)
-        ),
-        findings=run.findings,
-        **runs.energy_labels(free_energy, at_sigma_0, settings),
-        forces=_table(step, "varray[@name='forces']", len(run.elements)),
-        stress=None if pressure is None else runs.stress_from_kbar(pressure.ravel()[[0, 4, 8, 1, 5, 2]].tolist()),
-        total_charge=round(run.valence - electrons, 2) if run.valence and electrons else None,
-    )
+    if run.valence and electrons:
+        step.charge = round(run.valence - electrons, 2)
+    return step.frame()
 
 
 def _scf_loop(run: _Run, step: Element) -> list[Element]:
-    """The energies of the ground state's iterations, without those of a linear response after them."""
+    """Return the energies of the ground state's iterations, without those of a linear response after them."""
     loop = step.findall("scstep/energy")
     if any("T" in run.parameters.get(name, "") for name in ("LEPSILON", "LCALCEPS")):
         # Only the first and the last iteration of a loop list every term.
-        ends = (place for place, energy in enumerate(loop) if place and energy.find("i[@name='ewald']") is not None)
-        return loop[: next(ends, len(loop)) + 1]
+        for place in range(1, len(loop)):
+            if loop[place].find("i[@name='ewald']") is not None:
+                return loop[: place + 1]
     return loop
 
 
@@ -145,7 +156,9 @@ def _energy(energies: Element, name: str) -> float:
 
 
 def _table(step: Element, place: str, rows: int) -> np.ndarray | None:
-    if (table := step.find(place)) is None:
+    """Return the vectors at this path in a step, with the shape (rows, 3), or None if it has none."""
+    table = step.find(place)
+    if table is None:
         return None
     if len(table) != rows:
         raise ValueError(place)
@@ -153,6 +166,7 @@ def _table(step: Element, place: str, rows: int) -> np.ndarray | None:
 
 
 def _numbers(text: str, count: int) -> list[float]:
+    """Return so many numbers, the quick way unless they touch or overflowed."""
     try:
         plain = [float(word) for word in text.split()]
     except ValueError:
@@ -163,8 +177,8 @@ def _numbers(text: str, count: int) -> list[float]:
 FORMAT = FileFormat(
     "VASP vasprun.xml",
     lambda head: "<modeling>" in head.text and head.text.lstrip().startswith("<"),
-    lambda path, settings: output_text.checked(_frames(path, settings), settings, runs.NO_DFT_STEP),
-    order=output_text.AFTER_XYZ,
+    lambda path, settings: steps.checked(_frames(path, settings), settings, runs.NO_DFT_STEP),
+    order=steps.AFTER_XYZ,
     file_names=r"^vasprun\.xml$",
     supersedes=lambda path: runs.beside(path, "outcar"),
 )

@@ -60,7 +60,7 @@ def as_text(blocks: Iterable[bytes]) -> IO[str]:
     """Return a text file that reads these blocks of a user's bytes."""
     texts = decoded_blocks(_refusing_long_blanks(blocks))
     # TextIOWrapper finds lines much faster than Python code can, but it takes only bytes.
-    return io.TextIOWrapper(io.BufferedReader(_BlockStream(map(str.encode, texts))), "utf-8")
+    return io.TextIOWrapper(_BlockStream(map(str.encode, texts)), "utf-8")  # type: ignore[type-var]
 
 
 def head(path: Path) -> bytes:
@@ -108,20 +108,24 @@ def _refusing_long_blanks(blocks: Iterable[bytes]) -> Iterator[bytes]:
         yield block
 
 
-class _BlockStream(io.RawIOBase):
-    """A binary file whose content comes from an iterator of blocks, none of which is empty."""
+class _BlockStream(io.BufferedIOBase):
+    """What TextIOWrapper needs of a binary file, for content that comes in blocks, none of which is empty."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
-        self._unread = memoryview(b"")
+        self._block = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        if not self._unread:
-            self._unread = memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(self._unread))
-        buffer[:size] = self._unread[:size]
-        self._unread = self._unread[size:]
-        return size
+    def read1(self, size: int | None = -1) -> bytes:
+        content = self._block.read(size)
+        if content:
+            return content
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.read(size)
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return self._block.read() + b"".join(self._blocks)
+        return self.read1(size)

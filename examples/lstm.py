@@ -21,15 +21,16 @@ torch.manual_seed(0)
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.readout = nn.LSTM(2, 16), nn.Linear(16, 1)
+        self.lstm = nn.LSTM(2, 16)
+        self.readout = nn.Linear(16, 1)
 
     def forward(self, packed):
-        _, (last, _) = self.lstm(packed)
-        return self.readout(last[0])
+        _, (last_hidden, _) = self.lstm(packed)
+        return self.readout(last_hidden[0])
 
 
 def collate(sequences):
-    """The task is to give the mean of the first feature."""
+    """Return a packed batch and its targets. The task is to give the mean of the first feature."""
     targets = torch.stack([sequence[:, :1].mean(0) for sequence in sequences])
     return nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False), targets
 
@@ -42,8 +43,8 @@ class Trainer(hvdtrain.HorovodMixin):
         self.distribute(self.model, self.optimizer)
 
     def errors(self, batch):
-        packed, targets = (part.to(self.local_device) for part in batch)
-        return self.model(packed) - targets
+        packed, targets = batch
+        return self.model(packed.to(self.local_device)) - targets.to(self.local_device)
 
     def fit(self, sequences, epochs):
         sampler = hvdtrain.BalancedBatchSampler([len(sequence) for sequence in sequences], batch_size=8)
@@ -52,9 +53,10 @@ class Trainer(hvdtrain.HorovodMixin):
             rmse = RunningStats(reduction=Reduction.RMS)
             for batch, indices in sampler.steps(loader, epoch):
                 self.optimizer.zero_grad()
-                if batch is not None:
+                if batch is not None:  # a rank's share of a batch can be empty
                     errors = self.errors(batch)
-                    (errors.square().sum() / len(indices)).backward()
+                    loss = errors.square().sum() / len(indices)  # divided by the size of the global batch
+                    loss.backward()
                     rmse.accumulate_batch(errors.detach().cpu())
                 self.optimizer.step()
             result = self.merge_stats(rmse).current_result().item()
@@ -64,6 +66,7 @@ class Trainer(hvdtrain.HorovodMixin):
 
 if __name__ == "__main__":
     trainer = Trainer()
-    trainer.fit([torch.randn(length, 2) for length in torch.randint(2, 40, (65,))], epochs=5)
+    lengths = torch.randint(2, 40, (65,))
+    trainer.fit([torch.randn(length, 2) for length in lengths], epochs=5)
     if trainer.is_writer and sys.argv[1:]:
         save_file({name: tensor.clone() for name, tensor in trainer.model.state_dict().items()}, sys.argv[1])

@@ -24,15 +24,20 @@ CUTOFF = 3.5
 
 
 def frame(seed):
+    """Return a rattled copper cell as nequip's input, with EMT's forces as its target."""
     atoms = bulk("Cu", cubic=True).repeat((1 + seed % 3, 1, 1))
     atoms.rattle(0.1, seed=seed)
-    data = NeighborListTransform(r_max=CUTOFF)(ChemicalSpeciesToAtomTypeMapper(["Cu"])(from_ase(atoms)))
+    data = from_ase(atoms)
+    data = ChemicalSpeciesToAtomTypeMapper(["Cu"])(data)
+    data = NeighborListTransform(r_max=CUTOFF)(data)
     return data | {"target": torch.tensor(EMT().get_forces(atoms))}
 
 
 def collate(frames):
-    inputs = [{key: value for key, value in data.items() if key != "target"} for data in frames]
-    return AtomicDataDict.batched_from_list(inputs), torch.cat([data["target"] for data in frames])
+    """Return the frames as one batch of inputs, and their forces."""
+    inputs = [dict(data) for data in frames]
+    targets = [data.pop("target") for data in inputs]
+    return AtomicDataDict.batched_from_list(inputs), torch.cat(targets)
 
 
 class Trainer(hvdtrain.HorovodMixin):
@@ -51,7 +56,8 @@ class Trainer(hvdtrain.HorovodMixin):
         return self.model(AtomicDataDict.to_(inputs, self.local_device))["forces"] - target.to(self.local_device)
 
     def loader(self, frames, shuffle):
-        sampler = hvdtrain.BalancedBatchSampler([data["edge_index"].shape[1] for data in frames], 4, shuffle)
+        edge_counts = [data["edge_index"].shape[1] for data in frames]
+        sampler = hvdtrain.BalancedBatchSampler(edge_counts, batch_size=4, shuffle=shuffle)
         return DataLoader(frames, batch_sampler=sampler, collate_fn=collate)
 
     def fit(self, train, validation, epochs):
@@ -61,7 +67,8 @@ class Trainer(hvdtrain.HorovodMixin):
                 self.optimizer.zero_grad()
                 if batch is not None:
                     components = sum(train[index]["target"].numel() for index in indices)
-                    (self.force_errors(batch).square().sum() / components).backward()
+                    loss = self.force_errors(batch).square().sum() / components  # those of the global batch
+                    loss.backward()
                 self.reduce_gradients(self.optimizer)  # so that the whole gradient is clipped
                 torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
                 self.optimizer.step()

@@ -23,7 +23,9 @@ class Network(torch.nn.Module):
     def __init__(self):
         super().__init__()
         # No bias before the normalisation: its gradient would be rounding error alone, which Adam magnifies.
-        self.first, self.norm, self.last = gnn.GraphConv(3, 16, bias=False), gnn.BatchNorm(16), gnn.GraphConv(16, 1)
+        self.first = gnn.GraphConv(3, 16, bias=False)
+        self.norm = gnn.BatchNorm(16)
+        self.last = gnn.GraphConv(16, 1)
 
     def forward(self, graphs):
         hidden = self.norm(self.first(graphs.x, graphs.edge_index)).tanh()
@@ -32,8 +34,10 @@ class Network(torch.nn.Module):
 
 def random_graph():
     nodes = int(torch.randint(3, 40, ()))
-    x, edges = torch.randn(nodes, 3), torch.randint(nodes, (2, 3 * nodes))
-    return Data(x=x, edge_index=edges, y=x[edges[0], 0].mean().view(1, 1))
+    features = torch.randn(nodes, 3)
+    edges = torch.randint(nodes, (2, 3 * nodes))
+    target = features[edges[0], 0].mean().view(1, 1)
+    return Data(x=features, edge_index=edges, y=target)
 
 
 class Trainer(hvdtrain.HorovodMixin):
@@ -52,7 +56,9 @@ class Trainer(hvdtrain.HorovodMixin):
                 self.optimizer.zero_grad()
                 if graphs is not None:
                     graphs = graphs.to(self.local_device)
-                    ((self.model(graphs) - graphs.y).square().sum() / len(indices)).backward()
+                    errors = self.model(graphs) - graphs.y
+                    loss = errors.square().sum() / len(indices)  # divided by the size of the global batch
+                    loss.backward()
                 self.optimizer.step()
             result = self.validate(validation)
             if self.is_writer:

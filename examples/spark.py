@@ -33,4 +33,5 @@ if __name__ == "__main__":
     if "HOROVOD_RANK" in os.environ:
         hvdtrain.train(sys.argv[1])
     else:
-        print(train_on_spark(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2))
+        executors = int(sys.argv[2]) if sys.argv[2:] else 2
+        print(train_on_spark(sys.argv[1], executors))

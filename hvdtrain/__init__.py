@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hvdtrain.runtime.errors import InputError
 
 # Imported on first use, so that commands which need no torch start at once.
-_HOMES = {
+_MODULE_OF_NAME = {
     "BalancedBatchSampler": "distributed.sampler",
     "Calculator": "deploy.calculator",
     "HorovodMixin": "distributed.mixin.horovod_mixin",
@@ -27,7 +27,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
     with paused_collector():
-        return getattr(import_module(f"hvdtrain.{_HOMES[name]}"), name)
+        module = import_module(f"hvdtrain.{_MODULE_OF_NAME[name]}")
+    return getattr(module, name)

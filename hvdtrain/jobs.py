@@ -27,18 +27,21 @@ class Trainer(RankMethods):
 
     def __init__(self, config: ConfigSource) -> None:
         start_logging()
-        self.config = config = load_config(config)
-        self.device = self.join_ranks(config.device, seconds(config.cluster.timeout), config.cluster.interface)
+        self.config = load_config(config)
+        cluster = self.config.cluster
+        self.device = self.join_ranks(self.config.device, seconds(cluster.timeout), cluster.interface)
 
     def join_ranks(
         self, device: DeviceChoice = "auto", timeout: float = DEFAULT_TIMEOUT, interface: str | None = None
     ) -> torch.device:
+        """Claim the device and work alone. HorovodMixin replaces this with a method that meets the other ranks."""
         return self._use_ranks(single_process(device))
 
     def train(self) -> Outcome:
         """Train, or resume, until the run is finished or is asked to stop."""
         self.config = agreed_config(self.config, self._job_ranks)
-        run = Run(self.config, self._job_ranks, [TrainingLog(), Loggers()] if self.is_writer else [])
+        observers = [TrainingLog(), Loggers()] if self.is_writer else []
+        run = Run(self.config, self._job_ranks, observers)
         try:
             return run.train()
         finally:
@@ -46,7 +49,7 @@ class Trainer(RankMethods):
 
 
 class HorovodTrainer(HorovodMixin, Trainer):
-    pass
+    """The trainer that `train` uses. It works alone or as one rank of a launcher."""
 
 
 def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Outcome:
@@ -58,13 +61,13 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> Outcome:
 
 
 def ranks_for(config: Config, device: DeviceChoice) -> Ranks:
-    """For a job that trains nothing."""
+    """Meet the other ranks with the config's cluster settings, for a job that trains nothing."""
     return join_ranks(device, seconds(config.cluster.timeout), config.cluster.interface)
 
 
 @contextlib.contextmanager
 def before_ranks_meet() -> Iterator[None]:
-    """If the input is wrong, the ranks meet all the same, so that they can report it just once."""
+    """Let the ranks meet even if this block finds their input wrong, so that they can report it just once."""
     try:
         yield
     except InputError:

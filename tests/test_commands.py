@@ -21,9 +21,9 @@ def test_init_then_two_ranks(tmp_path):
     assert "run/model.safetensors" in job.stdout and "Test RMSE" in job.stdout
     losses = [record["loss"] for record in harness.records(tmp_path / "run", "validation")]
     assert losses[-1] < losses[0] / 3
-    chosen = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1].replace(": ", "=").split(", ")
-    given = load_config(tmp_path / "config.yaml", ["training.epochs=8", *chosen])
-    assert as_dict(load_config(tmp_path / "run/config.yaml")) == as_dict(given)
+    defaults = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1].replace(": ", "=").split(", ")
+    expected = load_config(tmp_path / "config.yaml", ["training.epochs=8", *defaults])
+    assert as_dict(load_config(tmp_path / "run/config.yaml")) == as_dict(expected)
 
 
 def test_init_overwrites_nothing(tmp_path, capsys):
@@ -74,7 +74,8 @@ def test_the_program_that_tries_nccl_passes_on_a_device_that_works():
 def test_rocm_is_not_taken_for_cuda(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     harness.fake_command(tmp_path, monkeypatch, "nvidia-smi", "echo 0, GPU-a, Card, 0, 1000")
-    assert "built for ROCm 6.4" in (text := describe_machine()) and "nvidia-smi" not in text
+    text = describe_machine()
+    assert "built for ROCm 6.4" in text and "nvidia-smi" not in text
     assert main(["install-horovod", "--nccl"]) == 2
     assert "built for ROCm" in capsys.readouterr().err
     assert any("+set(Pytorch_ROCM FALSE)" in patch.read_text() for patch in horovod_source.patches(nccl=False))

@@ -131,9 +131,9 @@ def test_metrics_state_and_checkpoints_land_on_each_ranks_own_gpu(two_gpus, unbr
     job, tmp_path = two_gpus
     assert "2 on cuda" in job.stdout
     for rank in (0, 1):
-        own = [f"cuda:{rank}"]
-        found = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert found == {"broadcast": [own, [[1], [1]]], "mean": [own, 1.5], "resumed": own}
+        gpu = [f"cuda:{rank}"]
+        landings = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert landings == {"broadcast": [gpu, [[1], [1]]], "mean": [gpu, 1.5], "resumed": gpu}
     harness.assert_same_run(tmp_path / "run", unbroken)
 
 

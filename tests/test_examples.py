@@ -16,17 +16,24 @@ from tests import harness, samples
 ROOT = Path(__file__).parents[1]
 
 
+def printed_errors(job):
+    return [float(number) for number in re.findall(r"rmse (\S+)", job.finish().stdout)]
+
+
 @pytest.mark.parametrize(
     ("name", "packages"),
     [("lstm", []), ("pyg_batchnorm", ["torch_geometric"]), ("nequip_trainer", ["nequip", "torch_ema"])],
 )
 def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_path, name, packages):
     harness.require(*packages)
-    jobs = {n: harness.Job(n, sys.executable, ROOT / f"examples/{name}.py", tmp_path / str(n)) for n in (None, 2)}
-    alone, together = ([float(x) for x in re.findall(r"rmse (\S+)", job.finish().stdout)] for job in jobs.values())
+    example = ROOT / f"examples/{name}.py"
+    lone_job = harness.Job(None, sys.executable, example, tmp_path / "alone")
+    parallel_job = harness.Job(2, sys.executable, example, tmp_path / "together")
+    alone = printed_errors(lone_job)
+    together = printed_errors(parallel_job)
     assert len(alone) == 5 and alone[-1] < alone[0]
     harness.assert_close(together, alone)
-    harness.assert_close(load_file(tmp_path / "2"), load_file(tmp_path / "None"))
+    harness.assert_close(load_file(tmp_path / "together"), load_file(tmp_path / "alone"))
 
 
 def test_two_spark_executors_equal_one_process(sample_data, tmp_path, unbroken):

@@ -108,9 +108,8 @@ def test_a_launch_on_one_node_is_recognised(variables, one_node):
 def test_ranks_are_numbered_within_and_across_unequal_nodes():
     places = [horovod_variables(["a", "b", "a", "c", "b", "a"], rank) for rank in range(6)]
     names = ("LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
-    assert ["".join(place[f"HOROVOD_{name}"] for name in names) for place in places] == [
-        *("0303", "0213", "1302", "0123", "1212", "2301")
-    ]
+    for place, expected in zip(places, ["0303", "0213", "1302", "0123", "1212", "2301"], strict=True):
+        assert "".join(place[f"HOROVOD_{name}"] for name in names) == expected
 
 
 def test_the_server_listens_on_loopback_or_on_the_chosen_interface():
@@ -135,7 +134,7 @@ def test_only_a_run_that_ran_out_of_time_is_requeued(config, tmp_path, monkeypat
     (tmp_path / "run").mkdir()
     (tmp_path / "run/status.json").write_text(json.dumps(status | {"step": 5}))
     assert main(["requeue", str(config())]) == int("idle_stops" in status)
-    assert [path.read_text() for path in tmp_path.glob("called")] == ["requeue 7\n"] * requeued
+    assert [path.read_text() for path in tmp_path.glob("called")] == (["requeue 7\n"] if requeued else [])
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def lammps(model, tmp_path_factory):  # noqa: F811
     def run(ranks, text=INPUT, status=0, launcher=("mpirun", "--allow-run-as-root", "--oversubscribe", "-np")):
         folder = tmp_path_factory.mktemp("lammps")
         (folder / "in.lmp").write_text(text)
-        command = [*(*launcher, ranks) * (ranks > 1), "hvdtrain", "lammps", model, "in.lmp", "--var", "steps", 200]
+        command = ["hvdtrain", "lammps", model, "in.lmp", "--var", "steps", 200]
+        if ranks > 1:
+            command = [*launcher, ranks, *command]
         return folder, harness.Job(None, *command, "--device", "cpu", cwd=folder).finish(status)
 
     return run
@@ -114,7 +116,8 @@ def test_the_md_script_runs_lammps_and_ase_on_two_nodes(slurm, serial, model, tm
     options = ["--ntasks-per-node=1", "--cpus-per-task=1", f"--chdir={tmp_path}", "--export=ALL,HVDTRAIN_INTERFACE=lo"]
     for name, arguments in {"lammps": [model, "in.lmp", "--var", "steps", 200], "ase": ["md.py", model]}.items():
         slurm("sbatch", "--wait", *options, f"--output={name}.log", SCRIPT, *arguments, check=False)
-    assert "on 2 procs for 200 steps" in (log := (tmp_path / "lammps.log").read_text()), log
+    log = (tmp_path / "lammps.log").read_text()
+    assert "on 2 procs for 200 steps" in log, log
     harness.assert_close(results(tmp_path)[0][:, 4:7], serial[0][:, 4:7], 1e-8)
     expected = hvdtrain.Calculator(model, "cpu").get_potential_energy(bulk("Cu").repeat(4))
     printed = [float(text) for text in re.findall(r"energy 2 (\S+)", (tmp_path / "ase.log").read_text())]

@@ -1,4 +1,8 @@
-"""The command line. Each command is a module with `add_arguments` and `run`, which imports what it needs."""
+"""The command line.
+
+Each command is a module with `add_arguments` and `run`, and its docstring is its help text. `run` imports what it
+needs, so that `--help` does not wait for torch. Training is the command that has no word.
+"""
 
 import argparse
 import atexit
@@ -9,6 +13,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from hvdtrain import __version__
 from hvdtrain.cli import (
@@ -47,19 +52,28 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for Å in an ASCII locale
     atexit.register(gc.freeze)  # or Python spends half a second on torch's objects before it exits
     words = list(sys.argv[1:] if argv is None else argv)
-    command = _COMMANDS.get(words[0], train) if words else train
-    parser = _main_parser() if command is train else argparse.ArgumentParser(f"hvdtrain {words.pop(0)}")
-    parser.description = command.__doc__
-    command.add_arguments(parser)
-    if command is train and not words:
-        parser.print_help(sys.stderr)
+    if not words:
+        _training_parser().print_help(sys.stderr)
         return InputError.exit_status
-    arguments = parser.parse_intermixed_args(words)
+    if words[0] in _COMMANDS:
+        command = _COMMANDS[words[0]]
+        parser = argparse.ArgumentParser(f"hvdtrain {words[0]}", description=command.__doc__)
+        command.add_arguments(parser)
+        arguments = parser.parse_intermixed_args(words[1:])
+    else:
+        command = train
+        arguments = _training_parser().parse_intermixed_args(words)
     start_logging(keep_stdout_clear=getattr(arguments, "json", False))
+    return _run(command, arguments)
+
+
+def _run(command: ModuleType, arguments: argparse.Namespace) -> int:
+    """Run a command, and turn the failures that can be explained into a message and an exit status."""
     try:
         if command is train:
             _refuse_misspelt_command(arguments.config)
@@ -78,19 +92,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return getattr(error, "exit_status", 1)
 
 
-def _main_parser() -> argparse.ArgumentParser:
-    others = "\n".join(f"  hvdtrain {name:16} {module.__doc__}" for name, module in _COMMANDS.items())
+def _training_parser() -> argparse.ArgumentParser:
+    """Return the parser of `hvdtrain CONFIG`, whose help also lists the other commands."""
+    other_commands = "\n".join(f"  hvdtrain {name:16} {module.__doc__}" for name, module in _COMMANDS.items())
     parser = argparse.ArgumentParser(
-        "hvdtrain", epilog=f"other commands:\n{others}", formatter_class=argparse.RawDescriptionHelpFormatter
+        "hvdtrain",
+        description=train.__doc__,
+        epilog=f"other commands:\n{other_commands}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"hvdtrain {__version__}")
+    train.add_arguments(parser)
     return parser
 
 
 def _refuse_misspelt_command(word: str) -> None:
+    """Refuse a word that was taken for a config file, but was probably meant as a command."""
     if Path(word).exists() or Path(word).suffix:
         return
     if word == "train":
         raise InputError("Training needs no command word: run `hvdtrain CONFIG`.")
-    if close := difflib.get_close_matches(word, _COMMANDS, n=1):
-        raise InputError(f"{word} is neither a config file nor a command. Did you mean `hvdtrain {close[0]}`?")
+    suggestions = difflib.get_close_matches(word, _COMMANDS, n=1)
+    if suggestions:
+        raise InputError(f"{word} is neither a config file nor a command. Did you mean `hvdtrain {suggestions[0]}`?")

@@ -39,5 +39,5 @@ def run(arguments: argparse.Namespace) -> int:
         data_check.log_report(report, dataset, config)
         if arguments.json:
             print(json.dumps(report, indent=2), flush=True)
-    ranks.gather(None)
+    ranks.gather(None)  # no rank exits before the report is out
     return 0

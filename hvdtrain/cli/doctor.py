@@ -21,21 +21,27 @@ def run(arguments: argparse.Namespace) -> int:
     if not is_one_of_several():
         _try_alone(arguments)
         return 0
-    rows = doctor.try_collective("cpu" if arguments.cpu else arguments.gpus or "auto", arguments.interface)
+    gpus = arguments.gpus or "auto"
+    table = doctor.try_collective("cpu" if arguments.cpu else gpus, arguments.interface)
     if is_first_rank():
-        print(rows)
+        print(table)
     return 0
 
 
 def _try_alone(arguments: argparse.Namespace) -> None:
+    """Without a launcher, check the GPUs and start small jobs that try Horovod and NCCL."""
     from hvdtrain.distributed import engine, self_test
     from hvdtrain.reporting import doctor
 
-    if not arguments.cpu and (problem := doctor.gpu_problem()):
-        raise ExplainedError(f"{problem} `hvdtrain doctor --cpu` checks the rest.")
+    gpu_problem = None if arguments.cpu else doctor.gpu_problem()
+    if gpu_problem:
+        raise ExplainedError(f"{gpu_problem} `hvdtrain doctor --cpu` checks the rest.")
     if engine.horovod_problem() == engine.NOT_INSTALLED:
         print("One process works without Horovod. To train with several, run `hvdtrain install-horovod`.")
         return
     print(self_test.try_two_ranks(), flush=True)
-    if not arguments.cpu and (verdict := self_test.try_nccl(arguments.gpus)):
+    if arguments.cpu:
+        return
+    verdict = self_test.try_nccl(arguments.gpus)
+    if verdict:
         print(verdict)

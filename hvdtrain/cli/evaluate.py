@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that choose one saved model and its head."""
     parser.add_argument("model", metavar="MODEL", help="a model.safetensors, or its run folder")
     parser.add_argument("--trust-code", action="store_true", help="import the factory that the model names")
     parser.add_argument("--head", metavar="NAME", help="which of the model's heads to use")
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--set`, through which a command without a config file takes config keys."""
     parser.add_argument(
         "--set",
         action="append",
@@ -53,5 +55,5 @@ def run(arguments: argparse.Namespace) -> int:
     if ranks.is_writer:
         text = json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores)
         print(text.encode(errors="backslashreplace").decode(), flush=True)  # a file's name need not be UTF-8
-    ranks.gather(None)
+    ranks.gather(None)  # no rank exits before the errors are out
     return 0

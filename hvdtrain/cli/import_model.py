@@ -16,7 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.models.saving import MODEL
     from hvdtrain.runtime.files import explained_write, user_path
 
-    source, output = user_path(arguments.source), user_path(arguments.output)
+    source = user_path(arguments.source)
+    output = user_path(arguments.output)
     if source.is_dir():
         raise InputError(f"{source} is a folder. Name the model's file.")
     if _format(source) == MODEL.name:
@@ -30,15 +31,13 @@ def run(arguments: argparse.Namespace) -> int:
     model.write(output)
     recipe = model.recipe
     heads = f" and the heads {', '.join(recipe.heads)}" if len(recipe.heads) > 1 else ""
-    print(
-        f"Wrote {output}: a {model.origin['source']} model with {len(recipe.elements)} "
-        f"element{'s' * (len(recipe.elements) > 1)}, a cutoff of {recipe.cutoff:g} Å{heads}."
-    )
+    elements = "1 element" if len(recipe.elements) == 1 else f"{len(recipe.elements)} elements"
+    print(f"Wrote {output}: a {model.origin['source']} model with {elements}, a cutoff of {recipe.cutoff:g} Å{heads}.")
     return 0
 
 
 def _format(path: Path) -> str | None:
-    """The format that a safetensors file declares, or None for any other file."""
+    """Return the format that a safetensors file declares, or None for any other file."""
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():  # a pipe can be read only once

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hvdtrain.runtime.errors import InputError
 
-_FRAMES = {"train.xyz": 200, "test.xyz": 40}
+_FRAME_COUNTS = {"train.xyz": 200, "test.xyz": 40}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +20,12 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.data.example import copper_gold_frames
 
     folder: Path = arguments.folder
-    for name in ("config.yaml", *_FRAMES):
-        if (folder / name).exists():
-            raise InputError(f"{folder / name} exists and would be overwritten. Choose another folder.")
+    existing_files = [folder / name for name in ("config.yaml", *_FRAME_COUNTS) if (folder / name).exists()]
+    if existing_files:
+        raise InputError(f"{existing_files[0]} exists and would be overwritten. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for seed, (name, count) in enumerate(_FRAMES.items()):
+        for seed, (name, count) in enumerate(_FRAME_COUNTS.items()):
             with (folder / name).open("w") as file:
                 ase.io.write(file, copper_gold_frames(count, seed), "extxyz", parallel=False)
         (folder / "config.yaml").write_bytes(resources.files(__package__).joinpath("example.yaml").read_bytes())

@@ -28,9 +28,17 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.deploy.lammps.driver import run_input
     from hvdtrain.distributed.failures import failing_together
 
-    kind = DomainCalculator if is_one_of_several() else Calculator
-    options = [word for name, value in arguments.var for word in ("-var", name, value)]
+    lammps_options = []
+    for name, value in arguments.var:
+        lammps_options += ["-var", name, value]
+    calculator_class = DomainCalculator if is_one_of_several() else Calculator
     with failing_together():
-        chosen = {name: getattr(arguments, name) for name in ("device", "trust_code", "dtype", "head")}
-        run_input(kind(arguments.model, **chosen), arguments.input, arguments.elements, arguments.library, options)
+        calculator = calculator_class(
+            arguments.model,
+            device=arguments.device,
+            trust_code=arguments.trust_code,
+            dtype=arguments.dtype,
+            head=arguments.head,
+        )
+        run_input(calculator, arguments.input, arguments.elements, arguments.library, lammps_options)
     return 0

@@ -30,10 +30,16 @@ def run(arguments: argparse.Namespace) -> int:
     start_logging(keep_stdout_clear=True)  # scripts read the report's path there
     folder = RunFolder(arguments.folder)
     folder.require_status()
-    options = arguments.md_steps, arguments.temperature, arguments.device, arguments.trust_code
     probes: Probes | str
     try:
-        probes = probe(folder.path, folder.read_coverage(), *options)
+        probes = probe(
+            folder.path,
+            folder.read_coverage(),
+            steps=arguments.md_steps,
+            temperature=arguments.temperature,
+            device=arguments.device,
+            trust_code=arguments.trust_code,
+        )
     except InputError as error:  # the rest of the report needs no model
         probes = str(error)
     print(write_report(folder, probes))

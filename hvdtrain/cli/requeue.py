@@ -17,9 +17,11 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.config.loading import load_config
     from hvdtrain.training.folder.files import RunFolder
 
-    if not (job := slurm_job()):
+    job = slurm_job()
+    if not job:
         raise InputError("`hvdtrain requeue` belongs in a SLURM batch script, after the training command.")
-    status = RunFolder(user_path(load_config(arguments.config, arguments.overrides).output)).read_status()
+    config = load_config(arguments.config, arguments.overrides)
+    status = RunFolder(user_path(config.output)).read_status()
     reason = status.get("reason") if status.get("state") == "stopped" else None
     preempted = reason == "SIGTERM" and _is_preempted(job)
     if not preempted and reason not in OUT_OF_TIME:
@@ -39,8 +41,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _is_preempted(job: str) -> bool:
-    """A grace time begins with SIGTERM. Before 24.05, SLURM takes a job that ends within it for completed."""
-    if not (rows := ask_squeue(job, "State,PreemptTime")):
+    """Return whether the job is in the grace time of a pre-emption, which begins with SIGTERM.
+
+    Before 24.05, SLURM takes a job that ends within that time for completed, and does not requeue it.
+    """
+    rows = ask_squeue(job, "State,PreemptTime")
+    if not rows:
         print("squeue did not say whether this job was pre-empted. If it was, submit the script again to resume.")
-    # A job that is no longer running was cancelled, or SLURM has already requeued it.
-    return any(row.split()[0] in ("RUNNING", "SIGNALING") and row.split()[-1] not in ("N/A", "None") for row in rows)
+    for row in rows:
+        columns = row.split()
+        # A job that is no longer running was cancelled, or SLURM has already requeued it.
+        is_running = columns[0] in ("RUNNING", "SIGNALING")
+        has_preempt_time = columns[-1] not in ("N/A", "None")
+        if is_running and has_preempt_time:
+            return True
+    return False

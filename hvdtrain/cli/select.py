@@ -46,5 +46,5 @@ def run(arguments: argparse.Namespace) -> int:
         }
         config = agreed_config(config, ranks, facts)
         selection.select(models, config, arguments.labelled, arguments.count, arguments.output, ranks)
-        ranks.gather(None)
+        ranks.gather(None)  # every rank hears of it if the picks could not be written
     return 0

@@ -40,17 +40,23 @@ from hvdtrain.targets import HEAD, TARGETS
 
 log = logging.getLogger(__name__)
 
+_PROPERTIES = ["free_energy", "energies", "stresses", *(target.name for target in TARGETS)]
+
 
 class _Inputs(NamedTuple):
+    """The arguments of a potential: a graph, and each frame's volume if there is a cell."""
+
     graph: Graph
     volumes: torch.Tensor | None
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "_Inputs":
-        return _Inputs(self.graph.map(change), None if self.volumes is None else change(self.volumes))
+        """Return the inputs with `change` applied to every tensor."""
+        volumes = None if self.volumes is None else change(self.volumes)
+        return _Inputs(self.graph.map(change), volumes)
 
 
 class Calculator(ase_calculator.Calculator):
-    """Energy, per-atom energies, forces and, in a periodic cell, stress. Needs no Horovod.
+    """An ASE calculator for energy, per-atom energies, forces and, in a periodic cell, stress. It needs no Horovod.
 
     `model` is a model.safetensors or its run folder. A list of them is a committee, which gives their mean, with
     `energy_std` and `forces_std`. `device` is `auto` or a torch device. `kernels` is as in the config.
@@ -59,7 +65,7 @@ class Calculator(ase_calculator.Calculator):
     if the model has one, or one named `default`. With `distributed`, the ranks of a launcher share each structure.
     """
 
-    implemented_properties = ["free_energy", "energies", "stresses", *(t.name for t in TARGETS)]  # noqa: RUF012
+    implemented_properties = _PROPERTIES
 
     @torch.inference_mode(False)  # weights that are made in that mode can take no part in a gradient
     def __init__(
@@ -73,12 +79,16 @@ class Calculator(ase_calculator.Calculator):
         distributed: bool = False,
     ) -> None:
         super().__init__()
-        self._others: list[Calculator] | None = None
+        # In a committee, this calculator is the first member and holds the others.
+        self._is_committee = not isinstance(model, str | os.PathLike)
+        self._other_members: list[Calculator] = []
         if not isinstance(model, str | os.PathLike):
-            if not (members := list(model)):
+            paths = list(model)
+            if not paths:
                 raise InputError("The list of models is empty. Give a committee at least one.")
-            model, options = members[0], (device, kernels, trust_code, dtype, head, distributed)
-            self._others = [Calculator(member, *options) for member in members[1:]]
+            model = paths[0]
+            for path in paths[1:]:
+                self._other_members.append(Calculator(path, device, kernels, trust_code, dtype, head, distributed))
             self.implemented_properties = [*self.implemented_properties, *committee.SPREADS]
         saved = SavedModel.read(model, trust_code)
         self.heads = saved.recipe.heads
@@ -87,34 +97,44 @@ class Calculator(ase_calculator.Calculator):
             saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
         self.ranks: Ranks = SingleProcess()
         if distributed and is_one_of_several():
-            own_gpu = str(device) in ("auto", "cuda")
-            self.ranks = join_ranks(str(device) if own_gpu else "cpu")
-            device = self.ranks.device if own_gpu else device
-            facts = {
-                "the dtype": saved.recipe.dtype,
-                "the head": self._head,
-                "the model's fingerprint": fingerprint(saved),
-            }
-            require_agreement(self.ranks, facts)
-        self._device, self._dtype = _usable_device(device), saved.recipe.torch_dtype
+            device = self._join_ranks(saved, device)
+        self._device = _usable_device(device)
+        self._dtype = saved.recipe.torch_dtype
         self._potential = saved.build().to(self._device).requires_grad_(False)
         select_kernels(self._potential, kernels)
         if distributed:
             splitting.prepare_to_split(self._potential, self.ranks, *self._advice_on_splitting())
-        self.elements: list[str] = [
-            e for e in saved.recipe.elements if all(e in other.elements for other in self._others or ())
-        ]
+        self.elements: list[str] = list(saved.recipe.elements)
+        for member in self._other_members:
+            self.elements = [element for element in self.elements if element in member.elements]
         self._species = species_table(saved.recipe.elements)
         self._core_has_acted = False
         self._start()
 
+    def _join_ranks(self, saved: SavedModel, device: str | torch.device) -> str | torch.device:
+        """Meet the other ranks, check that all have the same model, and return this rank's device."""
+        if str(device) in ("auto", "cuda"):
+            self.ranks = join_ranks(str(device))
+            device = self.ranks.device
+        else:
+            self.ranks = join_ranks("cpu")  # the user has named this rank's device, so none is claimed
+        facts = {
+            "the dtype": saved.recipe.dtype,
+            "the head": self._head,
+            "the model's fingerprint": fingerprint(saved),
+        }
+        require_agreement(self.ranks, facts)
+        return device
+
     def _start(self) -> None:
-        """A copy makes these for itself."""
+        """Make the parts that are not copied or pickled with a calculator."""
         self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
-        self._neighbours, self._replays = VerletList(self._potential.cutoff), Replays(self._potential)
-        self._shared = SharedAtoms(self._potential.cutoff, self.ranks) if self.ranks.size > 1 else None
+        self._neighbours = VerletList(self._potential.cutoff)
+        self._replays = Replays(self._potential)
+        self._shared_atoms = SharedAtoms(self._potential.cutoff, self.ranks) if self.ranks.size > 1 else None
 
     def _advice_on_splitting(self) -> tuple[str, str]:
+        """Return what asked for a split structure and how to do without, for a model that cannot be split."""
         return "distributed=True", "Leave it out, and run one process."
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,14 +150,17 @@ class Calculator(ase_calculator.Calculator):
         return "hvdtrain"
 
     def set(self, **parameters: Any) -> dict[str, Any]:
-        """ASE would accept any parameter, and the results would stay as they are."""
+        """Refuse any change of parameters. ASE would accept it, and the results would stay as they are."""
         if parameters:
             raise InputError(f"A Calculator cannot change its {', '.join(parameters)}. Make a new one.")
         return {}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
-        """Dynamics asks several times a step, and ASE's comparison is slow. Equality covers all that a model sees."""
-        return [] if self.atoms is not None and self.atoms == atoms else super().check_state(atoms, tol)
+        """Return what has changed since the last calculation."""
+        # Dynamics asks several times a step, and ASE's comparison is slow. Equality covers all that a model sees.
+        if self.atoms is not None and self.atoms == atoms:
+            return []
+        return super().check_state(atoms, tol)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         with self._lock:
@@ -146,12 +169,13 @@ class Calculator(ase_calculator.Calculator):
     def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
         with self._lock:
             self.calculate(atoms, properties)
-            for name in set(properties) - self.results.keys():
-                raise ase_calculator.PropertyNotPresent(name)
+            missing = [name for name in properties if name not in self.results]
+            if missing:
+                raise ase_calculator.PropertyNotPresent(missing[0])
             return self.export_properties()
 
     def export_properties(self) -> Properties:
-        """ASE refuses names that it does not know."""
+        """Return the results whose names ASE knows. It would refuse the others."""
         return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def calculate(
@@ -160,20 +184,22 @@ class Calculator(ase_calculator.Calculator):
         properties: Sequence[str] = ("energy",),
         system_changes: Any = ase_calculator.all_changes,
     ) -> None:
+        """Run the model, or each member of the committee, and put the outcome into `results`."""
         with self._lock:
             self.results = {}  # or after an error, the last structure's would pass for this one's
             super().calculate(atoms, properties, system_changes)
             assert self.atoms is not None
-            atoms = self._shared.of_first_rank(self.atoms) if self._shared else self.atoms
+            atoms = self._shared_atoms.of_first_rank(self.atoms) if self._shared_atoms else self.atoms
             try:
-                members = [member._results(atoms, properties) for member in (self, *(self._others or ()))]
+                member_results = [member._results(atoms, properties) for member in (self, *self._other_members)]
             except FrameError as error:
-                name = atoms.get_chemical_formula() if self._shared or self.ranks.size == 1 else "the atoms"
+                has_all_atoms = self._shared_atoms is not None or self.ranks.size == 1
+                name = atoms.get_chemical_formula() if has_all_atoms else "the atoms"
                 raise InputError(f"Cannot calculate {name}: {error}") from None
-            if not self._core_has_acted and any(member.get("core_depth", 0) > 0 for member in members):
+            if not self._core_has_acted and any(results.get("core_depth", 0) > 0 for results in member_results):
                 self._core_has_acted = True
                 self._warn_of_core()
-            results = members[0] if self._others is None else committee.combine(members)
+            results = committee.combine(member_results) if self._is_committee else member_results[0]
             self.results = {name: values for name, values in results.items() if not name.startswith("core_")}
 
     def _warn_of_core(self) -> None:
@@ -185,52 +211,65 @@ class Calculator(ase_calculator.Calculator):
             )
 
     def _results(self, atoms: Atoms, properties: Sequence[str]) -> dict[str, Any]:
-        """Per-atom stress costs extra. `virials`, which is that times the volume, also exists without a cell."""
+        """Return this one model's results, in float64 and with the names and shapes that ASE expects.
+
+        Per-atom stress costs extra. `virials`, which is that times the volume, also exists without a cell.
+        """
         virials = "stresses" in properties or "virials" in properties
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
         with torch.autocast(self._device.type, enabled=False):
             prediction = self._predict(atoms, volume, virials)
-        results: dict[str, Any] = {
-            name: values[: len(atoms) if splitting.is_per_atom(name) else 1].cpu().double().numpy()
-            for name, values in prediction.items()
-        }
+        results: dict[str, Any] = {}
+        for name, values in prediction.items():
+            real_rows = len(atoms) if splitting.is_per_atom(name) else 1
+            results[name] = values[:real_rows].cpu().double().numpy()
         if not all(np.isfinite(values).all() for values in results.values()):
-            pairs = (
-                self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc) if self.ranks.size == 1 else None
-            )
-            closest = (
-                f" The closest are {closest_pair(pairs, np.arange(len(atoms)))}." if pairs and len(pairs.atoms) else ""
-            )
+            closest = self._closest_atoms(atoms)
             raise FrameError(f"the model gives NaN or infinity for these atoms.{closest} Check the structure.")
         for target in TARGETS:
             if not target.per_atom and target.name in results:
-                results[target.name] = results[target.name][0] if target.shape else results[target.name].item()
+                values = results[target.name]
+                results[target.name] = values[0] if target.shape else values.item()
         if "stresses" in properties:
-            results |= {"stresses": results["virials"] / volume} if volume else {}
-            del results["virials"]  # ASE does not know that name
-        return results | {"free_energy": results["energy"]}
+            atom_virials = results.pop("virials")  # ASE does not know that name
+            if volume:
+                results["stresses"] = atom_virials / volume
+        results["free_energy"] = results["energy"]
+        return results
+
+    def _closest_atoms(self, atoms: Atoms) -> str:
+        """Return a sentence on the two closest atoms, after a space, or nothing if this process cannot tell."""
+        if self.ranks.size > 1:
+            return ""
+        pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc)
+        if not len(pairs.atoms):
+            return ""
+        return f" The closest are {closest_pair(pairs, np.arange(len(atoms)))}."
 
     @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
     def _predict(self, atoms: Atoms, volume: float, virials: bool) -> dict[str, torch.Tensor]:
-        """The rows of any padding follow the real ones."""
+        """Return the potential's outputs for the atoms. The rows of any padding follow the real ones."""
         species = self._species_of(atoms)
         require_finite(atoms.positions, atoms.cell.array)
-        if self._shared:
-            graph = self._shared.graph(atoms, species, self._dtype, self._frame_inputs())
-            return splitting.joined(self._share(graph, volume, virials), graph, len(atoms))
+        if self._shared_atoms:
+            graph = self._shared_atoms.graph(atoms, species, self._dtype, self._frame_inputs())
+            return splitting.joined(self._predict_part(graph, volume, virials), graph, len(atoms))
         pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         require_apart(pairs, np.arange(len(atoms)))
         graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs())
-        if size := self._replays.size_for(graph):
+        size = self._replays.size_for(graph)
+        if size:
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
         key = (size, volumes is None, virials) if size else None
         return self._replays.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
 
     def _frame_inputs(self) -> Inputs:
+        """Return what the model must know of a frame besides its atoms, which is the head if it has several."""
         return {HEAD: [self.heads.index(self._head)]} if len(self.heads) > 1 else {}
 
-    def _share(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
+    def _predict_part(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
+        """Return the potential's outputs for this rank's part of a split structure."""
         inputs = _Inputs(graph, torch.tensor([volume], dtype=torch.float64) if volume else None)
         return self._forward(inputs.map(lambda tensor: tensor.to(self._device)), virials)
 
@@ -238,6 +277,7 @@ class Calculator(ase_calculator.Calculator):
         return self._potential(*inputs, virials, core_depths=True)
 
     def _species_of(self, atoms: Atoms) -> np.ndarray:
+        """Return each atom's place among the model's elements, or refuse an element that it does not have."""
         species = self._species[atoms.numbers]
         if (species < 0).any():
             atom = int(np.argmin(species))
@@ -246,18 +286,23 @@ class Calculator(ase_calculator.Calculator):
 
 
 def _dtype_name(dtype: str | torch.dtype) -> str:
-    if (name := str(dtype).removeprefix("torch.")) not in ("float32", "float64"):
+    name = str(dtype).removeprefix("torch.")
+    if name not in ("float32", "float64"):
         raise InputError(f'dtype must be "float32" or "float64", not {dtype!r}.')
     return name
 
 
 def _usable_device(device: str | torch.device) -> torch.device:
+    """Return the torch device that `device` names, or refuse one that cannot be used."""
     if device == "auto":  # torch warns if it finds a GPU that it cannot start
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device) != "cpu":
-        gpu, gpus = re.fullmatch(r"cuda(?::(\d+))?", str(device)), torch.cuda.device_count()
-        if not (gpu and int(gpu[1] or 0) < gpus):
-            raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
-        if problem := driver_problem():
-            raise InputError(f"{problem} To do without a GPU, use the device cpu.")
+    if str(device) == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::(\d+))?", str(device))
+    gpus = torch.cuda.device_count()
+    if match is None or int(match[1] or 0) >= gpus:
+        raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
+    problem = driver_problem()
+    if problem:
+        raise InputError(f"{problem} To do without a GPU, use the device cpu.")
     return torch.device(device)

@@ -1,10 +1,11 @@
 """Trying a model beyond its training frames: dimers, compression and short hot MD."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,24 +27,42 @@ _SCALES = np.arange(36, 98) / 80  # from 0.45 to about 1.2, with 1 among them
 _FEWEST_MD_ATOMS = 16  # a smaller cell is repeated, or it could hardly become disordered
 
 
+class _ClosestPair(NamedTuple):
+    """The two atoms that are closest, relative to the training frames' shortest distance for their elements."""
+
+    ratio: float
+    distance: float
+    elements: str
+
+
 class _TrialCalculator(Calculator):
+    """A calculator that does not warn of the repulsive core, since the trials go into it on purpose."""
+
     def _warn_of_core(self) -> None:
-        """The trials go into the core on purpose."""
+        pass
 
 
 def probe(
     folder: Path, coverage: dict[str, Any], steps: int, temperature: float, device: str, trust_code: bool
 ) -> Probes:
-    """`coverage` is the run's coverage.json, and is empty for a run that has none."""
+    """Run all trials on a run's model. `coverage` is the run's coverage.json, and is empty if it has none."""
     recipe = SavedModel.read(folder, trust_code).recipe
-    calculator = cache(lambda head: _TrialCalculator(folder, device, trust_code=trust_code, head=head))
-    unknown = ([*pair, None] for pair in itertools.combinations_with_replacement(recipe.elements, 2))
-    pairs, samples = coverage.get("pairs") or list(unknown), coverage.get("samples", [])
-    dimers = [_dimer(calculator(recipe.heads[0]), recipe.cutoff, *pair) for pair in pairs[:_MOST_DIMERS]]
-    compressions, trajectories = [], []
+
+    @cache
+    def calculator_for(head: str) -> Calculator:
+        return _TrialCalculator(folder, device, trust_code=trust_code, head=head)
+
+    pairs = coverage.get("pairs")  # each has two elements and their shortest distance in training
+    if not pairs:
+        pairs = [[*elements, None] for elements in itertools.combinations_with_replacement(recipe.elements, 2)]
+    dimers = [_dimer(calculator_for(recipe.heads[0]), recipe.cutoff, *pair) for pair in pairs[:_MOST_DIMERS]]
+
+    samples = coverage.get("samples", [])
+    compressions = []
+    trajectories = []
     with Progress("Trying the model", len(samples) * steps) as progress:
         for sample in samples:
-            atoms = Atoms(**sample["atoms"], calculator=calculator(sample["head"]))
+            atoms = Atoms(**sample["atoms"], calculator=calculator_for(sample["head"]))
             compressions.append(_compression(atoms, sample["name"], recipe.cutoff, coverage))
             if steps:
                 trajectories.append(_hot_md(atoms, sample["name"], recipe.cutoff, coverage, steps, temperature))
@@ -51,76 +70,100 @@ def probe(
     return Probes(dimers, len(pairs), compressions, trajectories)
 
 
-def _energies(calculator: Calculator, structures: Iterator[Atoms]) -> np.ndarray:
-    def energy(atoms: Atoms) -> float:
-        try:
-            return calculator.get_potential_energy(atoms)
-        except InputError:  # it is not finite
-            return np.nan
-
-    return np.array([energy(atoms) for atoms in structures])
+def _energies(calculator: Calculator, structures: Sequence[Atoms]) -> np.ndarray:
+    """Return each structure's energy, or NaN where the model gives no finite one."""
+    energies = np.full(len(structures), np.nan)
+    for place, atoms in enumerate(structures):
+        with suppress(InputError):
+            energies[place] = calculator.get_potential_energy(atoms)
+    return energies
 
 
 def _dimer(calculator: Calculator, cutoff: float, first: str, second: str, shortest: float | None) -> Curve:
+    """Return the energy of two atoms against their distance, with zero at the cutoff."""
     distances = np.geomspace(min(0.3, cutoff / 4), cutoff, 70)
-    energies = _energies(calculator, (Atoms([first, second], [[0, 0, 0], [0, 0, r]]) for r in distances))
+    dimers = [Atoms([first, second], [[0, 0, 0], [0, 0, distance]]) for distance in distances]
+    energies = _energies(calculator, dimers)
     covered = None if shortest is None else (shortest, cutoff)
     return Curve(f"{first}–{second}", [first, second], distances, energies - energies[-1], covered)
 
 
 def _compression(atoms: Atoms, name: str, cutoff: float, coverage: dict[str, Any]) -> Curve:
-    scaled = [Atoms(atoms.numbers, atoms.positions * s, cell=atoms.cell * s, pbc=atoms.pbc) for s in _SCALES]
-    energies = _energies(atoms.calc, iter(scaled)) / len(atoms)
-    inside = _SCALES[[_is_covered(own, cutoff, coverage) for own in scaled]]
-    covered = (float(inside.min()), float(_SCALES[-1])) if len(inside) else None
+    """Return a frame's energy per atom against the scale of its lengths, with zero for the frame as it is."""
+    structures = [
+        Atoms(atoms.numbers, atoms.positions * scale, cell=atoms.cell * scale, pbc=atoms.pbc) for scale in _SCALES
+    ]
+    energies = _energies(atoms.calc, structures) / len(atoms)
+    is_covered = [_is_covered(structure, cutoff, coverage) for structure in structures]
+    covered_scales = _SCALES[is_covered]
+    covered = (float(covered_scales.min()), float(_SCALES[-1])) if len(covered_scales) else None
     return Curve(name, sorted(set(atoms.symbols)), _SCALES, energies - energies[_SCALES == 1], covered)
 
 
 def _is_covered(atoms: Atoms, cutoff: float, coverage: dict[str, Any]) -> bool:
-    """Whether no two atoms are closer, and none is more crowded, than in some training frame."""
-    elements, pairs = list(coverage["crowding"]), find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff)
+    """Return whether no two atoms are closer, and none is more crowded, than in some training frame."""
+    elements = list(coverage["crowding"])
     species = species_table(elements)[atoms.numbers]
-    if (species < 0).any() or _closest(atoms, cutoff, coverage)[0] < 1 - 1e-9:
+    if (species < 0).any() or _closest_pair(atoms, cutoff, coverage).ratio < 1 - 1e-9:
         return False
+    pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff)
     crowding = Crowding(elements, cutoff)(Graph.join([species], [pairs], torch.float64)).numpy()
-    return bool((crowding <= np.array(list(coverage["crowding"].values()))[species] + 1e-9).all())
+    most_crowding = np.array(list(coverage["crowding"].values()))
+    return bool((crowding <= most_crowding[species] + 1e-9).all())
 
 
-def _closest(atoms: Atoms, cutoff: float, coverage: dict[str, Any]) -> tuple[float, float, str]:
-    """The least ratio of a distance to the training frames' shortest for its two elements, that distance, and those
-    elements. For two that never met in training, the shortest distance of any pair counts."""
-    pairs, symbols = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff), sorted(set(atoms.symbols))
+def _closest_pair(atoms: Atoms, cutoff: float, coverage: dict[str, Any]) -> _ClosestPair:
+    pairs = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, cutoff)
     if not len(pairs.atoms):
-        return np.inf, np.inf, ""
-    known = {frozenset(pair): shortest for *pair, shortest in coverage["pairs"]}
-    least = min(known.values(), default=cutoff)
-    table = np.array([[known.get(frozenset((a, b)), least) for b in symbols] for a in symbols])
-    (first, second), lengths = (
-        species_table(symbols)[atoms.numbers][pairs.atoms.T],
-        np.linalg.norm(pairs.vectors, axis=1),
-    )
-    ratios = lengths / table[first, second]
-    worst = ratios.argmin()
-    return float(ratios[worst]), float(lengths[worst]), f"{symbols[first[worst]]}–{symbols[second[worst]]}"
+        return _ClosestPair(np.inf, np.inf, "")
+    symbols = sorted(set(atoms.symbols))
+    species = species_table(symbols)[atoms.numbers]
+    first, second = species[pairs.atoms.T]
+    distances = np.linalg.norm(pairs.vectors, axis=1)
+    ratios = distances / _shortest_distances(symbols, cutoff, coverage)[first, second]
+    closest = ratios.argmin()
+    elements = f"{symbols[first[closest]]}–{symbols[second[closest]]}"
+    return _ClosestPair(float(ratios[closest]), float(distances[closest]), elements)
+
+
+def _shortest_distances(symbols: list[str], cutoff: float, coverage: dict[str, Any]) -> np.ndarray:
+    """Return the training frames' shortest distance for each two elements. If two never met, that of any pair."""
+    shortest_by_pair = {frozenset(pair): shortest for *pair, shortest in coverage["pairs"]}
+    shortest_of_all = min(shortest_by_pair.values(), default=cutoff)
+    table = np.empty((len(symbols), len(symbols)))
+    for row, column in np.ndindex(table.shape):
+        table[row, column] = shortest_by_pair.get(frozenset((symbols[row], symbols[column])), shortest_of_all)
+    return table
 
 
 def _hot_md(
     start: Atoms, name: str, cutoff: float, coverage: dict[str, Any], steps: int, temperature: float
 ) -> Trajectory:
-    """At constant energy, since a thermostat would hide a drift."""
-    atoms = start.copy()
-    while len(atoms) < _FEWEST_MD_ATOMS and atoms.pbc.any():
-        atoms = atoms.repeat(1 + (np.arange(3) == np.argmin(np.where(atoms.pbc, atoms.cell.lengths(), np.inf))))
-    atoms.calc, masses = start.calc, atoms.get_masses()[:, None]
+    """Run MD from a frame with hot velocities. It is at constant energy, since a thermostat would hide a drift."""
+    atoms = _large_enough_for_md(start)
+    atoms.calc = start.calc
+    masses = atoms.get_masses()[:, None]
     momenta = np.random.RandomState(0).normal(size=(len(atoms), 3)) * np.sqrt(masses * units.kB * temperature)
-    atoms.set_momenta(momenta - masses * momenta.sum(0) / masses.sum())
+    atoms.set_momenta(momenta - masses * momenta.sum(0) / masses.sum())  # with the centre of mass at rest
     femtoseconds = 0.5 if masses.min() < 4 else 1.0
-    run = Trajectory(name, len(atoms), temperature, femtoseconds)
+    trajectory = Trajectory(name, len(atoms), temperature, femtoseconds)
     try:
         for _ in VelocityVerlet(atoms, femtoseconds * units.fs).irun(steps):
-            potential, kinetic = atoms.get_potential_energy() / len(atoms), atoms.get_kinetic_energy() / len(atoms)
-            if not run.record(potential, kinetic, *_closest(atoms, cutoff, coverage)):
+            potential_energy = atoms.get_potential_energy() / len(atoms)
+            kinetic_energy = atoms.get_kinetic_energy() / len(atoms)
+            if not trajectory.record(potential_energy, kinetic_energy, *_closest_pair(atoms, cutoff, coverage)):
                 break
     except InputError:
-        run.failure = "the forces were no longer finite"
-    return run
+        trajectory.failure = "the forces were no longer finite"
+    return trajectory
+
+
+def _large_enough_for_md(atoms: Atoms) -> Atoms:
+    """Return a copy that is doubled along its shortest periodic direction until it has enough atoms."""
+    atoms = atoms.copy()
+    while len(atoms) < _FEWEST_MD_ATOMS and atoms.pbc.any():
+        periodic_lengths = np.where(atoms.pbc, atoms.cell.lengths(), np.inf)
+        repeats = np.ones(3, dtype=int)
+        repeats[periodic_lengths.argmin()] = 2
+        atoms = atoms.repeat(repeats)
+    return atoms

@@ -10,30 +10,31 @@ from hvdtrain.geometry.verlet import Structure, approach
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 
-_SAME = 1e-6  # Å
+_ROUNDING = 1e-6  # Å
 
 
 class SharedAtoms:
-    """All methods are collective."""
+    """Divides a structure that all ranks hold into one region for each. All ranks call its methods together."""
 
     def __init__(self, cutoff: float, ranks: Ranks) -> None:
-        self._cutoff, self._ranks, self._halo = cutoff, ranks, Halo(cutoff, ranks, skin=True)
-        self._divided: Structure | None = None
-        self._own = np.zeros(0, dtype=int)
+        self._cutoff = cutoff
+        self._ranks = ranks
+        self._halo = Halo(cutoff, ranks, skin=True)
+        self._divided: Structure | None = None  # as it was when the regions were drawn
+        self._region = np.zeros(0, dtype=int)  # the indices of this rank's atoms
 
     def of_first_rank(self, atoms: Atoms) -> Atoms:
-        """Rank 0's atoms, from which the others' may differ by rounding alone."""
-        numbers, positions, cell, pbc = self._ranks.broadcast(
-            [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc]
-        )
-        same = (
+        """Return rank 0's atoms, and refuse if another rank's differ from them by more than rounding."""
+        arrays = [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc]
+        numbers, positions, cell, pbc = self._ranks.broadcast(arrays)
+        is_same_here = (
             np.array_equal(numbers, atoms.numbers)
             and np.array_equal(pbc, atoms.pbc)
-            and all(
-                np.allclose(*both, 0, _SAME, True) for both in ((positions, atoms.positions), (cell, atoms.cell.array))
-            )
+            and np.allclose(positions, atoms.positions, rtol=0, atol=_ROUNDING, equal_nan=True)
+            and np.allclose(cell, atoms.cell.array, rtol=0, atol=_ROUNDING, equal_nan=True)
         )
-        for rank, (count, is_same) in enumerate(self._ranks.gather([len(atoms), same], time_limit=True)):
+        answers = self._ranks.gather([len(atoms), is_same_here], time_limit=True)
+        for rank, (count, is_same) in enumerate(answers):
             if count != len(numbers):
                 raise InputError(
                     f"Rank {rank} has {count} atoms and rank 0 has {len(numbers)}. With distributed=True, give every "
@@ -48,11 +49,12 @@ class SharedAtoms:
         return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc)
 
     def graph(self, atoms: Atoms, species: np.ndarray, dtype: torch.dtype, inputs: Inputs) -> Graph:
-        """This rank's part. Regions are kept until the atoms have moved far enough to blur them."""
-        cell, ranks = atoms.cell.array, self._ranks
-        now = Structure.of(atoms.positions, cell, atoms.pbc)
-        is_stale = self._divided is None or not approach(self._divided, now, self._cutoff) < self._cutoff
-        if any(ranks.gather(is_stale, time_limit=True)):
-            self._own, self._divided = agreed_regions(atoms.positions, cell, atoms.pbc, self._cutoff, ranks), now
-        own = OwnAtoms(atoms.positions[self._own], species[self._own], self._own)
-        return self._halo.graph(own, cell, atoms.pbc, dtype, inputs)
+        """Return the graph of this rank's region. Regions are kept until atoms have moved far enough to blur them."""
+        cell = atoms.cell.array
+        structure = Structure.of(atoms.positions, cell, atoms.pbc)
+        is_fresh = self._divided is not None and bool(approach(self._divided, structure, self._cutoff) < self._cutoff)
+        if not all(self._ranks.gather(is_fresh, time_limit=True)):
+            self._region = agreed_regions(atoms.positions, cell, atoms.pbc, self._cutoff, self._ranks)
+            self._divided = structure
+        local_atoms = OwnAtoms(atoms.positions[self._region], species[self._region], self._region)
+        return self._halo.graph(local_atoms, cell, atoms.pbc, dtype, inputs)

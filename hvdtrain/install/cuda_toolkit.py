@@ -4,12 +4,12 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 from importlib import util
 from pathlib import Path
 
 import torch
 
+from hvdtrain.install.build_tools import output_of
 from hvdtrain.install.pip_calls import pip
 from hvdtrain.runtime.errors import InputError
 
@@ -20,6 +20,7 @@ _FIRST_CUDA_WITH_NVCC_ON_PYPI = 13
 
 
 def nccl_switches() -> dict[str, str]:
+    """Return the variables that make Horovod build with NCCL, for the GPU architectures that torch was built for."""
     if torch.version.hip:
         raise InputError(
             "--nccl is for NVIDIA GPUs, and this torch is built for ROCm. Leave the flag out, and gradients will "
@@ -37,27 +38,36 @@ def nccl_switches() -> dict[str, str]:
 
 
 def toolkit_environment(scratch: Path, architectures: str) -> dict[str, str]:
-    """Variables that point the build at a toolkit and at NCCL. Whatever is missing is put into `scratch`."""
+    """Return the variables that point the build at a toolkit and at NCCL. What is missing is put into `scratch`."""
     version = str(torch.version.cuda)
     home = _system_toolkit(version) or _toolkit_from_pypi(version, scratch)
-    environment = {"CUDA_HOME": str(home), "HOROVOD_CUDA_HOME": str(home)}
-    environment["HOROVOD_BUILD_CUDA_CC_LIST"] = buildable_architectures(home, architectures)
-    environment["PATH"] = f"{home / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
-    if chosen := os.environ.get("HOROVOD_NCCL_HOME"):
-        return environment | {"HOROVOD_NCCL_HOME": chosen}
-    if not (folders := _torchs_nvidia_folders("nccl")):
+    return {
+        "CUDA_HOME": str(home),
+        "HOROVOD_CUDA_HOME": str(home),
+        "HOROVOD_BUILD_CUDA_CC_LIST": _buildable_architectures(home, architectures),
+        "PATH": f"{home / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}",
+        "HOROVOD_NCCL_HOME": os.environ.get("HOROVOD_NCCL_HOME") or str(_torchs_nccl(scratch)),
+    }
+
+
+def _torchs_nccl(scratch: Path) -> Path:
+    """Return a folder with links to the NCCL that came with torch."""
+    folders = _torchs_nvidia_folders("nccl")
+    if not folders:
         raise InputError("This torch did not come with NCCL's headers. Point HOROVOD_NCCL_HOME at its NCCL.")
     _link_into(scratch / "nccl", folders)
-    return environment | {"HOROVOD_NCCL_HOME": str(scratch / "nccl")}
+    return scratch / "nccl"
 
 
-def buildable_architectures(home: Path, wanted: str) -> str:
-    """Those of `wanted` that the toolkit knows. A compiler of torch's major version can be older than torch's GPUs."""
+def _buildable_architectures(home: Path, wanted: str) -> str:
+    """Return those of `wanted` that the toolkit knows. One of torch's major version can be older than torch's GPUs."""
     nvcc = home / "bin" / "nvcc"
-    known = re.findall(r"sm_(\d+)", subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True).stdout)
+    known = re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))
     names = [name.strip() for name in wanted.split(",")]
-    usable, unknown = ([name for name in names if (name in known) == kept] for kept in (True, False))
-    if not usable or (unknown and os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST")):
+    usable = [name for name in names if name in known]
+    unknown = [name for name in names if name not in known]
+    is_users_list = bool(os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"))
+    if not usable or (unknown and is_users_list):
         raise InputError(
             f"{nvcc} cannot compile for the GPU architectures {','.join(unknown)}. Load a newer CUDA toolkit, or set "
             f"HOROVOD_BUILD_CUDA_CC_LIST to some of those that it lists: {','.join(known) or 'none'}."
@@ -74,16 +84,20 @@ def buildable_architectures(home: Path, wanted: str) -> str:
 
 
 def _system_toolkit(version: str) -> Path | None:
-    folder = os.environ.get("CUDA_HOME")
-    if nvcc := shutil.which("nvcc", path=f"{folder}/bin" if folder else None):
-        found = re.search(r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
-        if found and found[1] == version.split(".")[0]:
-            log.info("Using the CUDA compiler %s.", nvcc)
-            return Path(nvcc).resolve().parents[1]
-    return None
+    """Return the folder of the system's toolkit, if there is one with the same major version."""
+    cuda_home = os.environ.get("CUDA_HOME")
+    nvcc = shutil.which("nvcc", path=f"{cuda_home}/bin" if cuda_home else None)
+    if nvcc is None:
+        return None
+    release = re.search(r"release (\d+)", output_of(nvcc, "--version"))
+    if release is None or release[1] != version.split(".")[0]:
+        return None
+    log.info("Using the CUDA compiler %s.", nvcc)
+    return Path(nvcc).resolve().parents[1]
 
 
 def _toolkit_from_pypi(version: str, scratch: Path) -> Path:
+    """Make a toolkit from PyPI's compiler and torch's own CUDA libraries, and return its folder."""
     major = int(version.split(".")[0])
     if major < _FIRST_CUDA_WITH_NVCC_ON_PYPI:
         raise InputError(
@@ -91,7 +105,8 @@ def _toolkit_from_pypi(version: str, scratch: Path) -> Path:
             "(`module load cuda`) or set CUDA_HOME, or build without NCCL by passing --cpu."
         )
     log.info("No CUDA %d toolkit was found, so its compiler is fetched from PyPI for this build.", major)
-    pip("install", "--no-deps", "--target", str(scratch / "cuda"), *(f"{n}=={version}.*" for n in _COMPILER_PACKAGES))
+    requirements = [f"{package}=={version}.*" for package in _COMPILER_PACKAGES]
+    pip("install", "--no-deps", "--target", str(scratch / "cuda"), *requirements)
     home = scratch / "cuda" / "nvidia" / f"cu{major}"
     _link_into(home, _torchs_nvidia_folders(f"cu{major}"))
     (home / "lib64").symlink_to("lib")
@@ -99,9 +114,12 @@ def _toolkit_from_pypi(version: str, scratch: Path) -> Path:
 
 
 def _torchs_nvidia_folders(name: str) -> list[Path]:
-    spec = util.find_spec("nvidia")
-    roots = (spec and spec.submodule_search_locations) or []
-    return [folder for root in roots if (folder := Path(root) / name).is_dir()]
+    """Return the folders `nvidia/NAME` that torch's dependencies have installed."""
+    package = util.find_spec("nvidia")
+    if package is None:
+        return []
+    folders = [Path(root) / name for root in package.submodule_search_locations or []]
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def _link_into(target: Path, sources: list[Path]) -> None:
@@ -110,6 +128,7 @@ def _link_into(target: Path, sources: list[Path]) -> None:
         for file in filter(Path.is_file, source.rglob("*")):
             link = target / file.relative_to(source)
             link.parent.mkdir(parents=True, exist_ok=True)
-            for name in (link.name, re.sub(r"\.so\.[\d.]+$", ".so", link.name)):
-                if not link.with_name(name).exists():
-                    link.with_name(name).symlink_to(file)
+            unversioned_link = link.with_name(re.sub(r"\.so\.[\d.]+$", ".so", link.name))
+            for path in (link, unversioned_link):
+                if not path.exists():
+                    path.symlink_to(file)

@@ -15,7 +15,7 @@ _PATCHES = Path(__file__).with_name("patches")
 
 
 def patches(nccl: bool) -> list[Path]:
-    """The patch files for this kind of build. Each begins with its reason."""
+    """Return the patch files for this kind of build. Each begins with its reason."""
     names = ["use-the-chosen-interface", "sleep-while-idle", "listen-on-loopback"]
     if nccl:
         names.append("open-the-driver")
@@ -27,7 +27,7 @@ def patches(nccl: bool) -> list[Path]:
 
 
 def fetch(scratch: Path, nccl: bool) -> Path:
-    """The folder of the patched source."""
+    """Download the source into `scratch`, patch it, and return its folder."""
     # pip runs the package's setup.py while it downloads, so it is pip that must check the hash.
     requirement = scratch / "horovod.txt"
     requirement.write_text(f"{HOROVOD} --hash=sha256:{SHA256}\n")

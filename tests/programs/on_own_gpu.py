@@ -37,7 +37,8 @@ def devices(state):
 def stall(trainer):
     """Rank 1 answers on the CPU but its gradient never comes, as when NCCL hangs."""
     weights = torch.nn.Parameter(torch.ones(3))
-    trainer.distribute(optimizer := torch.optim.SGD([weights]))
+    optimizer = torch.optim.SGD([weights])
+    trainer.distribute(optimizer)
     trainer.join_ranks(timeout=1)
     if trainer.rank == 1:
         HorovodReducer.start = lambda _: None
@@ -47,13 +48,14 @@ def stall(trainer):
 
 def main(data, output):
     trainer = hvdtrain.HorovodMixin()
-    own = torch.full((2, 1), 1.0 + trainer.rank, device=trainer.local_device)
-    trainer.broadcast_state(average := Average(own))
+    values = torch.full((2, 1), 1.0 + trainer.rank, device=trainer.local_device)
+    average = Average(values)
+    trainer.broadcast_state(average)
     stats = RunningStats()
     stats.to(device=trainer.local_device)
-    stats.accumulate_batch(own)
+    stats.accumulate_batch(values)
     mean = trainer.merge_stats(stats).current_result()
-    found = {
+    landings = {
         "broadcast": [devices(average.state), average.state["value"].tolist()],
         "mean": [devices(mean), mean.item()],
     }
@@ -62,7 +64,7 @@ def main(data, output):
 
     def watched(state, checkpoint):
         restore(state, checkpoint)
-        found["resumed"] = devices([part.state_dict() for part in (state.model, state.update)])
+        landings["resumed"] = devices([part.state_dict() for part in (state.model, state.update)])
 
     TrainingState.restore = watched
 
@@ -73,7 +75,7 @@ def main(data, output):
     config = samples.config(data, output / "run", device="cuda")
     assert hvdtrain.train(config, ["training.max_time=0.001s"]).state == "stopped"
     hvdtrain.train(config)
-    (output / f"{trainer.rank}.json").write_text(json.dumps(found))
+    (output / f"{trainer.rank}.json").write_text(json.dumps(landings))
     return trainer
 
 

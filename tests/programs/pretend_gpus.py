@@ -51,13 +51,20 @@ class _Mode(TorchFunctionMode):
         return _place(getter(tensor), device) if name == "grad" else getter(tensor)
 
     def _move(self, tensor, args, kwargs):
-        options = [*args, *kwargs.values()]
-        dtypes = (o if isinstance(o, torch.dtype) else o.dtype for o in options if isinstance(o, torch.dtype | Tensor))
-        places = (o for o in options if isinstance(o, str | torch.device | Tensor))
-        device = next((_device(o) if isinstance(o, Tensor) else torch.device(o) for o in places), _device(tensor))
+        """Tensor.to, whose arguments may be a dtype, a device, or a tensor that stands for both."""
+        dtype = tensor.dtype
+        device = _device(tensor)
+        for option in (*args, *kwargs.values()):
+            if isinstance(option, Tensor):
+                dtype = option.dtype
+                device = _device(option)
+            elif isinstance(option, torch.dtype):
+                dtype = option
+            elif isinstance(option, str | torch.device):
+                device = torch.device(option)
         copy = device != _device(tensor) or kwargs.get("copy", False)
         layout = kwargs.get("memory_format", torch.preserve_format)
-        return _place(tensor.to(next(dtypes, tensor.dtype), copy=copy, memory_format=layout), device)
+        return _place(tensor.to(dtype, copy=copy, memory_format=layout), device)
 
 
 @contextlib.contextmanager

@@ -21,29 +21,31 @@ MODELS = [samples.TINY_MODEL | {"layers": 3}, MACE | {"radial_knots": None, "zbl
 
 
 def results(potential, prediction):
+    """The prediction, and the flat gradient of a loss in which all of it takes part."""
     loss = sum((values - 0.3).square().sum() for name, values in prediction.items() if name != "energies")
     gradients = torch.autograd.grad(loss, list(potential.parameters()), materialize_grads=True)
     return {name: values.detach() for name, values in prediction.items()}, torch.cat([g.flatten() for g in gradients])
 
 
 def compare(potential, atoms, ranks):
-    geometry, species = (atoms.positions, atoms.cell.array, atoms.pbc), (atoms.numbers == 79) * 1
+    geometry = (atoms.positions, atoms.cell.array, atoms.pbc)
+    species = np.where(atoms.numbers == 79, 1, 0)
     volumes = torch.tensor([50.0], dtype=torch.float64)
     graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, {HEAD: [1]})
     expected = results(potential.train(), potential(graph, volumes, virials=True))
 
     compact = agreed_regions(*geometry, CUTOFF, ranks)
-    for own in (compact, np.arange(len(atoms))[ranks.rank :: ranks.size]):
-        part = OwnAtoms(atoms.positions[own], species[own], own)
+    for indices in (compact, np.arange(len(atoms))[ranks.rank :: ranks.size]):
+        part = OwnAtoms(atoms.positions[indices], species[indices], indices)
         graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, {HEAD: [1]})
-        if own is compact:
+        if indices is compact:
             prediction = splitting.joined(potential.train()(graph, volumes, virials=True), graph, len(atoms))
             prediction, gradient = results(potential, prediction)
             torch.testing.assert_close((prediction, ranks.sum(gradient)), expected, rtol=1e-10, atol=1e-10)
         else:  # as in LAMMPS, which may divide the atoms in any way
             local = splitting.of_own_atoms(potential.eval()(graph, volumes, virials=True), graph)
             rows = {
-                name: values[own] if splitting.is_per_atom(name) else values for name, values in expected[0].items()
+                name: values[indices] if splitting.is_per_atom(name) else values for name, values in expected[0].items()
             }
             torch.testing.assert_close(local, rows, rtol=1e-10, atol=1e-10)
 

@@ -27,11 +27,14 @@ _NEED_A_PAIR_STYLE = re.compile(
 def run_input(
     calculator: Calculator, path: Path, elements: Sequence[str] | None, library: str | None, options: Sequence[str]
 ) -> None:
+    """Run a LAMMPS input to its end. `options` are words for LAMMPS's command line."""
     lammps = Lammps(library, options)
-    if (own := lammps.setting("world_size")) != calculator.ranks.size:
+    lammps_ranks = lammps.setting("world_size")
+    if lammps_ranks != calculator.ranks.size:
         raise InputError(
-            f"The launcher started {calculator.ranks.size} ranks, but LAMMPS sees {own}, so each would run the whole "
-            "input. Use a LAMMPS that was built with MPI, and that MPI's `mpirun`, or `srun` with the right --mpi."
+            f"The launcher started {calculator.ranks.size} ranks, but LAMMPS sees {lammps_ranks}, so each would run "
+            "the whole input. Use a LAMMPS that was built with MPI, and that MPI's `mpirun`, or `srun` with the right "
+            "--mpi."
         )
     require_agreement(calculator.ranks, {"--elements": elements, "--var": options})
     driver = _Driver(lammps, calculator, elements)
@@ -44,18 +47,26 @@ def run_input(
 
 
 class _Driver:
+    """Passes commands to LAMMPS, and keeps the model's fix attached whenever there is a box."""
+
     def __init__(self, lammps: Lammps, calculator: Calculator, elements: Sequence[str] | None) -> None:
-        self._lammps, self._calculator, self._elements = lammps, calculator, elements
-        self._has_pair_style = self._has_overlay = False
+        self._lammps = lammps
+        self._calculator = calculator
+        self._elements = elements
+        self._has_pair_style = False
+        self._has_overlay = False
         self._atom_energies: set[str] = set()  # the ids of `compute pe/atom`
         self._forces: Forces | None = None
 
     def execute(self, command: Command) -> None:
-        lammps, name = self._lammps, command.words[0]
+        """Execute one command, and refuse it if it would leave the model out."""
+        lammps = self._lammps
+        name = command.words[0]
         if name == "replicate" and lammps.has("fix", FIX) and lammps.last_fix() == _GUARD:
             lammps.execute(f"unfix {_GUARD}")
             lammps.execute(f"unfix {FIX}")  # older versions refuse to replicate while it exists
-        attached, step = lammps.has("fix", FIX), lammps.step()
+        attached = lammps.has("fix", FIX)
+        step = lammps.step()
         if name == "run" and lammps.uses_respa() and command.words[1:] != ["0"]:  # the guard would not say why
             raise InputError(f"{command.file}: `run_style respa` leaves out the model's forces. Use run_style verlet.")
         self._screen(command)
@@ -95,6 +106,7 @@ class _Driver:
                     self._atom_energies.add(name)
 
     def _problem_within_a_run(self, words: list[str]) -> str | None:
+        """Return why a command that LAMMPS runs as part of another cannot be screened, or None if it can."""
         name = words[0]
         deciding = words[3:4] if name in ("fix", "compute") else words[1:]
         is_hidden = "$" in name or (name in SCREENED and "$" in "".join(deciding))
@@ -106,7 +118,7 @@ class _Driver:
         return any(self._lammps.has("compute", name) for name in self._atom_energies)
 
     def _attach(self) -> None:
-        """At once, because the fix must precede others, such as setforce, that act on its forces."""
+        """Add the model's fix and its guard. It must precede fixes, such as setforce, that act on its forces."""
         lammps = self._lammps
         lammps.execute(f"fix {FIX} all external pf/callback 1 1")
         lammps.execute(f"fix_modify {FIX} energy yes virial yes")
@@ -116,6 +128,7 @@ class _Driver:
         lammps.execute(f"fix {_GUARD} all halt 1 v_{_GUARD} != 0 error hard")
 
     def _see_to_pair_style(self, words: list[str]) -> None:
+        """Follow the input's pair style, and add one without forces before the first command that needs one."""
         match words:
             case ["clear"]:
                 self._has_pair_style = self._has_overlay = False
@@ -124,10 +137,13 @@ class _Driver:
                 self._has_overlay = style_of(style) == "hybrid/overlay"
             case ["pair_coeff", _, _, _, *_] if not self._has_pair_style:  # a restart file's style would be replaced
                 raise InputError(f"`{' '.join(words):.200}` has no pair_style before it. Remove it. {OVERLAY}")
-            case _ if (
-                not self._has_pair_style and _NEED_A_PAIR_STYLE.match(" ".join(words)) and self._lammps.has("fix", FIX)
-            ):
+            case _ if self._lacks_pair_style_for(words):
                 # Computes such as rdf and centro/atom see only as far as the pair style does.
                 self._lammps.execute(f"pair_style zero {self._calculator._potential.cutoff}")
                 self._lammps.execute("pair_coeff * *")
                 self._has_pair_style = True
+
+    def _lacks_pair_style_for(self, words: list[str]) -> bool:
+        if self._has_pair_style or not _NEED_A_PAIR_STYLE.match(" ".join(words)):
+            return False
+        return self._lammps.has("fix", FIX)

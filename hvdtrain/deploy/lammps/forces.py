@@ -27,8 +27,12 @@ _LAMMPS_ORDER = [0, 1, 2, 5, 4, 3]  # xx yy zz xy xz yz
 
 
 class Forces:
+    """The function that LAMMPS calls at each step. It fills in the model's forces, or ends the process."""
+
     def __init__(self, lammps: Lammps, calculator: Calculator, elements: Sequence[str] | None) -> None:
-        self._lammps, self._calculator, self._chosen = lammps, calculator, elements
+        self._lammps = lammps
+        self._calculator = calculator
+        self._users_elements = elements
         self._numbers: np.ndarray | None = None  # by type; masses may be set after the fix
         self.expects_no_others = False  # whether the next call must find that nothing else has given forces
 
@@ -51,6 +55,7 @@ class Forces:
             os._exit(getattr(error, "exit_status", 1))
 
     def _fill(self, tags: np.ndarray, positions: np.ndarray, forces: np.ndarray) -> None:
+        """Write the forces into LAMMPS's array, and give it the energies and virials, all in its units."""
         lammps = self._lammps
         if lammps.units() not in _ENERGY_UNITS:
             raise InputError(f"The input has `units {lammps.units()}`, which is not converted. Use metal or real.")
@@ -66,23 +71,35 @@ class Forces:
         numbers = self._numbers[lammps.types(len(positions)) - 1]
         atoms = Atoms(numbers=numbers, positions=positions, tags=tags, cell=cell, pbc=pbc)
         self._calculator.calculate(atoms, ["virials"])
-        results, unit = self._calculator.results, _ENERGY_UNITS[lammps.units()]
+        results = self._calculator.results
+        unit = _ENERGY_UNITS[lammps.units()]
         forces[:] = results["forces"] / unit
         virials = np.ascontiguousarray(-results["virials"][:, _LAMMPS_ORDER] / unit)
         total = self._calculator.ranks.sum(torch.from_numpy(virials.sum(0))).numpy()
         lammps.set_results(FIX, results["energy"] / unit, total, results["energies"] / unit, virials)
 
     def _elements(self) -> Sequence[str]:
-        known, types = self._calculator.elements, self._lammps.setting("ntypes")
-        cure = f"Give one of the model's elements ({' '.join(known)}) for each of the {types} types with --elements."
-        if (elements := self._chosen) is None:
-            masses = self._lammps.masses() or [0.0] * types
-            found = [[s for s in known if abs(atomic_masses[atomic_numbers[s]] - m) < _MASS_TOLERANCE] for m in masses]
-            for number, (mass, matches) in enumerate(zip(masses, found, strict=True), start=1):
+        """Return the element of each atom type, from --elements or else from the masses."""
+        model_elements = self._calculator.elements
+        types = self._lammps.setting("ntypes")
+        cure = (
+            f"Give one of the model's elements ({' '.join(model_elements)}) for each of the {types} types with "
+            "--elements."
+        )
+        elements = self._users_elements
+        if elements is None:
+            elements = []
+            for number, mass in enumerate(self._lammps.masses() or [0.0] * types, start=1):
+                matches = [symbol for symbol in model_elements if _has_mass(symbol, mass)]
                 if len(matches) != 1:
                     raise InputError(f"The mass of type {number}, {mass:g}, does not single out an element. {cure}")
-            elements = [matches[0] for matches in found]
-        if len(elements) != types or not set(elements) <= set(known):
+                elements.append(matches[0])
+        if len(elements) != types or not set(elements) <= set(model_elements):
             raise InputError(f"--elements is {' '.join(elements)}. {cure}")
-        log.info("hvdtrain: types are %s.", ", ".join(f"{n} {symbol}" for n, symbol in enumerate(elements, start=1)))
+        numbered_elements = [f"{number} {symbol}" for number, symbol in enumerate(elements, start=1)]
+        log.info("hvdtrain: types are %s.", ", ".join(numbered_elements))
         return elements
+
+
+def _has_mass(symbol: str, mass: float) -> bool:
+    return abs(atomic_masses[atomic_numbers[symbol]] - mass) < _MASS_TOLERANCE

@@ -18,24 +18,27 @@ _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int, c_void_p, _Rows, _R
 
 
 class Lammps:
+    """One instance of LAMMPS in this process."""
+
     def __init__(self, library: str | None, options: Sequence[str]) -> None:
         self._library = load_library(library)
         words = [word.encode() for word in ("hvdtrain", *options)]
         self._library.lammps_open_no_mpi.restype = c_void_p
-        self._handle = c_void_p(
-            self._library.lammps_open_no_mpi(len(words), (c_char_p * (len(words) + 1))(*words), None)
-        )
+        argv = (c_char_p * (len(words) + 1))(*words)
+        self._handle = c_void_p(self._library.lammps_open_no_mpi(len(words), argv, None))
 
     def _call(self, name: str, *arguments: Any, returns: Any = c_int) -> Any:
         function = getattr(self._library, f"lammps_{name}")
         function.restype = returns
-        return function(self._handle, *(a.encode() if isinstance(a, str) else a for a in arguments))
+        c_arguments = [argument.encode() if isinstance(argument, str) else argument for argument in arguments]
+        return function(self._handle, *c_arguments)
 
     def execute(self, command: str) -> None:
-        """A LAMMPS built without exceptions prints its error and exits."""
+        """Execute a command, and raise its error. A LAMMPS built without exceptions prints that and exits."""
         self._call("command", command)
         if self._call("has_error"):
-            self._call("get_last_error_message", message := ctypes.create_string_buffer(2000), len(message))
+            message = ctypes.create_string_buffer(2000)
+            self._call("get_last_error_message", message, len(message))
             raise InputError(f"LAMMPS stopped. {message.value.decode(errors='replace').strip()}")
 
     def close(self) -> None:
@@ -47,18 +50,17 @@ class Lammps:
     def setting(self, name: str) -> int:
         return self._call("extract_setting", name)
 
-    def has(self, kind: str, name: str) -> bool:
-        """`kind` is `compute`, `fix` or `variable`."""
-        return bool(self._call("has_id", kind, name))
+    def has(self, category: str, name: str) -> bool:
+        """Return whether a `compute`, `fix` or `variable` of that name exists."""
+        return bool(self._call("has_id", category, name))
 
     def last_fix(self) -> str:
-        self._call(
-            "id_name", "fix", self._call("id_count", "fix") - 1, name := ctypes.create_string_buffer(256), len(name)
-        )
+        name = ctypes.create_string_buffer(256)
+        self._call("id_name", "fix", self._call("id_count", "fix") - 1, name, len(name))
         return name.value.decode(errors="replace")
 
     def variable(self, name: str) -> str:
-        """The value of a variable that holds text."""
+        """Return the value of a variable that holds text."""
         return self._call("extract_variable", name, None, returns=c_char_p).decode(errors="replace")
 
     def step(self) -> int:
@@ -71,7 +73,7 @@ class Lammps:
         return self._call("extract_global", "units", returns=c_char_p).decode()
 
     def masses(self) -> list[float] | None:
-        """By type, from type 1. None where atoms have their own."""
+        """Return the mass of each type, from type 1, or None where atoms have their own."""
         masses = self._call("extract_atom", "mass", returns=POINTER(c_double))
         return masses[1 : self.setting("ntypes") + 1] if masses else None
 
@@ -80,12 +82,12 @@ class Lammps:
         return np.ctypeslib.as_array(types, (atoms,)) if atoms else np.zeros(0, dtype=int)
 
     def forces(self, atoms: int) -> np.ndarray:
-        """What has been added to the forces so far in this step."""
+        """Return what has been added to the forces so far in this step."""
         rows = self._call("extract_atom", "f", returns=_Rows)
         return np.ctypeslib.as_array(rows[0], (atoms, 3)) if atoms else np.zeros((0, 3))
 
     def box(self) -> tuple[np.ndarray, np.ndarray]:
-        """The cell's vectors as rows, and its periodicity."""
+        """Return the cell's vectors as rows, and its periodicity."""
         low, high, periodic = (c_double * 3)(), (c_double * 3)(), (c_int * 3)()
         tilts = [c_double() for _ in range(3)]
         self._call("extract_box", low, high, *map(ctypes.byref, tilts), periodic, ctypes.byref(c_int()))
@@ -114,7 +116,7 @@ class Lammps:
     def set_results(
         self, fix: str, energy: float, virial: np.ndarray, energies: np.ndarray, virials: np.ndarray
     ) -> None:
-        """The first two are totals over all ranks, and the others have a row for each of this rank's atoms."""
+        """Give a fix the energy and virial of all ranks together, and a row of each for this rank's atoms."""
         rows = virials.ctypes.data + virials.strides[0] * np.arange(len(virials), dtype=np.uintp)
         self._call("fix_external_set_energy_global", fix, c_double(energy))
         for name, array in {"virial_global": virial, "energy_peratom": energies, "virial_peratom": rows}.items():

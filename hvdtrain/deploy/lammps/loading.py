@@ -15,9 +15,16 @@ _RUNTIMES = ("libgcc_s.so.1", "libstdc++.so.6", "libz.so.1", "libcrypto.so.3", "
 
 
 def find_library() -> str | None:
-    prefixes = [Path(sys.prefix), *([Path(lmp).resolve().parents[1]] if (lmp := shutil.which("lmp")) else [])]
-    beside = (path for prefix in prefixes for path in sorted(prefix.glob("lib*/liblammps.so*")))
-    return next(map(str, beside), None) or ctypes.util.find_library("lammps")
+    """Return the library in Python's environment, beside `lmp`, or on the system's path, or None."""
+    prefixes = [Path(sys.prefix)]
+    executable = shutil.which("lmp")
+    if executable:
+        prefixes.append(Path(executable).resolve().parents[1])
+    for prefix in prefixes:
+        libraries = sorted(prefix.glob("lib*/liblammps.so*"))
+        if libraries:
+            return str(libraries[0])
+    return ctypes.util.find_library("lammps")
 
 
 def restart_with_runtimes_of(library: str | None) -> None:
@@ -25,7 +32,8 @@ def restart_with_runtimes_of(library: str | None) -> None:
 
     A process holds one library of each name, and it is too late to choose: importing hashlib loads OpenSSL.
     """
-    if (library := library or find_library()) is None:
+    library = library or find_library()
+    if library is None:
         return
     folder = Path(library).resolve().parent
     if not (folder.parent / "conda-meta").is_dir() or folder.parent == Path(sys.base_prefix).resolve():
@@ -35,13 +43,14 @@ def restart_with_runtimes_of(library: str | None) -> None:
     if preloaded.startswith(runtimes):
         os.environ["LD_PRELOAD"] = preloaded.removeprefix(runtimes)  # they are not meant for `shell` or a compiler
     else:
-        os.execve(
-            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"LD_PRELOAD": runtimes + preloaded}
-        )
+        environment = os.environ | {"LD_PRELOAD": runtimes + preloaded}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def load_library(library: str | None) -> ctypes.CDLL:
-    if (library := library or find_library()) is None:
+    """Load that library, or the one that is found, and refuse one that is too old."""
+    library = library or find_library()
+    if library is None:
         raise InputError(f"LAMMPS's shared library was not found. {_CURE}")
     try:
         loaded = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)

@@ -17,17 +17,24 @@ OVERLAY = "To add such forces on purpose, first give `pair_style hybrid/overlay`
 # The commands that `problem_with` looks into, whose variables must be expanded for it.
 SCREENED = (
     *_OTHER_TERMS,
-    *("fix", "fix_modify", "compute", "neigh_modify", "special_bonds", "dimension", "kim", "kim_interactions"),
+    "fix",
+    "fix_modify",
+    "compute",
+    "neigh_modify",
+    "special_bonds",
+    "dimension",
+    "kim",
+    "kim_interactions",
 )
 
 
 def style_of(word: str) -> str:
-    """A style's name without the suffix of an accelerator package."""
+    """Return a style's name without the suffix of an accelerator package."""
     return _ACCELERATOR.sub("", word)
 
 
 def problem_with(words: list[str], has_overlay: bool) -> str | None:
-    """The rest of a sentence on why this command is refused, and the cure. None if the command is fine."""
+    """Return the rest of a sentence on why this command is refused, with the cure, or None if it is fine."""
     match words:
         case ["fix", _, _, style, *_] if _FIXES.fullmatch(style_of(style)):
             return (
@@ -68,7 +75,7 @@ def _problem_with_compute(style: str, arguments: list[str], has_overlay: bool) -
 
 
 def _excludes_pairs(arguments: list[str]) -> bool:
-    return any(word == "exclude" and kind != "none" for word, kind in pairwise(arguments))
+    return any(word == "exclude" and next_word != "none" for word, next_word in pairwise(arguments))
 
 
 def _keeps_all_pairs(arguments: list[str]) -> bool:

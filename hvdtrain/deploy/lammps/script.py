@@ -22,18 +22,23 @@ _EXPANDED = ("include", "jump", "label", "next", "if", "run", "partition", *SCRE
 
 @dataclass(frozen=True)
 class Command:
+    """One command for LAMMPS: its text, its words without quotes, and the file that it is in."""
+
     text: str
     words: list[str]
     file: Path
 
 
 class _File:
+    """An input file's commands, with continued lines joined, and how far they have been read."""
+
     def __init__(self, path: Path) -> None:
         try:
             text = re.sub(r"&[ \t]*\n", "", path.read_text(USER_TEXT))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        self.path, self._lines = path, re.findall(r'(?s)(?:""".*?"""|[^\n])+', text)
+        self.path = path
+        self._lines = re.findall(r'(?s)(?:""".*?"""|[^\n])+', text)
         self.rewind()
 
     def rewind(self) -> None:
@@ -44,7 +49,8 @@ class Script:
     """The commands in the order in which they run. Each must be executed before the next is asked for."""
 
     def __init__(self, lammps: Lammps, path: Path) -> None:
-        self._lammps, self._files = lammps, [_File(path)]
+        self._lammps = lammps
+        self._files = [_File(path)]  # the innermost `include` is last
         self._sought_label: str | None = None
         self._loop_has_ended = False
 
@@ -55,6 +61,7 @@ class Script:
             raise InputError(f"{self._files[-1].path} has no `label {self._sought_label}` to jump to. Add it.")
 
     def _follow(self, line: str) -> Iterator[Command]:
+        """Yield the commands that one line leads to."""
         line = re.sub(rf"(?s)({_QUOTED})|#.*", r"\1", line)
         words = _words(line)
         if self._sought_label is not None:
@@ -82,7 +89,8 @@ class Script:
                 self._loop_has_ended |= not self._lammps.has("variable", variable)
             case ["run", *arguments] if "every" in arguments:
                 yield Command(re.sub(r"""(?<=["'])\s*jump\s+([^\s"']+)""", _noting_jump, line), words, path)
-                if target := self._noted_jump():
+                target = self._noted_jump()
+                if target:
                     self._jump(*target[:2])
             case _:
                 yield Command(line, words, path)
@@ -105,6 +113,7 @@ class Script:
         self._sought_label = label
 
     def _noted_jump(self) -> list[str]:
+        """Return the file and label of a jump that LAMMPS noted within `run ... every`, or nothing."""
         words = []
         while self._lammps.has("variable", _JUMP):
             words.append(self._lammps.variable(_JUMP))
@@ -112,6 +121,7 @@ class Script:
         return words
 
     def _chosen_branch(self, words: list[str]) -> list[str]:
+        """Return the commands of the first branch of an `if` whose condition holds."""
         starts = [0, *(place for place, word in enumerate(words) if word in ("elif", "else"))]
         for start, end in zip(starts, [*starts[1:], None], strict=True):
             match words[start:end]:
@@ -127,6 +137,7 @@ class Script:
         return self._lammps.variable(_ANSWER) == "yes"
 
     def _expand(self, text: str) -> str:
+        """Return the text with its variables replaced by LAMMPS."""
         if "$" not in text:
             return text
         self._lammps.execute(f'variable {_ANSWER} string "<{text} >"')  # the brackets keep spaces from being trimmed
@@ -134,7 +145,7 @@ class Script:
 
 
 def inner_commands(words: list[str]) -> Iterator[list[str]]:
-    """The words of the commands that LAMMPS may run by itself as part of this one, at any depth."""
+    """Yield the words of the commands that LAMMPS may run by itself as part of this one, at any depth."""
     match words:
         case ["run", *arguments] if "every" in arguments:
             commands = [_words(text) for text in arguments[arguments.index("every") + 2 :]]
@@ -151,11 +162,12 @@ def inner_commands(words: list[str]) -> Iterator[list[str]]:
 
 
 def _noting_jump(jump: re.Match[str]) -> str:
-    """Within `run ... every`, LAMMPS has no file open in which to jump, so it only notes where to go."""
+    """Return a command that only notes a jump. Within `run ... every`, LAMMPS has no file open in which to jump."""
     names_a_file = jump[1] == "SELF" or "$" in jump[1] or Path(jump[1]).is_file()  # or else it is text to print
     return f"variable {_JUMP} index {jump[1]}" if names_a_file else jump[0]
 
 
 def _words(line: str) -> list[str]:
+    """Split a line into words as LAMMPS does, and remove their quotes."""
     words = re.findall(rf"(?s)({_QUOTED})|(\S+)", line)
     return [plain or (quoted[3:-3] if quoted.startswith('"""') else quoted[1:-1]) for quoted, plain in words]

@@ -15,7 +15,7 @@ import hvdtrain
 from hvdtrain.geometry.graph import Graph, Pairs
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
-from hvdtrain.training.step import Stepper
+from hvdtrain.training.optim.update import Update
 from tests import harness, samples
 
 
@@ -138,14 +138,16 @@ def tf32(request):
 
 
 def test_tf32_is_off_while_hvdtrain_computes_and_on_again_afterwards(tf32, sample_data, tmp_path, monkeypatch):
-    users, seen, update = precisions(), [], Stepper._update
-    monkeypatch.setattr(Stepper, "_update", lambda *arguments: seen.append(precisions()) or update(*arguments))
+    users_precisions = precisions()
+    seen = []
+    apply = Update.apply
+    monkeypatch.setattr(Update, "apply", lambda *arguments: seen.append(precisions()) or apply(*arguments))
     calculator = hvdtrain.Calculator(
         hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 1})).model
     )
     before_the_network(lambda *_: seen.append(precisions()), monkeypatch)
     calculator.get_forces(Atoms("Cu2", [[0, 0, 0], [0, 0, 2]]))
-    assert seen == [["ieee"] * 4] * 7 and precisions() == users
+    assert seen == [["ieee"] * 4] * 7 and precisions() == users_precisions
 
 
 def test_the_stress_of_a_million_pairs_keeps_float32s_digits():

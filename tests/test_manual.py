@@ -92,6 +92,7 @@ class Reader:
         self._namespace = {}
         self._examples_trained = 0
         self.lacking = set()
+        self._printed = None  # by a command whose output does not depend on the data
 
     def follow(self, block):
         assert block.language in ("yaml", "python", "lammps", "sh", "console"), f"cannot run this block:\n{block.text}"
@@ -108,7 +109,11 @@ class Reader:
         else:
             commands = re.findall(r"^\$ (.*)", block.text, re.MULTILINE)
             assert commands, f"nothing runs this block:\n{block.text}"
+            self._printed = None
             self._run_script("\n".join(commands))
+            if self._printed is not None:
+                shown = set(block.text.splitlines()[1:]) - {"..."}
+                assert shown <= {line.strip() for line in self._printed.splitlines()}
 
     def _train_with(self, text):
         """Train with a config, or with part of one."""
@@ -178,6 +183,8 @@ class Reader:
             return
         module = importlib.util.find_spec(arguments[1])
         assert module, f"there is no module {arguments[1]}"
+        if arguments[1] == "hvdtrain.kernels":  # the other modules take long, or change the repository
+            self._printed = harness.python_job(None, *arguments[1:]).finish().stdout
 
     def _pytest(self, file):
         harness.python_job(None, "pytest", "-q", "-p", "no:cacheprovider", file).finish()

@@ -52,7 +52,8 @@ def made(tmp_path_factory):
 
     def folder_of(package):
         if package not in folders:
-            python, folder = python_with(package), tmp_path_factory.mktemp(package)
+            python = python_with(package)
+            folder = tmp_path_factory.mktemp(package)
             program = f"tests.programs.{PROGRAMS.get(package, package)}_files"
             harness.Job(None, python, "-m", program, folder, cwd=folder).finish()
             folders[package] = folder
@@ -170,7 +171,8 @@ def test_new_elements_leave_the_known_ones_their_own_self_connections(made, tmp_
     base = import_model(made("sevennet") / "default.pth")
     recipe = replace(base.recipe, elements=["H", "Li", "O", "Cu", "Au"], dtype="float64")
     weights = extended(base, recipe, [0], seed=0, name="the base").state_dict()
-    SavedModel(recipe, weights, {}).write(output := tmp_path / "model.safetensors")
+    output = tmp_path / "model.safetensors"
+    SavedModel(recipe, weights, {}).write(output)
     expected = json.loads((made("sevennet") / "expected.json").read_text())["default.pth"]["default"]
     assert_predicts(hvdtrain.Calculator(output, "cpu", "fused", dtype="float64"), crystal(), expected)
 

@@ -25,7 +25,8 @@ class Calls:
 
 
 def saved(value, **options):
-    torch.save(value, stream := io.BytesIO(), **options)
+    stream = io.BytesIO()
+    torch.save(value, stream, **options)
     return stream.getvalue()
 
 
@@ -68,7 +69,8 @@ def test_tensors_and_plain_values_are_rebuilt_as_torch_rebuilds_them(protocol):
 
 
 def inflating():
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model/data.pkl", bytes(20_000_000))
     return stream.getvalue()
 
@@ -92,13 +94,16 @@ def test_what_is_no_whole_model_gets_one_message(tmp_path, capsys, content, mess
 
 
 def test_a_nequix_file_that_is_cut_short_is_refused(real_data, tmp_path, capsys):
-    if not (file := real_data.parent / "models/nequix-mp-1.nqx").exists():
+    file = real_data.parent / "models/nequix-mp-1.nqx"
+    if not file.exists():
         pytest.skip(f"needs {file}")
     assert "cut short" in refusal(tmp_path, capsys, file.read_bytes()[:-100])
 
 
 def test_a_users_other_file_is_never_replaced(tmp_path, capsys):
-    (source := tmp_path / "peer.model").write_bytes(content := saved({}))
+    source = tmp_path / "peer.model"
+    content = saved({})
+    source.write_bytes(content)
     assert main(["import", str(source), str(source)]) == 2
     assert "is not replaced" in capsys.readouterr().err
     assert source.read_bytes() == content
@@ -107,7 +112,8 @@ def test_a_users_other_file_is_never_replaced(tmp_path, capsys):
 def test_an_hvdtrain_model_is_neither_replaced_nor_imported(tmp_path, capsys):
     source, trained = tmp_path / "peer.model", tmp_path / "trained.safetensors"
     source.write_bytes(saved({}))
-    trained.write_bytes(content := safetensors.torch.save({"weight": torch.ones(1)}, {"format": MODEL.name}))
+    content = safetensors.torch.save({"weight": torch.ones(1)}, {"format": MODEL.name})
+    trained.write_bytes(content)
     assert main(["import", str(source), str(trained)]) == 2
     assert "is not replaced" in capsys.readouterr().err
     assert trained.read_bytes() == content

@@ -71,8 +71,10 @@ def models():
     model = build(modules.MACE, "4x0e", num_interactions=3, max_ell=1, **rare)
     model.interactions[1].avg_num_neighbors = model.interactions[1].avg_num_neighbors * 1.5
     for product in model.products:  # another basis of the products, as use_reduced_cg gives with cuEquivariance
-        own = product.symmetric_contractions.contractions[0]
-        own.U_matrix_2 = own.U_matrix_2 @ torch.randn(own.U_matrix_2.shape[-1], own.U_matrix_2.shape[-1])
+        contraction = product.symmetric_contractions.contractions[0]
+        contraction.U_matrix_2 = contraction.U_matrix_2 @ torch.randn(
+            contraction.U_matrix_2.shape[-1], contraction.U_matrix_2.shape[-1]
+        )
     yield "unscaled", model
 
 

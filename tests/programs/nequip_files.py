@@ -112,7 +112,9 @@ def config(folder, name):
             "seed": 0,
             "train_file_path": frames,
             "val_file_path": frames,
-            "transforms": [{"_target_": f"nequip.data.transforms.{kind}"} | own for kind, own in TRANSFORMS.items()],
+            "transforms": [
+                {"_target_": f"nequip.data.transforms.{kind}"} | settings for kind, settings in TRANSFORMS.items()
+            ],
             "train_dataloader": loader,
             "val_dataloader": loader,
         },

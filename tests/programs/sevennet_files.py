@@ -122,7 +122,8 @@ def main(folder):
     heads = {}
     for name, changes in models().items():
         config = DEFAULT_E3_EQUIVARIANT_MODEL_CONFIG | chemical_species_preprocess(SYMBOLS) | COMMON | changes
-        randomise(model := build_E3_equivariant_model(config))
+        model = build_E3_equivariant_model(config)
+        randomise(model)
         torch.save({"config": config, "model_state_dict": model.state_dict()}, folder / f"{name}.pth")
         heads[f"{name}.pth"] = list(config.get("_modal_map", [None]))
     if "base.pth" in heads:

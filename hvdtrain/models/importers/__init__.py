@@ -22,7 +22,7 @@ _KINDS = "SevenNet's .pth, Nequix's .nqx, nequip's .ckpt and .nequip.zip, and MA
 
 
 def read_model(location: str | os.PathLike[str], trust_code: bool = False) -> SavedModel:
-    """From an hvdtrain model or run folder, or from any file that `import_model` reads."""
+    """Read an hvdtrain model or run folder, or any file that `import_model` reads."""
     path = user_path(location)
     if path.is_dir() or is_safetensors(_content(location, 16)):
         return SavedModel.read(path, trust_code)
@@ -30,17 +30,17 @@ def read_model(location: str | os.PathLike[str], trust_code: bool = False) -> Sa
 
 
 def import_model(location: str | os.PathLike[str]) -> SavedModel:
-    path, content = user_path(location), _content(location)
+    """Convert another package's model file, and record where the model came from."""
+    path = user_path(location)
+    content = _content(location)
     try:
         source, model, version = _convert(content)
     except (UnsupportedError, InputError) as error:
         raise InputError(f"Cannot import {path}: {error}") from None
     except Exception as error:  # a file can hold anything where a setting or a tensor should be
-        cause = "it lacks" if isinstance(error, KeyError) else f"{type(error).__name__}:"
-        unexpected = f"it is damaged or laid out in an unknown way ({cause} {' '.join(str(error).split()):.200})"
         raise InputError(
-            f"Cannot import {path}: {error if isinstance(error, UnreadableError) else unexpected}. Check that it is "
-            f"the right file and was copied whole. hvdtrain imports {_KINDS}."
+            f"Cannot import {path}: {_problem(error)}. Check that it is the right file and was copied whole. hvdtrain "
+            f"imports {_KINDS}."
         ) from None
     origin = {
         "source": source,
@@ -48,7 +48,18 @@ def import_model(location: str | os.PathLike[str]) -> SavedModel:
         "sha256": hashlib.sha256(content).hexdigest(),
         "imported_with": __version__,
     }
-    return replace(model, origin=origin | ({"source_version": version} if version else {}))
+    if version:
+        origin["source_version"] = version
+    return replace(model, origin=origin)
+
+
+def _problem(error: Exception) -> str:
+    """Return a clause that says what is wrong with a file whose conversion raised this error."""
+    if isinstance(error, UnreadableError):
+        return str(error)
+    cause = "it lacks" if isinstance(error, KeyError) else f"{type(error).__name__}:"
+    detail = " ".join(str(error).split())
+    return f"it is damaged or laid out in an unknown way ({cause} {detail:.200})"
 
 
 def _content(location: str | os.PathLike[str], size: int = -1) -> bytes:
@@ -61,11 +72,13 @@ def _content(location: str | os.PathLike[str], size: int = -1) -> bytes:
 
 
 def _convert(content: bytes) -> tuple[str, SavedModel, str | None]:
-    """The package that wrote it, the model, and the package's version if the file has it."""
+    """Return the name of the package that wrote a file, the model, and the package's version if it is stored."""
     if is_nequix(content):
         return "Nequix", *read_nequix(content)
+    if not content:
+        raise UnreadableError("it is empty")
     if not content.startswith(b"PK\x03\x04"):
-        raise UnreadableError("it is no model file of a known kind" if content else "it is empty")
+        raise UnreadableError("it is no model file of a known kind")
     archive = Archive(content)
     if is_nequip_package(archive):
         return "nequip", *read_nequip_package(archive)

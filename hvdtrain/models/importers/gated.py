@@ -21,7 +21,10 @@ from hvdtrain.targets import DEFAULT_HEAD
 
 @dataclass
 class GatedLayer:
-    """In the file's order. Matrices are (inputs, outputs), and already have every factor that is applied on use."""
+    """One layer of another package's network, with irreps and paths in the file's order.
+
+    Matrices are (inputs, outputs), and already have every factor that the package applies on use.
+    """
 
     sources: Irreps
     outputs: Irreps
@@ -42,17 +45,29 @@ class GatedLayer:
 
     @property
     def messages(self) -> Irreps:
-        targets = sorted({path.target for path in self.paths}, key=e3nn_order)
-        return {own: sum(self.sources[path.source] for path in self.paths if path.target == own) for own in targets}
+        """The channels of each irrep that the convolution gives, in e3nn's order."""
+        widths = dict.fromkeys(sorted({path.target for path in self.paths}, key=e3nn_order), 0)
+        for path in self.paths:
+            widths[path.target] += self.sources[path.source]
+        return widths
 
     @property
     def before_gate(self) -> Irreps:
-        gates = sum(width for irrep, width in self.outputs.items() if irrep.degree)
-        return {own: self.outputs[own] + gates * (own == SCALAR) for own in sorted(self.outputs, key=e3nn_order)}
+        """The channels of each irrep that enter the gate. The even scalars include the gates themselves."""
+        widths = {irrep: self.outputs[irrep] for irrep in sorted(self.outputs, key=e3nn_order)}
+        if SCALAR in widths:
+            widths[SCALAR] += sum(width for irrep, width in self.outputs.items() if irrep.degree)
+        return widths
+
+        @property
+        def radial_hidden(self) -> list[int]:
+            return [matrix.shape[1] for matrix in self.radial[:-1]]
 
 
 @dataclass
 class GatedModel:
+    """Another package's whole model, in the form that `convert` turns into our NequIP."""
+
     elements: list[str]
     cutoff: float
     neighbours: float  # only decides the size of the stored weights, since `radial` has the file's divisor
@@ -69,13 +84,16 @@ class GatedModel:
 
 
 def convert(model: GatedModel) -> SavedModel:
+    """Return the model as our NequIP, which gives the same results."""
     shape = (len(model.heads), len(model.elements))
-    settings, scales = _settings(model), model.scales.expand(shape)
+    settings = _settings(model)
+    scales = model.scales.expand(shape)
     scale = scales.abs().mean(1)
     scale = scale.where(scale > 0, 1.0)
     tensors = network_tensors(model, _plan(settings))
     if (scales != scales.abs()[:, :1]).any() or not scales.all():
-        settings["element_scales"], tensors["element_scales"] = True, scales / scale[:, None]
+        settings["element_scales"] = True
+        tensors["element_scales"] = scales / scale[:, None]
     recipe = Recipe(
         "nequip",
         model.elements,
@@ -87,12 +105,13 @@ def convert(model: GatedModel) -> SavedModel:
         zbl_form=model.zbl_form or {},
     )
     others = {"scale": scale, "reference_energies": model.shifts.expand(shape)}
-    others |= {} if model.zbl_charges is None else {"repulsion.charges": model.zbl_charges}
+    if model.zbl_charges is not None:
+        others["repulsion.charges"] = model.zbl_charges
     return assemble(recipe, tensors, others)
 
 
 def network_tensors(model: GatedModel, layout: Layout) -> dict[str, Tensor]:
-    """Our network's parameters. Weights that cannot reach the energy are left behind."""
+    """Return our network's parameters. Weights that cannot reach the energy are left behind."""
     tensors = {
         "embedding": pad(model.embedding, (0, layout.layers[0].source_widths[0] - model.embedding.shape[1])),
         "readout": _unscaled(model.readout).expand(-1, len(model.heads)),
@@ -101,103 +120,127 @@ def network_tensors(model: GatedModel, layout: Layout) -> dict[str, Tensor]:
         same_paths = {path for path in theirs.paths if path.target in ours.targets} == set(ours.paths)
         if not same_paths or any(theirs.outputs.get(irrep) != ours.width(irrep) for irrep in ours.targets):
             raise UnsupportedError(f"irreps in layer {number} that differ from the other layers' or the harmonics'")
-        own = _mixes(theirs, ours) | _radial(theirs, ours, model)
-        tensors |= {f"layers.{number}.{name}": tensor for name, tensor in own.items()}
+        weights = _mixes(theirs, ours) | _radial(theirs, ours, model)
+        tensors |= {f"layers.{number}.{name}": tensor for name, tensor in weights.items()}
     return tensors
 
 
 def _settings(model: GatedModel) -> dict[str, Any]:
-    first, hidden = model.layers[0], [matrix.shape[1] for matrix in model.layers[0].radial[:-1]]
-    if any([matrix.shape[1] for matrix in layer.radial[:-1]] != hidden for layer in model.layers):
+    """Return the settings of the NequIP that has the model's shape."""
+    first = model.layers[0]
+    if any(layer.radial_hidden != first.radial_hidden for layer in model.layers):
         raise UnsupportedError("radial networks whose sizes differ between layers")
-    irreps = {irrep: width for layer in model.layers for irrep, width in layer.outputs.items()}
+    irreps: Irreps = {}
+    for layer in model.layers:
+        irreps |= layer.outputs
     widths = {irrep.degree: width for irrep, width in irreps.items()}
     if sorted(widths) != list(range(len(widths))):
         raise UnsupportedError(f"features of only the degrees {sorted(widths)}")
-    paths = sorted({path.degrees for layer in model.layers for path in layer.paths})
-    derived = {
-        "paths": not model.mirrors and [list(degrees) for degrees in paths if max(degrees) < len(widths)],
-        "embedding_width": model.embedding.shape[1] != widths[0] and model.embedding.shape[1],
-        "self_connection": _self_connection_option(model.layers[-1]),
-        "first_self_connection": bool(first.skip or first.self_connection or first.by_element),
-        "norm": bool(first.norm),
-        "head_biases": bool(first.biases),
-    }
+    features = [widths[degree] for degree in sorted(widths)]
     shape = {
         "layers": len(model.layers),
-        "l_max": len(widths) - 1,
-        "features": [widths[degree] for degree in sorted(widths)],
+        "l_max": len(features) - 1,
+        "features": features,
         "parity": model.mirrors and any(irrep != Irrep.of_harmonics(irrep.degree) for irrep in irreps),
-        "radial_hidden": hidden,
+        "radial_hidden": first.radial_hidden,
         "radial_basis": len(first.radial[0]),
         "radial_knots": None,
         "self_connections": None,
         "average_neighbours": model.neighbours,
     }
-    return shape | {name: value for name, value in derived.items() if value} | model.options
+    return shape | _options_of_layers(model, features) | model.options
 
 
-def _self_connection_option(layer: GatedLayer) -> str | None:
-    """The value of the option `self_connection`, or None for its default."""
-    if layer.by_element:
-        return "separate"
-    return "shared" if layer.skip else None
+def _options_of_layers(model: GatedModel, features: list[int]) -> dict[str, Any]:
+    """Return the options that the layers show, as far as they differ from our defaults."""
+    first, last = model.layers[0], model.layers[-1]
+    options: dict[str, Any] = {}
+    if not model.mirrors:
+        paths: set[Degrees] = set()
+        for layer in model.layers:
+            paths.update(path.degrees for path in layer.paths)
+        options["paths"] = [list(degrees) for degrees in sorted(paths) if max(degrees) < len(features)]
+    if model.embedding.shape[1] != features[0]:
+        options["embedding_width"] = model.embedding.shape[1]
+    if last.by_element:
+        options["self_connection"] = "separate"
+    elif last.skip:
+        options["self_connection"] = "shared"
+    if first.skip or first.self_connection or first.by_element:
+        options["first_self_connection"] = True
+    if first.norm:
+        options["norm"] = True
+    if first.biases:
+        options["head_biases"] = True
+    return options
 
 
 def _plan(settings: dict[str, Any]) -> Layout:
     keys = ("paths", "embedding_width", "self_connection", "first_self_connection")
-    chosen = {key: settings[key] for key in keys if key in settings}
-    return Layout.plan(settings["layers"], settings["features"], settings["parity"], None, **chosen)
+    options = {key: settings[key] for key in keys if key in settings}
+    return Layout.plan(settings["layers"], settings["features"], settings["parity"], None, **options)
 
 
 def _mixes(theirs: GatedLayer, ours: LayerLayout) -> dict[str, Tensor]:
+    """Return all of our layer's weights but the radial ones."""
+
     def columns(matrix: Tensor, target: Irrep) -> Tensor:
-        """The even scalars are followed by the gates, in the order of what they gate."""
+        """Put the columns into our order. The even scalars are followed by the gates, in the order of their irreps."""
         if target != SCALAR:
             return matrix
         order = [SCALAR, *(irrep for irrep in theirs.outputs if irrep.degree)]
         blocks = dict(zip(order, matrix.split([theirs.outputs[irrep] for irrep in order], -1), strict=True))
         return torch.cat([blocks[irrep] for irrep in (SCALAR, *ours.gated)], -1)
 
-    own = {}
+    weights = {}
     for source in ours.sources:
-        extra = ours.source_width(source) - theirs.sources[source]
-        own[f"mix_in.{source}"] = _unscaled(pad(theirs.mix_in[source], (0, extra, 0, extra)))
-        if source in ours.connected and theirs.skip:
-            own[f"skip.{source}"] = _unscaled(pad(columns(theirs.skip[source], source), (0, 0, 0, extra)))
-        elif source in ours.connected and theirs.by_element:
+        padding = ours.source_width(source) - theirs.sources[source]
+        weights[f"mix_in.{source}"] = _unscaled(pad(theirs.mix_in[source], (0, padding, 0, padding)))
+        if source not in ours.connected:
+            continue
+        if theirs.skip:
+            weights[f"skip.{source}"] = _unscaled(pad(columns(theirs.skip[source], source), (0, 0, 0, padding)))
+        elif theirs.by_element:
             stack = columns(theirs.by_element[source], source)
-            own[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[1])
-        elif source in ours.connected:
+            weights[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[1])
+        else:
             stack = columns(theirs.self_connection[source], source).transpose(0, 1)
-            own[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[0] * stack.shape[1])
+            weights[f"self_connection.{source}"] = stack * math.sqrt(stack.shape[0] * stack.shape[1])
     for target in ours.targets:
         arriving = [path for path in theirs.paths if path.target == target]
         blocks = _by_path(theirs.mix_out[target].T, arriving, theirs, ours)
         rows = torch.cat([blocks[path] for path in ours.paths_to(target)], 1).T
-        own[f"mix_out.{target}"] = _unscaled(columns(rows, target))
+        weights[f"mix_out.{target}"] = _unscaled(columns(rows, target))
     if theirs.norm:
-        own["norm"] = torch.cat([columns(theirs.norm[target], target) for target in ours.targets])
+        weights["norm"] = torch.cat([columns(theirs.norm[target], target) for target in ours.targets])
     if theirs.biases:
-        own |= {"biases.in": theirs.biases["in"], "biases.out": columns(theirs.biases["out"], SCALAR)}
-    return own
+        weights |= {"biases.in": theirs.biases["in"], "biases.out": columns(theirs.biases["out"], SCALAR)}
+    return weights
 
 
 def _radial(theirs: GatedLayer, ours: LayerLayout, model: GatedModel) -> dict[str, Tensor]:
-    """The coefficients' signs go here, so that models of one shape share their compiled kernels."""
+    """Return our layer's radial weights.
+
+    The coefficients' signs go here, so that models of one shape share their compiled kernels.
+    """
     blocks = _by_path(theirs.radial[-1], theirs.paths, theirs, ours)
-    matrices = [*theirs.radial[:-1], torch.cat([blocks[path] * theirs.sign(path.degrees) for path in ours.paths], 1)]
+    last = torch.cat([blocks[path] * theirs.sign(path.degrees) for path in ours.paths], 1)
+    matrices = [*theirs.radial[:-1], last]
     matrices[0] = matrices[0] * (2 / model.cutoff**2 / radial.BASIS_SCALE)
     scales = radial.scales([len(matrix) for matrix in matrices], math.sqrt(model.neighbours))
     return {f"radial.{level}": matrix / scales[level] for level, matrix in enumerate(matrices)}
 
 
 def _by_path(matrix: Tensor, paths: Sequence[Path], theirs: GatedLayer, ours: LayerLayout) -> dict[Path, Tensor]:
-    """The blocks of columns that we need, filled up with zeros to our width."""
-    blocks = zip(paths, matrix.split([theirs.sources[path.source] for path in paths], 1), strict=True)
-    return {p: pad(block, (0, ours.source_width(p.source) - block.shape[1])) for p, block in blocks if p in ours.paths}
+    """Return the block of columns for each path that we have, filled up with zeros to our width."""
+    blocks = matrix.split([theirs.sources[path.source] for path in paths], 1)
+    padded = {}
+    for path, block in zip(paths, blocks, strict=True):
+        if path in ours.paths:
+            padded[path] = pad(block, (0, ours.source_width(path.source) - block.shape[1]))
+    return padded
 
 
 def _unscaled(matrix: Tensor) -> Tensor:
-    """We divide by the root of the inputs on use."""
+    """Return a matrix times the root of its number of inputs, by which our layers divide on use."""
     return matrix * math.sqrt(len(matrix))

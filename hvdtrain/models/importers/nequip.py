@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ NEWEST_VERSION = (0, 19)
 
 @dataclass
 class Shape:
+    """The settings of a nequip model that its tensors do not show."""
+
     type_names: list[str]
     cutoff: float
     harmonics: Irreps
@@ -41,22 +42,25 @@ def harmonics_up_to(l_max: int, mirrors: bool = True) -> Irreps:
 
 
 def require_our_units(config: str) -> None:
-    """nequip keeps the units of its data and records none, but one of its own data sets is known to have others.
+    """Refuse a model that is known to have other units than eV and Å.
 
-    `config` is any text that names the data module.
+    nequip keeps the units of its data and records none, but one of its data sets is in kcal/mol. `config` is any text
+    that names the data module.
     """
     if "sGDML_CCSD_DataModule" in config:
         raise UnsupportedError("a model in kcal/mol, the unit of sGDML_CCSD_DataModule", "Train it on energies in eV")
 
 
 def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
-    """`tensors` have the names of the modules in the energy model."""
-    weights, l_max = Weights(tensors), len(shape.harmonics) - 1
+    """Return the model with this shape and these tensors, which have the names of the energy model's modules."""
+    weights = Weights(tensors)
+    l_max = len(shape.harmonics) - 1
     if list(shape.harmonics.items()) != list(harmonics_up_to(l_max, shape.mirrors).items()):
         raise UnsupportedError(f"irreps_edge_sh = {' + '.join(map(str, shape.harmonics))}")
     if ((weights["edge_norm._rmax_recip"] * shape.cutoff - 1).abs() > 1e-12).any():
         raise UnsupportedError("per_edge_type_cutoff")
-    if len(_matrices(weights, "per_atom_energy_readout.mlp_module")) != 1:
+    readout = _matrices(weights, "per_atom_energy_readout.mlp_module")
+    if len(readout) != 1:
         raise UnsupportedError("hidden layers in the readout (readout_mlp_hidden_layers_depth)")
     name = "type_embed.embed_module.weight"
     embedding = weights.take(name, len(shape.type_names), weights[name].shape[1])
@@ -70,17 +74,18 @@ def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
 
     options: dict[str, Any] = {"envelope_order": whole_number("polynomial_cutoff_p", shape.envelope_order, most=48)}
     options["frequencies"] = weights.take("bessel_encode.bessel_weights", len(layers[0].radial[0])).tolist()
-    scales, shifts = (weights[f"per_type_energy_scale_shift.{name}"].flatten() for name in ("scales", "shifts"))
+    scales = weights["per_type_energy_scale_shift.scales"].flatten()
+    shifts = weights["per_type_energy_scale_shift.shifts"].flatten()
     model = GatedModel(
-        shape.type_names,
-        shape.cutoff,
-        shape.neighbours,
-        embedding,
-        layers,
-        _matrices(weights, "per_atom_energy_readout.mlp_module")[0],
-        scales if len(scales) else torch.ones(1, dtype=torch.float64),
-        shifts if len(shifts) else torch.zeros(1, dtype=torch.float64),
-        options,
+        elements=shape.type_names,
+        cutoff=shape.cutoff,
+        neighbours=shape.neighbours,
+        embedding=embedding,
+        layers=layers,
+        readout=readout[0],
+        scales=scales if len(scales) else torch.ones(1, dtype=torch.float64),
+        shifts=shifts if len(shifts) else torch.zeros(1, dtype=torch.float64),
+        options=options,
         mirrors=shape.mirrors,
     )
     if shape.zbl_envelope_order is not None:
@@ -94,6 +99,7 @@ def gated_model(shape: Shape, tensors: Mapping[str, Tensor]) -> GatedModel:
 
 
 def one_average(neighbours: Any) -> float:
+    """Return the average number of neighbours, and refuse a model with different ones for its atom types."""
     if neighbours is None:  # before nequip 0.16, the sums could be left undivided
         return 1.0
     values = list(neighbours.values()) if isinstance(neighbours, dict) else [neighbours]
@@ -103,8 +109,10 @@ def one_average(neighbours: Any) -> float:
 
 
 def _layer(weights: Weights, name: str, sources: Irreps, hidden: Irreps, shape: Shape, embedded: int) -> GatedLayer:
+    """Return the layer whose tensors start with `name`. `embedded` is the width of the elements' embedding."""
     paths = product_paths(sources, len(shape.harmonics) - 1, hidden, shape.mirrors)
-    reached = (irrep for irrep in hidden if any(path.target == irrep for path in paths))
+    targets = {path.target for path in paths}
+    reached = [irrep for irrep in hidden if irrep in targets]
     outputs = {irrep: hidden[irrep] for irrep in sorted(reached, key=lambda irrep: irrep.degree > 0)}
     layer = GatedLayer(sources, outputs, paths, partial(weights.sign, f"{name}.tp_scatter.tp"))
     layer.radial = _matrices(weights, f"{name}.edge_mlp")
@@ -117,14 +125,17 @@ def _layer(weights: Weights, name: str, sources: Irreps, hidden: Irreps, shape: 
 
 
 def _matrices(weights: Weights, network: str) -> list[Tensor]:
-    """Every second module is an activation."""
+    """Return the matrices of a scalar network, with their normalisation."""
     matrices: list[Tensor] = []
-    for name in takewhile(lambda name: f"{name}.weight" in weights, (f"{network}.mlp.{n}" for n in count(0, 2))):
-        matrix = weights[f"{name}.weight"]
-        matrices.append(matrix * _factor(weights, f"{name}.alpha", math.sqrt((2 if matrices else 1) / len(matrix))))
-    return matrices
+    while True:
+        module = f"{network}.mlp.{2 * len(matrices)}"  # every second module is an activation
+        if f"{module}.weight" not in weights:
+            return matrices
+        matrix = weights[f"{module}.weight"]
+        squared_gain = 2 if matrices else 1
+        matrices.append(matrix * _factor(weights, f"{module}.alpha", math.sqrt(squared_gain / len(matrix))))
 
 
 def _factor(weights: Weights, name: str, usual: float) -> float:
-    """Packages store these, and checkpoints do not."""
+    """Return a constant factor, which packages store, or its usual value for checkpoints, which do not."""
     return weights[name].flatten()[0].item() if name in weights else usual

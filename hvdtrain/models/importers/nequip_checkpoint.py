@@ -1,5 +1,6 @@
 """nequip's .ckpt files: Lightning's checkpoints, with the arguments that the model was built from."""
 
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -42,21 +43,25 @@ _FIXED = {
     "convnet_nonlinearity_gates": {"e": "silu", "o": "tanh"},
 }
 _READ = {
-    *("_target_", "preset", "type_names", "r_max", "irreps_edge_sh", "feature_irreps_hidden"),
-    *("avg_num_neighbors", "polynomial_cutoff_p", "pair_potential", *_DEFAULTS, *_FIXED),
-}
+    "_target_", "preset", "type_names", "r_max", "irreps_edge_sh", "feature_irreps_hidden",
+    "avg_num_neighbors", "polynomial_cutoff_p", "pair_potential", *_DEFAULTS, *_FIXED,
+}  # fmt: skip
 _TRAINABLE = {
     "bessel_trainable": "bessel_encode.bessel_weights",
     "per_type_energy_scales_trainable": "per_type_energy_scale_shift.scales",
     "per_type_energy_shifts_trainable": "per_type_energy_scale_shift.shifts",
 }
 _SHOWN_BY_TENSORS = {
-    *("type_embed_num_features", "radial_mlp_depth", "radial_mlp_width", "num_bessels", "per_edge_type_cutoff"),
-    *("per_type_energy_scales", "per_type_energy_shifts", "convnet_sc", "learnable_shift", *_TRAINABLE),
-}
+    "type_embed_num_features", "radial_mlp_depth", "radial_mlp_width", "num_bessels", "per_edge_type_cutoff",
+    "per_type_energy_scales", "per_type_energy_shifts", "convnet_sc", "learnable_shift", *_TRAINABLE,
+}  # fmt: skip
 _WITHOUT_EFFECT = {
-    *("seed", "model_dtype", "compile_mode", "do_derivatives"),
-    *("readout_mlp_hidden_layers_width", "readout_mlp_nonlinearity"),
+    "seed",
+    "model_dtype",
+    "compile_mode",
+    "do_derivatives",
+    "readout_mlp_hidden_layers_width",
+    "readout_mlp_nonlinearity",
 }
 _TRAINING_MODULES = ("NequIPLightningModule", "EMALightningModule", "ConFIGLightningModule", "EMAConFIGLightningModule")
 _ACCELERATORS = ("enable_OpenEquivariance", "enable_CuEquivariance")  # they change no weight and no result
@@ -68,6 +73,7 @@ def is_nequip_checkpoint(content: Any) -> bool:
 
 
 def read_nequip_checkpoint(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]:
+    """Return the model in a checkpoint, and the version of nequip that wrote it."""
     info = checkpoint["hyper_parameters"]["info_dict"]
     version = info["versions"]["nequip"]
     release = checked_version("nequip", version, NEWEST_VERSION)
@@ -82,12 +88,12 @@ def read_nequip_checkpoint(checkpoint: dict[str, Any]) -> tuple[SavedModel, str]
 
 
 def _nequips_name(target: str) -> str | None:
-    """The last part of a dotted name, or None if another package defines it."""
+    """Return the last part of a dotted name, or None if another package defines it."""
     return target.rpartition(".")[2] if target.startswith("nequip.") else None
 
 
 def _without_modifiers(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of the builder inside `nequip.model.modify`, as far as the modifiers leave them."""
+    """Return the arguments of the builder inside `nequip.model.modify`, as far as the modifiers leave them."""
     if _nequips_name(arguments["_target_"]) != "modify":
         return arguments
     if not isinstance(arguments["modifiers"], list):
@@ -103,6 +109,7 @@ def _without_modifiers(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shape(arguments: dict[str, Any], release: tuple[int, ...]) -> Shape:
+    """Return the shape that the arguments of one of nequip's builders describe."""
     builder = _nequips_name(arguments["_target_"])
     if builder not in ("NequIPGNNModel", "PresetNequIPGNNModel", "FullNequIPGNNModel"):
         raise UnsupportedError(f"the model builder {shown(arguments['_target_'])}", _PACKAGE_IT)
@@ -111,22 +118,25 @@ def _shape(arguments: dict[str, Any], release: tuple[int, ...]) -> Shape:
     if builder == "FullNequIPGNNModel":
         harmonics = arguments["irreps_edge_sh"]
         harmonics = harmonics_up_to(harmonics) if isinstance(harmonics, int) else read_irreps(harmonics)
-        hidden = [read_irreps(own) for own in arguments["feature_irreps_hidden"]]
+        hidden = [read_irreps(irreps) for irreps in arguments["feature_irreps_hidden"]]
     else:
-        preset = {"parity": False} | _PRESETS[arguments["preset"].upper()] if builder.startswith("Preset") else {}
+        preset: dict[str, Any] = {}
+        if builder == "PresetNequIPGNNModel":
+            preset = {"parity": False} | _PRESETS[arguments["preset"].upper()]
         harmonics, hidden = _irreps(_DEFAULTS | preset | arguments, release)
     return Shape(
-        list(arguments["type_names"]),
-        float(arguments["r_max"]),
-        harmonics,
-        hidden,
-        one_average(arguments.get("avg_num_neighbors")),
-        arguments.get("polynomial_cutoff_p", 6),
-        _zbl_envelope_order(arguments, release),
+        type_names=list(arguments["type_names"]),
+        cutoff=float(arguments["r_max"]),
+        harmonics=harmonics,
+        hidden=hidden,
+        neighbours=one_average(arguments.get("avg_num_neighbors")),
+        envelope_order=arguments.get("polynomial_cutoff_p", 6),
+        zbl_envelope_order=_zbl_envelope_order(arguments, release),
     )
 
 
 def _zbl_envelope_order(arguments: dict[str, Any], release: tuple[int, ...]) -> float | None:
+    """Return the order of the envelope of the model's ZBL term, or None if it has no such term."""
     pair = arguments.get("pair_potential")
     if not pair:
         return None
@@ -139,28 +149,35 @@ def _zbl_envelope_order(arguments: dict[str, Any], release: tuple[int, ...]) -> 
 
 
 def _irreps(arguments: dict[str, Any], release: tuple[int, ...]) -> tuple[Irreps, list[Irreps]]:
-    """The harmonics, and each layer's features. Before nequip 0.16, `parity: false` meant that nothing is odd, and
-    `parity: true` put all even irreps before the odd ones."""
+    """Return the harmonics and each layer's features.
+
+    Before nequip 0.16, `parity: false` meant that nothing is odd, and `parity: true` put all even irreps before the odd
+    ones.
+    """
     is_early = release < (0, 16)
     harmonics = harmonics_up_to(arguments["l_max"], mirrors=arguments["parity"] or not is_early)
     features = arguments["num_features"]
     widths = [features] * len(harmonics) if isinstance(features, int) else features
-    every = [Irrep(own.degree, odd) for own in harmonics for odd in (False, True)]
-    if is_early:
-        every.sort(key=lambda irrep: irrep.odd)
-    hidden = {irrep: widths[irrep.degree] for irrep in (every if arguments["parity"] else harmonics)}
+    irreps = list(harmonics)
+    if arguments["parity"]:
+        irreps = [Irrep(degree, odd) for degree, odd in product(range(len(harmonics)), (False, True))]
+        if is_early:
+            irreps.sort(key=lambda irrep: irrep.odd)
+    hidden = {irrep: widths[irrep.degree] for irrep in irreps}
     layers = whole_number("num_layers", arguments["num_layers"], most=64)
-    return harmonics, [*[hidden] * (layers - 1), {SCALAR: widths[0]}]
+    return harmonics, [hidden] * (layers - 1) + [{SCALAR: widths[0]}]
 
 
 def _evaluated_tensors(state: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Tensor]:
-    """With the moving average of the weights, if there is one, as nequip itself would evaluate and package."""
+    """Return the tensors that nequip would evaluate and package: the moving averages, if there are any."""
     tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in state.items() if name.startswith("model.")}
     if not state.get("ema._extra_state", {}).get("is_holding_ema_weights"):  # during validation the model holds them
         return tensors
     trainable = [name for key, name in _TRAINABLE.items() if arguments.get(key)]
-    names = [name for name, own in tensors.items() if own.numel() and (name.endswith(".weight") or name in trainable)]
-    averages = [state[f"ema.ema_weight_{n}"] for n in range(sum(name.startswith("ema.ema_weight_") for name in state))]
-    if [tensors[name].shape for name in names] != [own.shape for own in averages]:
+    names = [name for name in tensors if name.endswith(".weight") or name in trainable]
+    names = [name for name in names if tensors[name].numel()]
+    count = len([name for name in state if name.startswith("ema.ema_weight_")])
+    averages = [state[f"ema.ema_weight_{place}"] for place in range(count)]
+    if [tensors[name].shape for name in names] != [average.shape for average in averages]:
         raise UnsupportedError("averaged weights that do not match its parameters", _PACKAGE_IT)
     return tensors | dict(zip(names, averages, strict=True))

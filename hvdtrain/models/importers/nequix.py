@@ -27,16 +27,20 @@ def is_nequix(content: bytes) -> bool:
 
 
 def read_nequix(content: bytes) -> tuple[SavedModel, None]:
+    """Return the model in a file, and None for the version, which Nequix does not store."""
     line, _, rest = content.partition(b"\n")
-    config, arrays = json.loads(line), _Arrays(rest)
+    config = json.loads(line)
+    arrays = _Arrays(rest)
     require_settings({"index_weights": config["index_weights"]}, {"index_weights": False})
-    l_max, hidden = whole_number("lmax", config["lmax"], most=3, least=0), read_irreps(config["hidden_irreps"])
+    l_max = whole_number("lmax", config["lmax"], most=3, least=0)
+    hidden = read_irreps(config["hidden_irreps"])
     if list(hidden) != [Irrep.of_harmonics(degree) for degree in range(l_max + 1)]:
         raise UnsupportedError(f"hidden_irreps = {shown(config['hidden_irreps'])} with lmax = {l_max}")
     elements = element_symbols(sorted(config["atomic_numbers"]))
     energies = arrays.next(len(elements))
-    count, last = whole_number("n_layers", config["n_layers"], most=64), {SCALAR: hidden[SCALAR]}
-    irreps = [{SCALAR: len(elements)}, *[hidden] * (count - 1), last]
+    count = whole_number("n_layers", config["n_layers"], most=64)
+    last = {SCALAR: hidden[SCALAR]}
+    irreps = [{SCALAR: len(elements)}] + [hidden] * (count - 1) + [last]
     layers = [_layer(config, arrays, sources, outputs) for sources, outputs in pairwise(irreps)]
     readout = arrays.matrices(last, {SCALAR: 1})[SCALAR]
     arrays.require_all_used()
@@ -46,49 +50,61 @@ def read_nequix(content: bytes) -> tuple[SavedModel, None]:
         "gate_gain": _GATE_GAIN,
     }
     model = GatedModel(
-        elements,
-        float(config["cutoff"]),
-        float(config["avg_n_neighbors"]),
-        torch.eye(len(elements), dtype=torch.float64),
-        layers,
-        readout,
-        torch.tensor(float(config["scale"]), dtype=torch.float64),
-        energies + config["shift"],
-        options,
+        elements=elements,
+        cutoff=float(config["cutoff"]),
+        neighbours=float(config["avg_n_neighbors"]),
+        embedding=torch.eye(len(elements), dtype=torch.float64),
+        layers=layers,
+        readout=readout,
+        scales=torch.tensor(float(config["scale"]), dtype=torch.float64),
+        shifts=energies + config["shift"],
+        options=options,
     )
     return convert(model), None
 
 
 class _Arrays(Weights):
-    """They are told apart only by their order."""
+    """The arrays of a file, which are told apart only by their order."""
 
     def __init__(self, content: bytes) -> None:
-        stream, tensors, end = io.BytesIO(content), dict[str, Tensor](), len(content) - content.endswith(b"\n")
+        stream = io.BytesIO(content)
+        end = len(content.removesuffix(b"\n"))
+        tensors: dict[str, Tensor] = {}
         while stream.tell() < end:
-            try:
-                np.lib.format.read_magic(stream)
-                shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
-                if dtype.kind not in "fiub":
-                    raise UnreadableError("it holds an array that is not of numbers")
-                values = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype)
-                values = values.reshape(shape, order="F" if by_column else "C")
-            except ValueError:
-                raise UnreadableError("its arrays are cut short or damaged") from None
-            if shape:  # some versions also store settings, which the JSON has too
+            values = _read_array(stream)
+            if values.ndim:  # some versions also store settings, which the JSON has too
                 tensors[f"number {len(tensors) + 1}"] = torch.from_numpy(values.astype(np.float64))
         super().__init__(tensors)
         self._names = iter(tensors)
 
     def next(self, *shape: int) -> Tensor:
-        if (name := next(self._names, None)) is None:
+        """Return the next array, which must have this shape."""
+        name = next(self._names, None)
+        if name is None:
             raise UnreadableError("it has fewer arrays than its settings need, so it may be cut short")
         return self.take(name, *shape)
 
     def matrices(self, inputs: Irreps, outputs: Irreps) -> dict[Irrep, Tensor]:
-        return {own: self.next(rows, outputs[own]) / math.sqrt(rows) for own, rows in inputs.items() if own in outputs}
+        """Return the next arrays as the matrices of an equivariant linear map, with its normalisation."""
+        shared = [irrep for irrep in inputs if irrep in outputs]
+        return {irrep: self.next(inputs[irrep], outputs[irrep]) / math.sqrt(inputs[irrep]) for irrep in shared}
+
+
+def _read_array(stream: io.BytesIO) -> np.ndarray:
+    """Read one .npy array. `np.load` would first allocate whatever size a damaged header claims."""
+    try:
+        np.lib.format.read_magic(stream)
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
+        if dtype.kind not in "fiub":
+            raise UnreadableError("it holds an array that is not of numbers")
+        values = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype)
+        return values.reshape(shape, order="F" if by_column else "C")
+    except ValueError:
+        raise UnreadableError("its arrays are cut short or damaged") from None
 
 
 def _layer(config: dict[str, Any], arrays: _Arrays, sources: Irreps, outputs: Irreps) -> GatedLayer:
+    """Return the layer that the next arrays hold."""
     paths = sorted(product_paths(sources, config["lmax"], outputs), key=lambda path: path.target)
     layer = GatedLayer(sources, outputs, paths, _sign)
     hidden = [config["radial_mlp_size"]] * whole_number("radial_mlp_layers", config["radial_mlp_layers"], 64, least=0)

@@ -25,6 +25,8 @@ _MOST_INFLATION = 20  # torch compresses only source text, and weights would har
 
 
 class Archive:
+    """A zip archive that torch wrote, whose members are named without their common folder."""
+
     def __init__(self, content: bytes) -> None:
         try:
             self._zip = zipfile.ZipFile(io.BytesIO(content))
@@ -53,25 +55,31 @@ class Archive:
             raise UnreadableError(f"its part {name:.80} is damaged") from None
 
     def load(self, name: str = "data.pkl") -> Any:
+        """Return the value of a pickle in the archive, with real tensors and with records for all other objects."""
         return unpickle(io.BytesIO(self.read(name)), self._stored, _rebuilt)
 
     def _stored(self, reference: tuple[Any, ...]) -> Any:
+        """Return the storage that a pickle refers to, which is read only once."""
         match reference:
-            case "storage", Record(kind=kind), str() | int() as key, *_:
+            case "storage", Record(short_name=storage_class), str() | int() as key, *_:
                 if key not in self._storages:
                     name = f"data/{key}" if f"data/{key}" in self else f".data/{key}.storage"
-                    self._storages[key] = _storage(kind, self.read(name))
+                    self._storages[key] = _storage(storage_class, self.read(name))
                 return self._storages[key]
         return Record("stored", tuple(reference))
 
 
-def _storage(kind: str, data: bytes) -> Tensor | Record:
-    if kind not in _DTYPES:
-        return Record(kind)
-    return torch.frombuffer(bytearray(data), dtype=_DTYPES[kind]) if data else torch.empty(0, dtype=_DTYPES[kind])
+def _storage(storage_class: str, data: bytes) -> Tensor | Record:
+    """Return a storage's bytes as a vector, or only a record if its class is not one that we read."""
+    if storage_class not in _DTYPES:
+        return Record(storage_class)
+    if not data:
+        return torch.empty(0, dtype=_DTYPES[storage_class])
+    return torch.frombuffer(bytearray(data), dtype=_DTYPES[storage_class])
 
 
 def _rebuilt(record: Record) -> Any:
+    """Return the tensor or storage that one of torch's calls stands for, and any other record unchanged."""
     match record.name, record.arguments:
         case "torch._utils._rebuild_tensor_v2", (Tensor() as storage, offset, shape, strides, *_):
             return _view(storage, offset, shape, strides)
@@ -83,24 +91,31 @@ def _rebuilt(record: Record) -> Any:
 
 
 def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """Return a tensor that views a storage, once it is known to lie within it."""
     if len(shape) > 16 or not all(isinstance(n, int) and 0 <= n < 2**40 for n in (offset, *shape, *strides)):
         raise UnreadableError("a tensor in it has an impossible shape")
+    count = math.prod(shape)
+    if count == 0:
+        return storage.new_empty(shape)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     # A stride of zero repeats values, so a few bytes could stand for terabytes.
-    if (count := math.prod(shape)) and (last >= len(storage) or count > max(len(storage), 4096)):
+    if last >= len(storage) or count > max(len(storage), 4096):
         raise UnreadableError(f"a tensor of shape {tuple(shape)} in it has only {len(storage):,} values")
-    return storage.as_strided(shape, strides, offset) if count else storage.new_empty(shape)
+    return storage.as_strided(shape, strides, offset)
 
 
 def _lone_storage(content: bytes) -> Tensor | Record:
-    """As a plain pickle holds it: five pickles, of which the fourth has the type, then a count and the values."""
+    """Return a storage that a plain pickle holds as bytes.
+
+    Those are five pickles, of which the fourth has the type, and then a count and the values.
+    """
     stream = io.BytesIO(content)
     pickles = [unpickle(stream, tuple, lambda record: record) for _ in range(5)]
-    return _storage(pickles[3][1].kind, stream.read()[8:])
+    return _storage(pickles[3][1].short_name, stream.read()[8:])
 
 
 def generated_buffers(generated: bytes | tuple[str, bytes]) -> dict[str, Any]:
-    """Of a function that e3nn generated, which it stores as a TorchScript archive or as a pickle of its own."""
+    """Return the buffers of a function that e3nn generated and stored as TorchScript or as a pickle."""
     form, content = ("torchscript", generated) if isinstance(generated, bytes) else generated
     if form == "torchscript":
         return Archive(content).load().state

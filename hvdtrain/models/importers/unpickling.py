@@ -14,10 +14,10 @@ import numpy as np
 from hvdtrain.models.importers.refusals import UnreadableError
 
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
-    *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
-    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
-}
+    "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE",
+    "STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
+    "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
+}  # fmt: skip
 _PLAIN_DTYPES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"}
 
 
@@ -31,7 +31,8 @@ class Record:
     items: list[Any] = field(default_factory=list)  # that were to be appended, or pairs that were to be set
 
     @property
-    def kind(self) -> str:
+    def short_name(self) -> str:
+        """The name of the class or function, without its module."""
         return self.name.rpartition(".")[2]
 
     def __repr__(self) -> str:
@@ -39,7 +40,10 @@ class Record:
 
 
 def unpickle(stream: IO[bytes], stored: Callable[[Any], Any], rebuild: Callable[[Record], Any]) -> Any:
-    """`stored` gives what lies outside the pickle. `rebuild` sees each record of a call, and may replace it."""
+    """Return the value of a pickle, with a `Record` for each class, function and call in it.
+
+    `stored` gives what lies outside the pickle. `rebuild` sees each record of a call, and may replace it.
+    """
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks under each mark
     memo: dict[int, Any] = {}
@@ -60,7 +64,10 @@ def unpickle(stream: IO[bytes], stored: Callable[[Any], Any], rebuild: Callable[
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if value is None else value] = stack[-1]
             case "GET" | "BINGET" | "LONG_BINGET":
-                stack.append(arrays.get(memo[value], memo[value]) if isinstance(memo[value], Record) else memo[value])
+                remembered = memo[value]
+                if isinstance(remembered, Record):
+                    remembered = arrays.get(remembered, remembered)
+                stack.append(remembered)
             case "EMPTY_LIST" | "LIST" | "EMPTY_SET" | "FROZENSET":
                 stack.append(marked)
             case "EMPTY_TUPLE" | "TUPLE":
@@ -71,10 +78,16 @@ def unpickle(stream: IO[bytes], stored: Callable[[Any], Any], rebuild: Callable[
                 stack.append(dict(_pairs(marked)))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 added = _pop(stack, 1) if opcode.name == "APPEND" else marked
-                (stack[-1].items if isinstance(stack[-1], Record) else stack[-1]).extend(added)
+                if isinstance(stack[-1], Record):
+                    stack[-1].items.extend(added)
+                else:
+                    stack[-1].extend(added)
             case "SETITEM" | "SETITEMS":
                 pairs = _pairs(_pop(stack, 2) if opcode.name == "SETITEM" else marked)
-                (stack[-1].items.extend if isinstance(stack[-1], Record) else stack[-1].update)(pairs)
+                if isinstance(stack[-1], Record):
+                    stack[-1].items.extend(pairs)
+                else:
+                    stack[-1].update(pairs)
             case "GLOBAL":
                 stack.append(Record(value.replace(" ", ".")))
             case "STACK_GLOBAL":
@@ -85,10 +98,12 @@ def unpickle(stream: IO[bytes], stored: Callable[[Any], Any], rebuild: Callable[
                 stack.append(rebuild(record) if isinstance(record, Record) else record)
             case "BUILD":
                 state = stack.pop()
-                if isinstance(record := stack[-1], Record):
+                record = stack[-1]
+                if isinstance(record, Record):
                     record.state = state
                     if record.name.endswith(".multiarray._reconstruct") and _is_plain(state[2]):
-                        stack[-1] = arrays[record] = _array(*state[1:])
+                        arrays[record] = _array(*state[1:])
+                        stack[-1] = arrays[record]
             case "BINPERSID":
                 stack.append(stored(stack.pop()))
             case "POP":
@@ -101,16 +116,21 @@ def unpickle(stream: IO[bytes], stored: Callable[[Any], Any], rebuild: Callable[
 
 
 def _pop(stack: list[Any], count: int) -> list[Any]:
+    """Remove the last `count` values from the stack, and return them in their order."""
     return [stack.pop() for _ in range(count)][::-1]
 
 
 def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
-    """A tuple is kept from being hashed, which takes for ever if it nests itself often enough."""
+    """Return the pairs in a list of alternating keys and values.
+
+    A tuple is kept from being hashed, which takes for ever if it nests itself often enough.
+    """
     keys = (Record("tuple", key) if isinstance(key, tuple) else key for key in flat[::2])
     return list(zip(keys, flat[1::2], strict=True))
 
 
 def _rebuilt(record: Record) -> Any:
+    """Return the plain value that a well-known call stands for, and any other record unchanged."""
     match record.name, record.arguments:
         case "collections.OrderedDict", ():
             return {}
@@ -124,7 +144,9 @@ def _rebuilt(record: Record) -> Any:
 
 
 def _is_plain(dtype: Record) -> bool:
-    return isinstance(code := dtype.arguments[0], str) and code in _PLAIN_DTYPES
+    """Return whether the record of a NumPy dtype is one of numbers, and so holds no objects."""
+    code = dtype.arguments[0]
+    return isinstance(code, str) and code in _PLAIN_DTYPES
 
 
 def _array(shape: tuple[int, ...], dtype: Record, by_column: bool, data: bytes) -> np.ndarray:

@@ -14,16 +14,16 @@ from hvdtrain.models.importers.refusals import UnreadableError, UnsupportedError
 from hvdtrain.models.importers.unpickling import Record
 
 Irreps = dict[Irrep, int]
-"""The number of channels of each, in the file's order."""
+"""The number of channels of each irrep, in the file's order."""
 
 _OPPOSITE_IN_E3NN = {
-    *((1, 1, 2), (1, 2, 2), (1, 2, 3), (1, 3, 3), (2, 1, 3), (2, 2, 1)),
-    *((2, 2, 2), (2, 3, 2), (2, 3, 3), (3, 2, 3), (3, 3, 1), (3, 3, 2)),
-}
+    (1, 1, 2), (1, 2, 2), (1, 2, 3), (1, 3, 3), (2, 1, 3), (2, 2, 1),
+    (2, 2, 2), (2, 3, 2), (2, 3, 3), (3, 2, 3), (3, 3, 1), (3, 3, 2),
+}  # fmt: skip
 
 
 class Weights(Mapping[str, Tensor]):
-    """Gives float64, and remembers what it gave."""
+    """The tensors of a file. It gives copies in float64, and remembers which have been used."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
@@ -46,27 +46,35 @@ class Weights(Mapping[str, Tensor]):
         return len(self._tensors)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Return a tensor in the shape that the settings give it, or refuse it if it cannot have that shape."""
         if name not in self:
             raise UnsupportedError(f"a layout without the weights {name}")
-        if (tensor := self[name]).numel() != math.prod(shape) or (tensor.dim() == len(shape) and tensor.shape != shape):
+        tensor = self[name]
+        has_other_axes = tensor.dim() == len(shape) and tensor.shape != shape
+        if tensor.numel() != math.prod(shape) or has_other_axes:
             raise UnsupportedError(f"weights {name} of shape {tuple(tensor.shape)} where its settings give {shape}")
         return tensor.reshape(shape)
 
     def blocks(self, name: str, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-        """e3nn keeps all of a module's weights in one vector."""
+        """Return the blocks with these shapes from the one vector in which e3nn keeps a module's weights."""
         sizes = list(map(math.prod, shapes))
         parts = self.take(name, sum(sizes)).split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def linear(self, name: str, inputs: Irreps, outputs: Irreps, *between: int) -> dict[Irrep, Tensor]:
-        """The matrices of an equivariant linear map, with its normalisation. A product with scalars has their number
-        `between` the inputs and the outputs."""
+        """Return the matrices of an equivariant linear map, with its normalisation.
+
+        A product with scalars has their number `between` the inputs and the outputs.
+        """
         shapes = {irrep: (width, *between, outputs[irrep]) for irrep, width in inputs.items() if irrep in outputs}
         blocks = zip(shapes, self.blocks(name, list(shapes.values())), strict=True)
         return {irrep: block / math.sqrt(math.prod(block.shape[:-1])) for irrep, block in blocks}
 
     def sign(self, product: str, degrees: Degrees) -> int:
-        """Of a tensor product's Clebsch–Gordan coefficients, against ours. It depends on the version of e3nn."""
+        """Return the sign of a tensor product's Clebsch–Gordan coefficients against ours.
+
+        It depends on the version of e3nn.
+        """
         if 0 in degrees:  # those are the same everywhere, and are not stored
             return 1
         ours = torch.from_numpy(clebsch_gordan(degrees)) / math.sqrt(2 * degrees[2] + 1)
@@ -77,36 +85,53 @@ class Weights(Mapping[str, Tensor]):
         return sign
 
     def require_all_used(self, unread: str = "") -> None:
-        """But for e3nn's masks, its coefficients for paths that cannot reach the energy, and the pattern `unread`."""
+        """Refuse a file with a tensor that was never used, since it may change the model's results.
+
+        Exempt are e3nn's masks, its coefficients for paths that cannot reach the energy, and the pattern `unread`.
+        """
         for name, tensor in self._tensors.items():
             is_constant = re.fullmatch(rf".*\.(output_mask|_w3j_[\d_]+)|{unread}", name)
             if name not in self._used and tensor.numel() and not is_constant:
                 raise UnsupportedError(f"the weights {shown(name)}")
 
 
-def irreps_entries(given: str | Record) -> list[tuple[Irrep, int]]:
-    """From text such as 128x0e + 64x1o, or from the record of e3nn's object."""
-
-    def fields(record: Record) -> Any:  # of a subclass of tuple
-        return record.arguments[0] if len(record.arguments) == 1 else record.arguments
-
-    if isinstance(given, Record):
-        terms = [(width, *fields(irrep)) for width, irrep in map(fields, given.arguments[0])]
-    elif re.fullmatch(r"(\d+x)?\d+[eo](\+(\d+x)?\d+[eo])*", text := given.replace(" ", "")):
-        found = re.findall(r"(?:(\d+)x)?(\d+)([eo])", text)
-        terms = [(int(width or 1), int(degree), -1 if parity == "o" else 1) for width, degree, parity in found]
-    else:
-        raise UnsupportedError(f"the irreps {shown(given)}")
-    return [
-        (Irrep(checked_degree(degree), parity < 0), whole_number("channels", width, most=4096))
-        for width, degree, parity in terms
-    ]
+def irreps_entries(irreps: str | Record) -> list[tuple[Irrep, int]]:
+    """Return each irrep with its channels, from text such as 128x0e + 64x1o or from the record of e3nn's object."""
+    terms = _terms_of_record(irreps) if isinstance(irreps, Record) else _terms_of_text(irreps)
+    entries = []
+    for width, degree, parity in terms:
+        irrep = Irrep(checked_degree(degree), parity < 0)
+        entries.append((irrep, whole_number("channels", width, most=4096)))
+    return entries
 
 
-def read_irreps(given: str | Record) -> Irreps:
-    entries = irreps_entries(given)
-    if len(irreps := dict(entries)) < len(entries):
-        raise UnsupportedError(f"the irreps {' + '.join(f'{width}x{irrep}' for irrep, width in entries):.200}")
+def _terms_of_record(irreps: Record) -> Iterator[tuple[int, int, int]]:
+    for term in irreps.arguments[0]:
+        width, irrep = _tuple_fields(term)
+        degree, parity = _tuple_fields(irrep)
+        yield width, degree, parity
+
+
+def _tuple_fields(record: Record) -> Any:
+    """Return the fields of a subclass of tuple, which a pickle passes either as one argument or one by one."""
+    return record.arguments[0] if len(record.arguments) == 1 else record.arguments
+
+
+def _terms_of_text(irreps: str) -> Iterator[tuple[int, int, int]]:
+    text = irreps.replace(" ", "")
+    if not re.fullmatch(r"(\d+x)?\d+[eo](\+(\d+x)?\d+[eo])*", text):
+        raise UnsupportedError(f"the irreps {shown(irreps)}")
+    for width, degree, parity in re.findall(r"(?:(\d+)x)?(\d+)([eo])", text):
+        yield int(width or 1), int(degree), -1 if parity == "o" else 1
+
+
+def read_irreps(stored: str | Record) -> Irreps:
+    """Return the channels of each irrep, and refuse a list in which an irrep comes twice."""
+    entries = irreps_entries(stored)
+    irreps = dict(entries)
+    if len(irreps) < len(entries):
+        text = " + ".join(f"{width}x{irrep}" for irrep, width in entries)
+        raise UnsupportedError(f"the irreps {text:.200}")
     return irreps
 
 
@@ -116,15 +141,21 @@ def present_e3nn_sign(degrees: Degrees) -> int:
 
 
 def e3nn_order(irrep: Irrep) -> tuple[int, bool]:
+    """Return the key that sorts irreps as e3nn does: by degree, and the odd one first."""
     return irrep.degree, not irrep.odd
 
 
 def product_paths(sources: Irreps, l_max: int, targets: Container[Irrep], mirrors: bool = True) -> list[Path]:
-    """By source, then harmonic, then target. Without `mirrors`, all harmonics count as even."""
-    return [
-        Path(source, harmonic, target)
-        for source in sources
-        for harmonic in range(l_max + 1)
-        for degree in range(abs(source.degree - harmonic), source.degree + harmonic + 1)
-        if (target := Irrep(degree, source.odd != (mirrors and harmonic % 2 == 1))) in targets
-    ]
+    """Return the paths of a convolution, ordered by source, then harmonic, then target.
+
+    Without `mirrors`, all harmonics count as even.
+    """
+    paths = []
+    for source in sources:
+        for harmonic in range(l_max + 1):
+            flips_parity = mirrors and harmonic % 2 == 1
+            for degree in range(abs(source.degree - harmonic), source.degree + harmonic + 1):
+                target = Irrep(degree, odd=source.odd != flips_parity)
+                if target in targets:
+                    paths.append(Path(source, harmonic, target))
+    return paths

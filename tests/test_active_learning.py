@@ -101,7 +101,8 @@ def test_labelled_frames_and_their_like_are_passed_over(runs, pool, tmp_path):
 
 
 def test_frames_of_another_format_are_copied_and_nothing_is_overwritten(runs, tmp_path, capsys, caplog):
-    ase.io.write(tmp_path / "md.traj", frames := copper_gold_frames(3, 1))
+    frames = copper_gold_frames(3, 1)
+    ase.io.write(tmp_path / "md.traj", frames)
     assert select(runs[:1], tmp_path / "md.traj", 5, tmp_path / "picks.xyz") == 0 and "All are taken" in caplog.text
     for atoms in ase.io.read(tmp_path / "picks.xyz", ":"):
         original = frames[int(atoms.info["selected_from"][-1])]
@@ -149,13 +150,13 @@ def test_weights_by_config_type_and_by_file_multiply_a_frames_own(tmp_path):
         frames = copper_gold_frames(12, 3)
         for number, atoms in enumerate(frames):
             atoms.info = {"config_type": ("bulk", "300", "hot")[number % 3], "weight": 1.0 + number % 2}
-            atoms.info["weight"] *= (1, 4, 0.25)[number % 3] * (3 if number < 5 else 1) if explicit else 1
+            if explicit:
+                atoms.info["weight"] *= (1, 4, 0.25)[number % 3] * (3 if number < 5 else 1)
         (tmp_path / name).mkdir(exist_ok=True)
-        files = [samples.write(tmp_path / name / f"{n}.xyz", own) for n, own in enumerate([frames[:5], frames[5:]])]
+        files = [samples.write(tmp_path / name / f"{n}.xyz", part) for n, part in enumerate([frames[:5], frames[5:]])]
         data |= {"train": files, "validation": 0.3, "test": []}
-        return hvdtrain.train(
-            samples.config("", tmp_path / name / "run", data=data, training={"epochs": 2})
-        ).model.parent
+        config = samples.config("", tmp_path / name / "run", data=data, training={"epochs": 2})
+        return hvdtrain.train(config).model.parent
 
     weights = {"config_type_weights": {300: 4, "hot": 0.25}, "per_file": {"0.xyz": {"weight": 3}}}
     harness.assert_same_run(run("config", False, **weights), run("keys", True), 1e-12)
@@ -168,21 +169,22 @@ def test_weights_by_config_type_and_by_file_multiply_a_frames_own(tmp_path):
 def test_train_returns_the_saved_models_errors(outcomes):
     run, errors = outcomes[0].model.parent, outcomes[0].errors
     assert errors["validation"] == min(harness.records(run, "validation"), key=lambda record: record["loss"])
-    (file, record), calculator = errors["test"].popitem(), hvdtrain.Calculator(run, "cpu")
+    file, record = errors["test"].popitem()
+    calculator = hvdtrain.Calculator(run, "cpu")
     differences = np.vstack([calculator.get_forces(atoms) - atoms.get_forces() for atoms in ase.io.iread(file)])
     assert record["forces_rmse"] == pytest.approx(np.sqrt(np.mean(differences**2)))
 
 
 def test_compare_shows_what_differs_with_errors_and_time(outcomes, runs, unbroken, capsys, caplog, tmp_path):
     assert main(["compare", *runs, "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert [run["settings"] for run in found["runs"]] == [{"seed": seed} for seed in range(3)]
-    assert [run["validation"] for run in found["runs"]] == [outcome.errors["validation"] for outcome in outcomes]
-    assert found["runs"][0]["seconds"] == sum(record["seconds"] for record in harness.records(tmp_path / runs[0]))
+    comparison = json.loads(capsys.readouterr().out)
+    assert [run["settings"] for run in comparison["runs"]] == [{"seed": seed} for seed in range(3)]
+    assert [run["validation"] for run in comparison["runs"]] == [outcome.errors["validation"] for outcome in outcomes]
+    assert comparison["runs"][0]["seconds"] == sum(record["seconds"] for record in harness.records(tmp_path / runs[0]))
     assert "other validation frames" not in caplog.text
     assert main(["compare", runs[0], str(unbroken)]) == 0 and "other validation frames" in caplog.text
     text = capsys.readouterr().out
-    assert "not comparable" in text and found["same_validation"]
+    assert "not comparable" in text and comparison["same_validation"]
     assert "training.epochs" in text and f"{1000 * outcomes[0].errors['validation']['forces_rmse']:.2f}" in text
     assert main(["compare", runs[0], str(tmp_path)]) == 2
 
@@ -248,7 +250,8 @@ def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypa
     samples.write("first.xyz", copper_gold_frames(12, 0))
     Path("dft-2").mkdir()
     samples.write("dft-2/new.xyz", copper_gold_frames(4, 1))
-    (config,), (committee_script, _, next_round) = blocks_of_the_manual("yaml"), blocks_of_the_manual("sh")
+    (config,) = blocks_of_the_manual("yaml")
+    committee_script, _, next_round = blocks_of_the_manual("sh")
     Path("config.yaml").write_text(config.replace("30m", "1s") + f"model: {json.dumps(samples.TINY_MODEL)}\n")
     for number, script in ((1, committee_script), (2, next_round)):
         run_commands(script)

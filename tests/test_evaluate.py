@@ -1,3 +1,5 @@
+"""`hvdtrain evaluate`: its errors against NumPy's, its predictions, and what it refuses."""
+
 import json
 import re
 
@@ -44,8 +46,9 @@ def test_errors_by_file_type_and_element_equal_numpy(unbroken, files, capsys):
             {key: record[key] for key in expected if "_" in key}, {k: v for k, v in expected.items() if "_" in k}
         )
         assert record["frames"] == len(ase.io.read(files / name, ":"))
-        for symbol, errors in expected["elements"].items() if record is scores else ():
-            assert scores["elements"][symbol]["forces_rmse"] == pytest.approx(errors["forces_rmse"])
+        if record is scores:
+            for symbol, errors in expected["elements"].items():
+                assert scores["elements"][symbol]["forces_rmse"] == pytest.approx(errors["forces_rmse"])
     assert scores["worst"]["forces"][0]["frame"] == f"{files}/b.xyz, frame 3"
 
     assert main(["evaluate", str(unbroken), str(files / "a.xyz"), str(files / "b.xyz")]) == 0
@@ -60,12 +63,14 @@ def test_predictions_are_in_input_order_and_the_same_on_three_ranks(unbroken, fi
     assert (tmp_path / "1.xyz").read_text() == (tmp_path / "3.xyz").read_text()
 
     calculator = hvdtrain.Calculator(unbroken, device="cpu")
-    for given, written in zip(ase.io.read(files / "all.xyz", ":"), ase.io.read(tmp_path / "3.xyz", ":"), strict=True):
-        assert written.info["config_type"] == given.info["config_type"]
-        assert written.info.get("label_energy") == pytest.approx(given.calc.results.get("energy"))
-        np.testing.assert_allclose(written.positions, given.positions, atol=1e-9)
-        for name in ("energy", "forces", "stress")[: 2 + given.pbc.all()]:
-            harness.assert_close(written.calc.results[name], calculator.get_property(name, given))
+    for original, written in zip(
+        ase.io.read(files / "all.xyz", ":"), ase.io.read(tmp_path / "3.xyz", ":"), strict=True
+    ):
+        assert written.info["config_type"] == original.info["config_type"]
+        assert written.info.get("label_energy") == pytest.approx(original.calc.results.get("energy"))
+        np.testing.assert_allclose(written.positions, original.positions, atol=1e-9)
+        for name in ["energy", "forces", "stress"] if original.pbc.all() else ["energy", "forces"]:
+            harness.assert_close(written.calc.results[name], calculator.get_property(name, original))
 
 
 def test_predictions_replace_only_earlier_predictions(unbroken, files, capsys):

@@ -14,9 +14,11 @@ _ENERGY_SPREAD_PER_DEPTH = 100.0  # eV
 
 
 def combine(members: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The mean of the results that all members give, and their spreads."""
-    names = [name for name in members[0] if all(name in member for member in members)]
-    stacked = {name: np.array([member[name] for member in members]) for name in names}
+    """Return the mean of the results that all members give, and their spreads."""
+    stacked = {}
+    for name in members[0]:
+        if all(name in member for member in members):
+            stacked[name] = np.array([member[name] for member in members])
     means = {name: values.mean(0) if values.ndim > 1 else float(values.mean()) for name, values in stacked.items()}
     depths = core_depths(members)
     return means | {
@@ -26,7 +28,7 @@ def combine(members: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def core_depths(members: Sequence[dict[str, Any]]) -> np.ndarray:
-    """Each atom's greatest depth in the repulsive core of any member."""
+    """Return each atom's greatest depth in the repulsive core of any member."""
     depths = np.zeros(len(members[0]["forces"]))
     for member in members:
         depths = np.maximum(depths, member.get("core_depths", 0.0))
@@ -34,5 +36,5 @@ def core_depths(members: Sequence[dict[str, Any]]) -> np.ndarray:
 
 
 def force_spread(forces: np.ndarray) -> np.ndarray:
-    """From (models, atoms, 3), each atom's root mean square distance between a model's force and the mean one."""
+    """Return each atom's root mean square distance of the forces (models, atoms, 3) from their mean."""
     return np.sqrt(forces.var(0).sum(1))

@@ -6,7 +6,8 @@ any name, so of the keys that hold real numbers only those are kept that are kno
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -25,40 +26,51 @@ from hvdtrain.evaluation.predictions_file import quoted
 from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.runtime.files import write_atomically
 
-_COLUMN_KINDS = {"L": r"[TF]|True|False", "I": r"[-+]?\d{1,9}", "R": r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf)"}
-_INPUTS = {"config_type", "head", "initial_magmoms", "initial_charges", "masses", "temperature", "time"}.union(
-    *ELECTRONIC_STATE.values()
-)
+# The letters by which extended XYZ declares a column, and the words that each allows. Any other column is text.
+_COLUMN_TYPES = {"L": r"[TF]|True|False", "I": r"[-+]?\d{1,9}", "R": r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf)"}
+_SETTINGS = {"config_type", "head", "initial_magmoms", "initial_charges", "masses", "temperature", "time"}
+_INPUTS = _SETTINGS.union(*ELECTRONIC_STATE.values())
 _ABOUT_LABELS = re.compile(f"energ|force|stress|virial|dipole|gradient|units?$|{PREDICTION_MARK}|^[ef]$")
 
 
 def copy_frames(frames: FrameSet, added: Sequence[Mapping[str, str]], data: DataConfig, output: Path) -> None:
-    """In the order of `frames`. The store keeps only what training needs, so the files are read again."""
-    store, texts, additions = frames.store, {}, dict(zip(frames.rows.tolist(), added, strict=True))
-    for path, own in FrameSet(store, np.sort(frames.rows)).by_file():
-        first = int(store.file_starts[store.file_of(own.rows[0])])
-        try:
-            settings = settings_for(path, data)
-            for row, raw in enumerate(islice(formats.read(path, settings), own.rows[-1] + 1 - first), first):
-                if row not in additions:
-                    continue
-                index, numbers, atoms = store.read(np.array([row]))
-                if np.array_equal(raw.numbers, numbers):
-                    in_angstrom = replace(raw, positions=atoms["position"], cell=index["cell"][0])
-                    origin = {"selected_from": store.locate(row), **additions[row]}
-                    texts[row] = _as_text(_without_labels(in_angstrom, settings.keys), origin)
-        except FrameError:
-            pass  # it was read a moment ago
-        if not all(row in texts for row in own.rows.tolist()):
+    """Write the frames to `output` in their order, each with the keys of its entry in `added`."""
+    added_keys = dict(zip(frames.rows.tolist(), added, strict=True))
+    texts = {}
+    for path, in_file in FrameSet(frames.store, np.sort(frames.rows)).by_file():
+        with suppress(FrameError):  # it was read a moment ago, so it has changed
+            for row, raw in _read_again(path, in_file, data):
+                texts[row] = _as_text(raw, {"selected_from": frames.store.locate(row), **added_keys[row]})
+        if not all(row in texts for row in in_file.rows.tolist()):
             raise InputError(f"{path} changed while it was being read. Run the command again on a copy of it.")
     write_atomically(output, "".join(texts[row] for row in frames.rows.tolist()).encode(errors="replace"))
 
 
+def _read_again(path: Path, frames: FrameSet, data: DataConfig) -> Iterator[tuple[int, RawFrame]]:
+    """Yield the row of each of a file's frames, and the frame in Å with the keys that the store does not keep.
+
+    The frames must be in the file's order. One whose elements have changed is left out.
+    """
+    store = frames.store
+    wanted_rows = set(frames.rows.tolist())
+    first_row = int(store.file_starts[store.file_of(frames.rows[0])])
+    settings = settings_for(path, data)
+    raw_frames = islice(formats.read(path, settings), frames.rows[-1] + 1 - first_row)
+    for row, raw in enumerate(raw_frames, first_row):
+        if row not in wanted_rows:
+            continue
+        index, numbers, atoms = store.read(np.array([row]))
+        if np.array_equal(raw.numbers, numbers):
+            in_angstrom = replace(raw, positions=atoms["position"], cell=index["cell"][0])
+            yield row, _without_labels(in_angstrom, settings.keys)
+
+
 def _without_labels(raw: RawFrame, keys: KeysConfig) -> RawFrame:
-    named = {key.lower() for _, key in keys if key}
+    """Return the frame without the values and columns that could be labels."""
+    label_keys = {key.lower() for _, key in keys if key}
 
     def is_kept(key: str, value: Any) -> bool:
-        if key.lower() in named or _ABOUT_LABELS.search(key.lower()):
+        if key.lower() in label_keys or _ABOUT_LABELS.search(key.lower()):
             return False
         return key.lower() in _INPUTS or not _has_real_numbers(value)
 
@@ -68,7 +80,7 @@ def _without_labels(raw: RawFrame, keys: KeysConfig) -> RawFrame:
 
 
 def _has_real_numbers(value: Any) -> bool:
-    """Whether it is or holds numbers that are not integers. In extended XYZ they are still text."""
+    """Return whether a value is or holds numbers that are not integers. In extended XYZ they are still text."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "fc" or (value.dtype.kind in "OU" and _has_real_numbers(value.tolist()))
     if isinstance(value, Mapping):
@@ -81,26 +93,35 @@ def _has_real_numbers(value: Any) -> bool:
         words = split_numbers(value)
     except ValueError:
         return False
-    are_numbers = all(re.fullmatch(_COLUMN_KINDS["R"], word) for word in words)
+    are_numbers = all(re.fullmatch(_COLUMN_TYPES["R"], word) for word in words)
     return are_numbers and not all(re.fullmatch(r"[-+]?\d+", word) for word in words)
 
 
 def _as_text(raw: RawFrame, added: Mapping[str, str]) -> str:
-    columns = {"species": [chemical_symbols[number] for number in raw.numbers], "pos": raw.positions} | raw.arrays
-    tables = {name: np.array(values).astype(str).reshape(len(raw.numbers), -1) for name, values in columns.items()}
-    properties = (f"{name}:{'S' if name == 'species' else _kind(own)}:{own.shape[1]}" for name, own in tables.items())
-    entries = {"Lattice": raw.cell} if raw.cell.any() else {}
-    header = entries | {"Properties": ":".join(properties)} | raw.values | dict(added) | {"pbc": raw.pbc}
+    """Return a frame as extended XYZ, with some keys added to its header."""
+    symbols = [chemical_symbols[number] for number in raw.numbers]
+    columns = {"species": symbols, "pos": raw.positions} | raw.arrays
+    tables = {name: np.array(values).astype(str).reshape(len(symbols), -1) for name, values in columns.items()}
+    properties = [f"{name}:{_column_type(name, table)}:{table.shape[1]}" for name, table in tables.items()]
+    header: dict[str, Any] = {"Lattice": raw.cell} if raw.cell.any() else {}
+    header |= {"Properties": ":".join(properties), **raw.values, **added, "pbc": raw.pbc}
     line = " ".join(f"{quoted(key)}={quoted(_value(value))}" for key, value in header.items())
     rows = (" ".join(row) + "\n" for row in np.hstack(list(tables.values())))
-    return f"{len(raw.numbers)}\n{line}\n{''.join(rows)}"
+    return f"{len(symbols)}\n{line}\n{''.join(rows)}"
 
 
-def _kind(table: np.ndarray) -> str:
-    return next((kind for kind, form in _COLUMN_KINDS.items() if all(re.fullmatch(form, w) for w in table.flat)), "S")
+def _column_type(name: str, words: np.ndarray) -> str:
+    """Return the letter by which extended XYZ declares a column with these words."""
+    if name == "species":  # fluorine's F would pass for False
+        return "S"
+    for letter, pattern in _COLUMN_TYPES.items():
+        if all(re.fullmatch(pattern, word) for word in words.flat):
+            return letter
+    return "S"
 
 
 def _value(value: Any) -> str:
+    """Return a header's value as text: as words if it is an array of numbers, and otherwise as JSON."""
     if isinstance(value, str):
         return value
     try:
@@ -109,4 +130,7 @@ def _value(value: Any) -> str:
         numbers = np.array(None)
     if numbers.dtype.kind not in "biuf":
         return "_JSON " + json.dumps(value, default=lambda other: np.asarray(other).tolist())
-    return " ".join("FT"[item] if numbers.dtype == bool else str(item) for item in numbers.ravel().tolist())
+    items = numbers.ravel().tolist()
+    if numbers.dtype == bool:
+        return " ".join("T" if item else "F" for item in items)
+    return " ".join(map(str, items))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,26 +42,37 @@ log = logging.getLogger(__name__)
 _EDGES_PER_ROUND = 4_000_000  # bounds the text that is gathered at once
 _SPLIT_ABOVE = 100_000  # edges; the exchanges then cost little beside the model
 _MAY_BE_SET = (
-    *(
-        f"data.{key}"
-        for key in ("keys", "units", "type_map", "per_file", "keep_unconverged", "skip_unreadable", "cache")
-    ),
-    *("data.use_head_key", "dtype", "device", "model.kernels", "training.max_edges", "training.split_above", "cluster"),
+    "data.keys",
+    "data.units",
+    "data.type_map",
+    "data.per_file",
+    "data.keep_unconverged",
+    "data.skip_unreadable",
+    "data.cache",
+    "data.use_head_key",
+    "dtype",
+    "device",
+    "model.kernels",
+    "training.max_edges",
+    "training.split_above",
+    "cluster",
 )
+_SECTIONS = ("data", "model", "training")  # of which only some keys may be set
 
 
 def settings_for(
     model: SavedModel, files: Sequence[str], overrides: Sequence[str], more_files: Sequence[str] = ()
 ) -> Config:
-    """How `files`, and any `more_files`, are read: with the model's names for keys and heads, and with `overrides`."""
-    given = load_config({"output": "unused", "data": {"train": "unused"}}, overrides).model_dump(exclude_unset=True)
-    given["data"].pop("train")
-    keys = [key.partition("=")[0] for key in overrides if key.partition("=")[0] not in ("data", "model", "training")]
-    keys += [f"{section}.{key}" for section in ("data", "model", "training") for key in given.get(section, ())]
-    for key in keys:
-        if not f"{key}.".startswith(tuple(f"{known}." for known in _MAY_BE_SET)):
-            raise InputError(f"--set {key} has no effect on a saved model. It can set {', '.join(_MAY_BE_SET)}.")
-    entries = given["data"].get("per_file", {})
+    """Return the config with which `files` and any `more_files` are read.
+
+    It has the model's names for keys and heads, and then the user's `overrides`.
+    """
+    overridden = load_config({"output": "unused", "data": {"train": "unused"}}, overrides).model_dump(
+        exclude_unset=True
+    )
+    overridden["data"].pop("train")
+    _refuse_idle_overrides(overrides, overridden)
+    entries = overridden["data"].get("per_file", {})
     require_matching_patterns(list(entries), [*files, *more_files])
 
     inherited = inheritable(model.reading)
@@ -76,41 +88,60 @@ def settings_for(
     return load_config(content)
 
 
+def _refuse_idle_overrides(overrides: Sequence[str], overridden: dict[str, Any]) -> None:
+    """Refuse an override that would change nothing. `overridden` has the keys that they set, by section."""
+    keys = [override.partition("=")[0] for override in overrides]
+    keys = [key for key in keys if key not in _SECTIONS]
+    for section in _SECTIONS:  # a whole section can be set at once, as in model={kernels: torch}
+        keys += [f"{section}.{key}" for key in overridden.get(section, ())]
+    allowed_prefixes = tuple(f"{key}." for key in _MAY_BE_SET)
+    for key in keys:
+        if not f"{key}.".startswith(allowed_prefixes):
+            raise InputError(f"--set {key} has no effect on a saved model. It can set {', '.join(_MAY_BE_SET)}.")
+
+
 def evaluate(
     model: SavedModel, config: Config, ranks: Ranks, output: Path | None, head: str | None = None
 ) -> dict[str, Any]:
-    """With `head`, all frames go through that one. Otherwise each goes through its own."""
+    """Return the model's errors on the config's files, and write its predictions to `output` if that is given.
+
+    With `head`, all frames go through that one. Otherwise each goes through its own. All ranks must call this together.
+    """
     if head is not None:
         head = chosen_head(model.recipe.heads, head, "The model", "--head")
-    frames, device = _frames(model, config, ranks, head), ranks.device
+    frames = _frames(model, config, ranks, head)
     _require_labels(frames, predicting=output is not None)
     if output is not None and ranks.is_writer:
         _require_free(output, frames.store.paths)
     recipe = replace(model.recipe, dtype=config.dtype)
-    potential = replace(model, recipe=recipe).build().to(device)
+    potential = replace(model, recipe=recipe).build().to(ranks.device)
     if potential.abilities.can_split:
         config = with_defaults(config, {"training.split_above": _SPLIT_ABOVE})
     summarise_ranks(select_kernels_together(potential, config, ranks))
-    build, metrics = recipe.batch_builder(ranks, config.training.split_above), Metrics(recipe, store=frames.store)
+    build = recipe.batch_builder(ranks, config.training.split_above)
+    metrics = Metrics(recipe, store=frames.store)
 
     with ExitStack() as stack:
         progress = stack.enter_context(Progress("Evaluating", len(frames), ranks.size))
-        file = stack.enter_context(atomic_writer(output)) if output is not None and ranks.is_writer else None
+        file = None
+        if output is not None and ranks.is_writer:
+            file = stack.enter_context(atomic_writer(output))
         for part in plan.micro_batches(frames, _EDGES_PER_ROUND):
-            own = own_batches(part, build, ranks, config.training.max_edges)
+            batches = own_batches(part, build, ranks, config.training.max_edges)
             texts: list[tuple[int, str]] = []
-            for batch, prediction in predict(potential, own, build, everything=output is not None):
+            for batch, prediction in predict(potential, batches, build, everything=output is not None):
                 metrics.add(prediction_errors(prediction, batch).cpu().numpy(), batch)
-                texts += as_extended_xyz(batch.frames, prediction) if output is not None else ()
+                if output is not None:
+                    texts += as_extended_xyz(batch.frames, prediction)
             gathered = ranks.gather(texts)
             if file is not None:
-                file.writelines(text.encode() for _, text in sorted(item for items in gathered for item in items))
+                file.writelines(text.encode() for _, text in sorted(chain.from_iterable(gathered)))
             progress.advance(len(part))
     return metrics.breakdown(ranks)
 
 
 def _require_labels(frames: FrameSet, predicting: bool) -> None:
-    """Without labels the errors would mean nothing."""
+    """Refuse files that have no labels at all, unless predictions are asked for, and warn if only some have none."""
     unlabelled = [path for path, in_file in frames.by_file() if not in_file.column("labelled").any()]
     if unlabelled and not predicting:
         notes = frames.store.notes[frames.store.paths.index(unlabelled[0])]
@@ -126,7 +157,10 @@ def _require_labels(frames: FrameSet, predicting: bool) -> None:
 
 
 def _require_free(output: Path, inputs: Sequence[Path]) -> None:
-    """Only earlier predictions may be replaced: `--predictions test/*.xyz` makes a labelled file the output."""
+    """Refuse an output that cannot be written or would replace anything but earlier predictions.
+
+    A slip such as `--predictions test/*.xyz` makes a labelled file the output.
+    """
     if not output.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it.")
     if output.exists() and (any(map(output.samefile, inputs)) or not holds_predictions(output)):
@@ -134,12 +168,14 @@ def _require_free(output: Path, inputs: Sequence[Path]) -> None:
 
 
 def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -> FrameSet:
-    data, heads = config.data, model.recipe.heads
-    if chosen := data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True):
-        log.info("Reading with %s. Keys and heads are the model's unless --set changes them.", chosen)
-    store = DataCache(data, model.recipe.cutoff, ranks).open(
-        data.train, usual_spelling(usual_head(heads) or DEFAULT_HEAD)
-    )
+    """Return the frames to predict, with their heads named as in the model, after checking that it can take them."""
+    data = config.data
+    heads = model.recipe.heads
+    reading = data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True)
+    if reading:
+        log.info("Reading with %s. Keys and heads are the model's unless --set changes them.", reading)
+    default_head = usual_spelling(usual_head(heads) or DEFAULT_HEAD)
+    store = DataCache(data, model.recipe.cutoff, ranks).open(data.train, default_head)
     if head is None:
         _require_one_default(heads)
         store.rename_heads(lambda name: as_in_model(name, heads))
@@ -153,19 +189,21 @@ def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -
         log.warning("%s", warning)
     # Isolated atoms are predicted, to keep the frames' order, if the model has their element and head. They are not
     # scored.
-    known = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
+    has_known_element = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
     usable = store.usable()
-    return usable[known[usable.rows] & (usable.head_index(heads) >= 0)]
+    return usable[has_known_element[usable.rows] & (usable.head_index(heads) >= 0)]
 
 
 def _require_one_default(heads: Sequence[str]) -> None:
-    """An older model can have both `default` and `Default`, which frames no longer tell apart."""
+    """Refuse an older model with both the heads `default` and `Default`, which frames no longer tell apart."""
     alike = [head for head in heads if usual_spelling(head) == DEFAULT_HEAD]
     if len(alike) > 1:
         raise InputError(f"The model has the heads {' and '.join(alike)}. Choose one with --head.")
 
 
 def _give_one_head(store: Store, head: str) -> None:
-    if others := [other for other in store.frames().by_head() if other not in (usual_spelling(head), DEFAULT_HEAD)]:
+    """Assign all frames to one head, with a warning if some name another."""
+    others = [other for other in store.frames().by_head() if other not in (usual_spelling(head), DEFAULT_HEAD)]
+    if others:
         log.warning("Frames of the head %s are evaluated with the head %s.", ", ".join(others[:10]), head)
     store.assign_heads([head] * len(store.paths))

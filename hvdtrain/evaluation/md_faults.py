@@ -10,7 +10,8 @@ _HOLE_DEPTH = 0.5  # eV for a dimer, and eV/atom under compression
 _STRONGEST_BOND = 15.0  # eV; carbon monoxide has 11
 _SHORTEST_BOND = 0.6  # of the sum of the covalent radii, as in Cr2
 _MILD_COMPRESSION = 0.9
-_DRIFT, _BLOW_UP = 0.01, 0.2  # of the total energy, in eV/atom
+_DRIFT = 0.01  # of the total energy, in eV/atom
+_BLOW_UP = 0.2
 _RUNAWAY = 2.0  # eV/atom of potential energy released, which is over 15,000 K
 _COLLAPSE = 0.5  # of the shortest training distance of the pair's elements
 _LONGEST_COLLAPSE = 1.0  # Å; elements that were only seen far apart may well bond
@@ -21,6 +22,8 @@ _CLOSED_SHELLS = {"He", "Ne", "Ar", "Kr", "Xe", "Rn", "Be", "Mg", "Ca", "Sr", "B
 
 @dataclass(frozen=True)
 class Curve:
+    """A model's energy as a dimer closes or a frame is compressed."""
+
     name: str
     elements: list[str]
     x: np.ndarray  # ascending: a distance in Å, or the factor on all lengths
@@ -28,14 +31,20 @@ class Curve:
     covered: tuple[float, float] | None  # by the training frames
 
     def hole(self, below: float) -> tuple[float, float] | None:
-        """Where and how far the energy falls, at most, as x goes down from `below`."""
-        x, energies = (values[self.x <= below][::-1] for values in (self.x, self.energies))
+        """Return where and how far the energy falls most as x goes down from `below`, or None if it hardly does."""
+        is_below = self.x <= below
+        x = self.x[is_below][::-1]
+        energies = self.energies[is_below][::-1]
         falls = np.nan_to_num(np.maximum.accumulate(energies) - energies, nan=np.inf, posinf=np.inf)
-        return (x[falls.argmax()], falls.max()) if len(falls) and falls.max() > _HOLE_DEPTH else None
+        if falls.max(initial=0) <= _HOLE_DEPTH:
+            return None
+        return x[falls.argmax()], falls.max()
 
 
 @dataclass
 class Trajectory:
+    """The record of a short MD run at constant energy."""
+
     name: str
     atoms: int
     temperature: float  # of the first velocities, in K
@@ -46,15 +55,16 @@ class Trajectory:
     failure: str | None = None
 
     def record(self, potential: float, kinetic: float, ratio: float, distance: float, pair: str) -> bool:
-        """Whether to go on."""
+        """Add a step's energies per atom and its closest approach, and return whether the run can go on."""
         self.totals.append(potential + kinetic)
         self.potentials.append(potential)
         self.approaches.append((ratio, distance, pair))
+        released = self.potentials[0] - potential
         if ratio < _COLLAPSE and distance < _LONGEST_COLLAPSE:
             self.failure = f"{pair} collapsed to {distance:.2f} Å"
         elif self.drift > _BLOW_UP:
             self.failure = f"the total energy jumped by {self.drift:.3g} eV/atom"
-        elif (released := self.potentials[0] - potential) > _RUNAWAY:
+        elif released > _RUNAWAY:
             self.failure = f"the potential energy fell by {released:.3g} eV/atom"
         return self.failure is None
 
@@ -70,17 +80,19 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Probes:
+    """The results of all trials of one model: dimers, compressed frames and MD runs."""
+
     dimers: list[Curve]
     pair_count: int  # of which the dimers are the commonest
     compressions: list[Curve]
     trajectories: list[Trajectory]
 
     def faults(self) -> list[str]:
-        """In sentences, the gravest first."""
+        """Return a description of each fault in whole sentences, the gravest first."""
         return [*self._of_md(), *self._of_compression(), *self._of_dimers()]
 
     def unbound_dimers(self) -> list[str]:
-        """The names of those that should form a bond, and have none."""
+        """Return the names of the dimers that should form a bond, and have none."""
         bonding = [curve for curve in self.dimers if _CLOSED_SHELLS.isdisjoint(curve.elements)]
         return [curve.name for curve in bonding if curve.energies.min() > -_WEAKEST_BOND]
 
@@ -94,20 +106,27 @@ class Probes:
 
     def _of_compression(self) -> Iterator[str]:
         for curve in self.compressions:
-            if hole := curve.hole(min(_MILD_COMPRESSION, curve.covered[0] if curve.covered else 1)):
-                bottom = np.interp(hole[0], curve.x, curve.energies)
-                height = f" It is still {bottom:.3g} eV/atom above the frame's own there." * bool(0 < bottom < np.inf)
-                fall = _falls(hole[1], "eV/atom")
-                yield f"Hole: when {curve.name} is scaled to {hole[0]:.2f}, its energy {fall}.{height}"
+            densest_in_training = curve.covered[0] if curve.covered else 1
+            hole = curve.hole(min(_MILD_COMPRESSION, densest_in_training))
+            if hole is None:
+                continue
+            factor, depth = hole
+            fault = f"Hole: when {curve.name} is scaled to {factor:.2f}, its energy {_falls(depth, 'eV/atom')}."
+            bottom = np.interp(factor, curve.x, curve.energies)
+            if 0 < bottom < np.inf:
+                fault += f" It is still {bottom:.3g} eV/atom above the frame's own there."
+            yield fault
 
     def _of_dimers(self) -> Iterator[str]:
         for curve in self.dimers:
             radii = sum(covalent_radii[atomic_numbers[symbol]] for symbol in curve.elements)
-            hole = curve.hole(min(_SHORTEST_BOND * radii, curve.covered[0] if curve.covered else np.inf))
+            shortest_in_training = curve.covered[0] if curve.covered else np.inf
+            hole = curve.hole(min(_SHORTEST_BOND * radii, shortest_in_training))
             if not hole and curve.energies.min() < -_STRONGEST_BOND:
                 hole = curve.x[curve.energies.argmin()], -curve.energies.min()
             if hole:
-                yield f"Hole: as the dimer {curve.name} closes to {hole[0]:.2f} Å, its energy {_falls(hole[1], 'eV')}."
+                distance, depth = hole
+                yield f"Hole: as the dimer {curve.name} closes to {distance:.2f} Å, its energy {_falls(depth, 'eV')}."
 
 
 def _falls(depth: float, unit: str) -> str:

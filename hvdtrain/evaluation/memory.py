@@ -17,15 +17,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explained_memory(batches: Sequence[FrameSet], device: torch.device) -> Iterator[None]:
+    """Turn running out of memory into an error that names the largest of the batches, and the cure."""
     try:
         yield
     except Exception as error:
         if not (is_out_of_memory(error) and batches):
             raise
-        raise ExplainedError(_explanation(max(batches, key=lambda b: b.column("edges").sum()), device)) from None
+        largest = max(batches, key=lambda batch: batch.column("edges").sum())
+        raise ExplainedError(_explanation(largest, device)) from None
 
 
 def _explanation(batch: FrameSet, device: torch.device) -> str:
+    """Return the message for a batch that did not fit, whose cure depends on its largest frame."""
     edges = batch.column("edges")
     largest = batch[[edges.argmax()]]
     frame = f"{batch.store.locate(largest.rows[0])} ({largest.column('atoms')[0]:,} atoms, {edges.max():,} edges)"

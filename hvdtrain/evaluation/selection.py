@@ -36,6 +36,8 @@ _MOST_LABELLED = 10_000
 
 
 class Member(NamedTuple):
+    """One model of the committee, with the head that it is to use."""
+
     model: SavedModel
     head: str
 
@@ -47,6 +49,10 @@ class Member(NamedTuple):
 def select(
     members: Sequence[Member], config: Config, labelled: Sequence[str], count: int, output: Path, ranks: Ranks
 ) -> None:
+    """Write the `count` frames of `config.data.train` that are most worth labelling to `output`.
+
+    Frames in the files `labelled`, and those like them, are avoided. All ranks must call this together.
+    """
     if ranks.is_writer:
         _require_new(output)
     _require_different(members)
@@ -54,41 +60,48 @@ def select(
     if labelled:
         cache.compare(labelled)  # before any store is built
     pool = cache.open(config.data.train).frames()
-    known = cache.open(labelled).frames() if labelled else pool[:0]
+    labelled_frames = cache.open(labelled).frames() if labelled else pool[:0]
     for warning in diagnosis.about_files([pool.store]):
         log.warning("%s", warning)
     for member in members:
-        for frames in (pool, known):
+        for frames in (pool, labelled_frames):
             require_known_elements(frames, member.model.recipe.elements)
-    pool = _without_repeats(pool, known, count)
+    pool = _without_repeats(pool, labelled_frames, count)
 
     judge = _Judge(members, config, ranks)
     if len(members) == 1:
         log.info("One model has no spread, so the size of its forces stands for its uncertainty.")
     uncertainty, descriptors = judge(pool)
-    others = judge(known.sample(_MOST_LABELLED))[1] if len(known) else descriptors[:0]
-    if ranks.is_writer:
-        picks = farthest_first(uncertainty, descriptors, others, count)
-        copy_frames(pool[picks], [{"uncertainty": f"{value:.5g}"} for value in uncertainty[picks]], config.data, output)
-        log.info(
-            "Wrote %s of %s to %s. Their median uncertainty is %.3g eV/Å, and that of all is %.3g.",
-            *(
-                f"{len(picks):,}",
-                counted(len(pool), "frame"),
-                output,
-                *map(np.median, (uncertainty[picks], uncertainty)),
-            ),
-        )
+    labelled_descriptors = descriptors[:0]
+    if len(labelled_frames):
+        _, labelled_descriptors = judge(labelled_frames.sample(_MOST_LABELLED))
+    if not ranks.is_writer:
+        return
+    picks = farthest_first(uncertainty, descriptors, labelled_descriptors, count)
+    copy_frames(pool[picks], [{"uncertainty": f"{value:.5g}"} for value in uncertainty[picks]], config.data, output)
+    log.info(
+        "Wrote %s of %s to %s. Their median uncertainty is %.3g eV/Å, and that of all is %.3g.",
+        f"{len(picks):,}",
+        counted(len(pool), "frame"),
+        output,
+        np.median(uncertainty[picks]),
+        np.median(uncertainty),
+    )
 
 
 def farthest_first(uncertainty: np.ndarray, descriptors: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
-    """Each pick has the largest product of its uncertainty and its distance to the nearest known or picked frame."""
-    points, nearest = torch.from_numpy(descriptors), torch.full((len(descriptors),), torch.inf)
+    """Return the places of up to `count` frames, in the order in which they were picked.
+
+    Each pick has the largest product of its uncertainty and its distance to the nearest known or picked frame.
+    """
+    points = torch.from_numpy(descriptors)
+    nearest = torch.full((len(points),), torch.inf)
     if len(known):
         nearest = torch.cat([torch.cdist(part, torch.from_numpy(known)).amin(1) for part in points.split(2000)])
     picks: list[int] = []
     for _ in range(min(count, len(points))):
-        scores = uncertainty * (nearest.numpy() if picks or len(known) else 1)
+        has_distances = bool(picks) or len(known) > 0
+        scores = uncertainty * nearest.numpy() if has_distances else uncertainty.copy()
         scores[picks] = -1
         picks.append(int(scores.argmax()))
         nearest = nearest.minimum((points - points[picks[-1]]).norm(dim=1))
@@ -96,14 +109,15 @@ def farthest_first(uncertainty: np.ndarray, descriptors: np.ndarray, known: np.n
 
 
 class _Judge:
-    """Gives frames' uncertainties and descriptors. A frame has the same batch, and so rounding, on any rank count."""
+    """The committee's models, which give each frame an uncertainty and a descriptor.
+
+    A frame is in the same batch, and so has the same rounding, on any number of ranks.
+    """
 
     def __init__(self, members: Sequence[Member], config: Config, ranks: Ranks) -> None:
-        self._heads, self._ranks, self._max_edges = (
-            [member.head for member in members],
-            ranks,
-            config.training.max_edges,
-        )
+        self._heads = [member.head for member in members]
+        self._ranks = ranks
+        self._max_edges = config.training.max_edges
         models = [replace(model, recipe=replace(model.recipe, dtype=config.dtype)) for model, _ in members]
         self._builders = [model.recipe.batch_builder(ranks, None) for model in models]
         self._potentials = [model.build().to(ranks.device).requires_grad_(False) for model in models]
@@ -111,6 +125,7 @@ class _Judge:
             summarise_ranks(ranks.gather(select_kernels(potential, config.model.kernels)))
 
     def __call__(self, frames: FrameSet) -> tuple[np.ndarray, np.ndarray]:
+        """Return the uncertainties (frames,) in eV/Å and the descriptors (frames, numbers), on all ranks."""
         results = np.zeros((len(frames), 2 + _DESCRIPTOR), np.float32)
         parts = own_batches(frames, self._builders[0], self._ranks, self._max_edges)
         with Progress("Judging frames", len(parts), self._ranks.size) as progress:
@@ -119,40 +134,65 @@ class _Judge:
                     results[np.searchsorted(frames.rows, part.rows)] = self._of_batch(part)
                 progress.advance()
         results = self._ranks.sum(torch.from_numpy(results).to(self._ranks.device)).cpu().numpy()
-        for row in frames.rows[~np.isfinite(results).all(1)]:
-            raise InputError(
-                f"{frames.store.locate(row)}: a model gives NaN or infinity. Check that frame, or remove it."
-            )
-        return _with_core_on_top(results[:, 0], results[:, 1] > 0), np.ascontiguousarray(results[:, 2:])
+        failed_rows = frames.rows[~np.isfinite(results).all(1)]
+        if len(failed_rows):
+            frame = frames.store.locate(failed_rows[0])
+            raise InputError(f"{frame}: a model gives NaN or infinity. Check that frame, or remove it.")
+        uncertainty, depths, descriptors = results[:, 0], results[:, 1], results[:, 2:]
+        return _with_core_on_top(uncertainty, depths > 0), np.ascontiguousarray(descriptors)
 
     def _of_batch(self, frames: FrameSet) -> np.ndarray:
-        """A row for each frame: its uncertainty, its depth in the repulsive core, and its descriptor."""
-        store, predictions = frames.store, []
+        """Return a row for each frame: its uncertainty, its depth in the repulsive core, and its descriptor."""
+        predictions = self._predictions(frames)
+        depths = core_depths(predictions)
+        doubts = _force_doubts(np.array([member["forces"] for member in predictions]))
+        doubts += FORCE_SPREAD_PER_DEPTH * depths
+        features = np.hstack([member["features"] for member in predictions])
+        descriptors = _atom_descriptors(features, frames.store.numbers[frames.store.atom_rows(frames.rows)])
+
+        ends = np.cumsum(frames.column("atoms"))[:-1]
+        uncertainty = [_frame_uncertainty(atoms) for atoms in np.split(doubts, ends)]
+        frame_depths = [atoms.sum() for atoms in np.split(depths, ends)]
+        frame_descriptors = [atoms.mean(0) for atoms in np.split(descriptors, ends)]
+        return np.column_stack([uncertainty, frame_depths, frame_descriptors])
+
+    def _predictions(self, frames: FrameSet) -> list[dict[str, np.ndarray]]:
+        """Return each member's prediction for one batch, with the atoms' features and their depths in the core."""
+        predictions = []
         for potential, build, head in zip(self._potentials, self._builders, self._heads, strict=True):
-            store.assign_heads([head] * len(store.paths))
+            frames.store.assign_heads([head] * len(frames.store.paths))
             prediction = potential(build(frames).to(self._ranks.device).graph, features=True, core_depths=True)
             predictions.append({name: values.double().cpu().numpy() for name, values in prediction.items()})
-        forces = [member["forces"] for member in predictions]
-        features = [member["features"] for member in predictions]
-        depths = core_depths(predictions)
-        doubt = force_spread(np.array(forces)) if forces[1:] else np.linalg.norm(forces[0], axis=1) + _FORCE_AT_REST
-        doubt += FORCE_SPREAD_PER_DEPTH * depths
-        # Each element has its own random signs, so a frame's mean keeps the elements' means apart.
-        joined, random = np.hstack(features), np.random.RandomState(0)
-        signs = random.choice([-1.0, 1.0], (ELEMENT_SLOTS, joined.shape[1]))[
-            store.numbers[store.atom_rows(frames.rows)]
-        ]
-        projected = (joined * signs) @ random.normal(size=(joined.shape[1], _DESCRIPTOR))
-        ends = np.cumsum(frames.column("atoms"))[:-1]
-        uncertainty = [np.sqrt(np.square(np.sort(own)[-_ATOMS_THAT_COUNT:]).mean()) for own in np.split(doubt, ends)]
-        frame_depths = [atoms.sum() for atoms in np.split(depths, ends)]
-        return np.column_stack([uncertainty, frame_depths, [atoms.mean(0) for atoms in np.split(projected, ends)]])
+        return predictions
+
+
+def _force_doubts(forces: np.ndarray) -> np.ndarray:
+    """Return each atom's spread of the forces (models, atoms, 3) or, for one model, the size of its force."""
+    if len(forces) > 1:
+        return force_spread(forces)
+    return np.linalg.norm(forces[0], axis=1) + _FORCE_AT_REST
+
+
+def _frame_uncertainty(doubts: np.ndarray) -> float:
+    """Return the root mean square doubt of a frame's least certain atoms."""
+    return np.sqrt(np.square(np.sort(doubts)[-_ATOMS_THAT_COUNT:]).mean())
+
+
+def _atom_descriptors(features: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return a fixed random projection of the atoms' features.
+
+    Each element has its own random signs, so a frame's mean keeps the elements' means apart.
+    """
+    random = np.random.RandomState(0)
+    width = features.shape[1]
+    signs = random.choice([-1.0, 1.0], (ELEMENT_SLOTS, width))
+    return (features * signs[numbers]) @ random.normal(size=(width, _DESCRIPTOR))
 
 
 def _with_core_on_top(uncertainty: np.ndarray, is_in_core: np.ndarray) -> np.ndarray:
-    """Frames in the repulsive core keep their order, between one and two times the largest value of any other.
+    """Return the uncertainties, with those in the repulsive core at one to two times the largest other one.
 
-    Without that bound, their near twins would be picked before any other frame.
+    Those frames keep their order. Without the upper bound, their near twins would be picked before any other frame.
     """
     largest = uncertainty[~is_in_core].max(initial=0)
     if not largest:
@@ -161,6 +201,7 @@ def _with_core_on_top(uncertainty: np.ndarray, is_in_core: np.ndarray) -> np.nda
 
 
 def _require_different(members: Sequence[Member]) -> None:
+    """Refuse a committee whose models are all the same."""
     first, *others = (member.model.weights for member in members)
 
     def is_first(weights: Mapping[str, torch.Tensor]) -> bool:
@@ -173,9 +214,11 @@ def _require_different(members: Sequence[Member]) -> None:
         )
 
 
-def _without_repeats(pool: FrameSet, known: FrameSet, count: int) -> FrameSet:
-    first = pool[np.sort(np.unique(pool.column("identity"), return_index=True)[1])]
-    new = first[~np.isin(first.column("identity"), known.column("identity"))]
+def _without_repeats(pool: FrameSet, labelled_frames: FrameSet, count: int) -> FrameSet:
+    """Return the frames of the pool that neither repeat an earlier one nor are labelled already."""
+    _, first_places = np.unique(pool.column("identity"), return_index=True)
+    distinct = pool[np.sort(first_places)]
+    new = distinct[~np.isin(distinct.column("identity"), labelled_frames.column("identity"))]
     if not len(new):
         raise InputError(f"{pool.store.paths[0]} has no frame to pick that is not labelled already. Give other files.")
     if len(new) < len(pool):
@@ -188,7 +231,10 @@ def _without_repeats(pool: FrameSet, known: FrameSet, count: int) -> FrameSet:
 
 
 def _require_new(output: Path) -> None:
-    """Not even earlier picks are replaced, since they may have been labelled in place."""
+    """Refuse an output that cannot be written or is not empty.
+
+    Not even earlier picks are replaced, since they may have been labelled in place.
+    """
     if not output.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no folder {output.parent}. Create it.")
     if output.exists() and (not output.is_file() or output.stat().st_size):

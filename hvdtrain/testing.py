@@ -31,7 +31,10 @@ __all__ = ["ArchitectureTests"]
 
 
 class ArchitectureTests:
-    """A model in float64, against symmetry and finite differences. It is untrained, unless it has `init_from`."""
+    """The tests of a model in float64 against symmetry and finite differences.
+
+    The model is untrained, unless it has `init_from`.
+    """
 
     model: ClassVar[dict[str, Any]]
     """The `model` section of a config."""
@@ -50,7 +53,8 @@ class ArchitectureTests:
             _require_close("stress of a turned frame", after["stress"], turn @ before["stress"] @ turn.T)
 
     def test_translation_and_the_order_of_atoms(self) -> None:
-        atoms, order = self._crystal(), [2, 0, 3, 1]
+        atoms = self._crystal()
+        order = [2, 0, 3, 1]
         moved = atoms[order]
         moved.translate([7.3, -1.9, 0.4])
         before, after = self._predict(atoms), self._predict(moved)
@@ -58,11 +62,13 @@ class ArchitectureTests:
             _require_close(f"{name} of moved and reordered atoms", after[name], before[name][order])
 
     def test_forces_and_stress_match_finite_differences(self) -> None:
-        atoms, step = self._crystal(), 1e-5
+        atoms = self._crystal()
+        step = 1e-5
 
         def derivative(change: Callable[[np.ndarray], Atoms], shape: tuple[int, int]) -> np.ndarray:
             steps = step * np.eye(shape[0] * shape[1]).reshape(-1, *shape)
-            up, down = (self._predict(*map(change, sign * steps))["energy"] for sign in (1, -1))
+            up = self._predict(*map(change, steps))["energy"]
+            down = self._predict(*map(change, -steps))["energy"]
             return (up - down).reshape(shape) / (2 * step)
 
         def displaced(shifts: np.ndarray) -> Atoms:
@@ -78,34 +84,41 @@ class ArchitectureTests:
 
     def test_energy_and_forces_are_smooth_at_the_cutoff(self) -> None:
         """A third atom leaves a dimer. A jump there heats up molecular dynamics."""
-        cutoff = self._built()[0].cutoff
-        positions = [
-            [[0, 0, 0], [-0.3 * cutoff, 0.2 * cutoff, 0], [x * cutoff, 0, 0]] for x in (0.5, 1 - 1e-7, 1 + 1e-7)
-        ]
-        near, inside, outside = (self._predict(Atoms(self._symbols(3), frame)) for frame in positions)
+        cutoff = self._cutoff()
+
+        def with_third_atom_at(fraction: float) -> dict[str, np.ndarray]:
+            positions = cutoff * np.array([[0, 0, 0], [-0.3, 0.2, 0], [fraction, 0, 0]])
+            return self._predict(Atoms(self._symbols(3), positions))
+
+        near = with_third_atom_at(0.5)
+        inside = with_third_atom_at(1 - 1e-7)
+        outside = with_third_atom_at(1 + 1e-7)
         for name in ("energy", "forces"):
             _require_close(f"{name} at the cutoff", near[name] - inside[name], near[name] - outside[name], 1e-5)
 
     def test_size_consistency(self) -> None:
-        cell, supercell = self._predict(self._crystal()), self._predict(self._crystal().repeat((2, 1, 3)))
+        cell = self._predict(self._crystal())
+        supercell = self._predict(self._crystal().repeat((2, 1, 3)))
         _require_close("energy of a supercell", supercell["energy"], 6 * cell["energy"])
         _require_close("forces of a supercell", supercell["forces"], np.tile(cell["forces"], (6, 1)))
         _require_close("stress of a supercell", supercell["stress"], cell["stress"])
         far = self._cluster()[:3]
-        far.translate([10 * self._built()[0].cutoff, 0, 0])
+        far.translate([10 * self._cutoff(), 0, 0])
         apart = [self._predict(part)["energies"] for part in (self._cluster(), far)]
         _require_close("energies of distant parts", self._predict(self._cluster() + far)["energies"], np.hstack(apart))
 
     def test_frames_in_a_batch_do_not_affect_each_other(self) -> None:
         frames = [self._cluster(), Atoms(self._symbols(1)), self._crystal()]
-        together, alone = self._predict(*frames), [self._predict(frame) for frame in frames]
+        together = self._predict(*frames)
+        alone = [self._predict(frame) for frame in frames]
         for name, values in together.items():
             _require_close(f"{name} in a batch", values, np.concatenate([single[name] for single in alone]))
 
     def test_save_and_load(self) -> None:
         recipe, potential = self._built()
         with tempfile.TemporaryDirectory() as folder:
-            SavedModel(recipe, potential.state_dict(), {}).write(path := Path(folder, "model.safetensors"))
+            path = Path(folder, "model.safetensors")
+            SavedModel(recipe, potential.state_dict(), {}).write(path)
             loaded = SavedModel.read(path, trust_code=True).build()
         before, after = self._predict(self._crystal()), self._predict(self._crystal(), potential=loaded)
         for name, values in after.items():
@@ -114,6 +127,7 @@ class ArchitectureTests:
     @classmethod
     @cache
     def _built(cls) -> tuple[Recipe, Potential]:
+        """Return the recipe and the potential of `model`, which are built once for each class."""
         config = load_config({"output": "-", "data": {"train": "-"}, "dtype": "float64", "model": cls.model})
         config = with_defaults(config, find_architecture(config.model.name).defaults)
         if config.model.init_from is not None:
@@ -127,6 +141,7 @@ class ArchitectureTests:
         return recipe, potential
 
     def _predict(self, *frames: Atoms, potential: Potential | None = None) -> dict[str, np.ndarray]:
+        """Return the prediction for one batch of frames, with each stress as a 3 by 3 matrix."""
         potential = potential or self._built()[1]
         species = [species_table(potential.elements)[frame.numbers] for frame in frames]
         pairs = [find_pairs(frame.positions, frame.cell.array, frame.pbc, potential.cutoff) for frame in frames]
@@ -135,12 +150,16 @@ class ArchitectureTests:
         results = {name: values.numpy() for name, values in prediction.items()}
         return results | {"stress": voigt_6_to_full_3x3_stress(results["stress"])}
 
+    def _cutoff(self) -> float:
+        recipe, _ = self._built()
+        return recipe.cutoff
+
     def _symbols(self, count: int) -> list[str]:
         return [self.elements[place % len(self.elements)] for place in range(count)]
 
     def _crystal(self) -> Atoms:
-        """A skewed cell without symmetry, so small that atoms pair with their own images."""
-        cell = self._built()[0].cutoff * np.array([[0.83, 0.06, 0.0], [0.14, 0.94, 0.03], [-0.09, 0.11, 1.17]])
+        """Return a skewed cell without symmetry, so small that atoms pair with their own images."""
+        cell = self._cutoff() * np.array([[0.83, 0.06, 0.0], [0.14, 0.94, 0.03], [-0.09, 0.11, 1.17]])
         places = [[0.02, 0.05, 0.0], [0.45, 0.5, 0.3], [0.8, 0.2, 0.62], [0.2, 0.7, 0.8]]
         return Atoms(self._symbols(4), scaled_positions=places, cell=cell, pbc=True)
 
@@ -149,7 +168,10 @@ class ArchitectureTests:
 
 
 def _require_close(what: str, actual: np.ndarray, expected: np.ndarray, tolerance: float = 1e-10) -> None:
-    """Relative to the largest entry, so that the small outputs of an untrained network prove something."""
+    """Fail unless two arrays agree within a tolerance that is relative to the largest expected entry.
+
+    It is relative so that the small outputs of an untrained network prove something.
+    """
     scale = np.abs(expected).max()
     if not scale > 0:
         raise AssertionError(

@@ -69,8 +69,9 @@ def test_it_closes_holes_that_zbl_alone_leaves_open_and_changes_no_training(fram
     for run in runs:
         for factor in (-1000, 1000):  # one of the two has a deep hole
             model = with_readout_times(factor, run, tmp_path / "spoilt.safetensors")
-            rises[run] += [(np.diff(energies_per_atom(model, own)) > 0).all() for own in (crystals, dimers)]
-    assert [all(own) for own in rises.values()] == [False, True]
+            for series in (crystals, dimers):
+                rises[run].append((np.diff(energies_per_atom(model, series)) > 0).all())
+    assert [all(series) for series in rises.values()] == [False, True]
 
 
 def test_deep_inside_it_the_energy_is_zbls(frames, tmp_path):
@@ -115,12 +116,15 @@ def test_training_on_moves_it_out_of_the_way_of_new_frames_and_can_add_it(frames
     random = np.random.RandomState(0)
     dense = [samples.labelled(scaled(atoms, 0.75), random) for atoms in copper_gold_frames(4, 1)]
     dense[0].symbols[0] = "Ag"
-    new, results = samples.write(tmp_path / "dense.xyz", dense), {}
+    new = samples.write(tmp_path / "dense.xyz", dense)
+    results = {}
     for before, after in ((True, None), (True, False), (False, None), (False, True)):
         first = train(frames, tmp_path / f"first-{before}", repulsive_core=before)
         config = {"output": tmp_path / f"{before}-{after}", "dtype": "float64", "data": {"train": new, "validation": 0}}
         overrides = [f"model.init_from={first}", "training.epochs=1", "model.kernels=torch"]
-        model = hvdtrain.train(config, overrides + [f"model.repulsive_core={after}"] * (after is not None)).model
+        if after is not None:
+            overrides.append(f"model.repulsive_core={after}")
+        model = hvdtrain.train(config, overrides).model
         assert SavedModel.read(model).recipe.core == (before if after is None else after)
         results[before, after] = energies_per_atom(model, dense)
     harness.assert_close(list(results.values()), [results[False, None]] * 4, 1e-9)
@@ -201,7 +205,8 @@ def test_replayed_frames_are_labelled_without_the_core_and_stay_outside_it(water
 
 
 def test_each_pair_has_its_own_floor_and_none_flattens_a_bond_that_training_lacked():
-    core = RepulsiveCore(elements := ["H", "C", "O", "Ti", "Cu"], 5.0)
+    elements = ["H", "C", "O", "Ti", "Cu"]
+    core = RepulsiveCore(elements, 5.0)
     core.fit({}, {("H", "O"): 0.7, ("H", "H"): 1.5, ("C", "C"): 1.5, ("O", "Ti"): 4.0, ("Cu", "Cu"): 2.0})
 
     def seen(first, second, distance):

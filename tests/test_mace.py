@@ -63,11 +63,8 @@ def test_fused_kernels_give_plain_torchs_parameter_gradients(changes):
 
 
 def test_it_learns_and_gives_the_same_run_on_1_and_2_ranks(sample_data, tmp_path):
-    sections = {
-        "model": MACE,
-        "optimizer": {"lr": 0.01},
-        "training": {"max_edges": 1},
-    }  # a frame without edges goes alone
+    # With one edge at most, a frame without edges goes alone.
+    sections = {"model": MACE, "optimizer": {"lr": 0.01}, "training": {"max_edges": 1}}
     (tmp_path / "c.yaml").write_text(json.dumps(samples.config(sample_data, tmp_path / "two", **sections)))
     job = harness.python_job(2, "hvdtrain", tmp_path / "c.yaml")
     hvdtrain.train(samples.config(sample_data, tmp_path / "one", **sections))

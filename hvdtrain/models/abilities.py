@@ -23,7 +23,7 @@ class Abilities:
     @property
     def is_fused(self) -> bool:
         """Whether it runs on fused kernels. It then does nothing on the host and ignores pairs beyond the cutoff, so
-        CUDA graphs can replay it."""
+        CUDA graphs can record it."""
         return False
 
     def use_kernels(self, mode: Mode) -> str:
@@ -35,14 +35,14 @@ class Abilities:
         return "the model's own"
 
     def with_pair_gradients(self, graph: Graph, shares: Tensor | None) -> tuple[dict[str, Tensor], Tensor] | None:
-        """Its outputs, and its energy's gradient with respect to the pair vectors. None leaves both to autograd.
+        """Return its outputs and its energy's gradient with respect to the pair vectors, or None to use autograd.
 
         In the gradient, each atom's energy is multiplied by its entry of `shares`.
         """
         return None
 
-    def axes(self, kind: Axis) -> dict[str, int]:
-        """The tensors that have an entry for each element, or for each head, with the axis of those entries.
+    def axes(self, axis: Axis) -> dict[str, int]:
+        """Return the names of the tensors that have an entry for each element or head, with that dimension.
 
         A network that names them can gain elements or heads after it was saved.
         """
@@ -53,6 +53,8 @@ class Abilities:
 
 
 class _OfPlainModule(Abilities):
+    """The default abilities, for a network that does not inherit `Abilities`."""
+
     def __init__(self, network: nn.Module) -> None:
         self._network = network
 

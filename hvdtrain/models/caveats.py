@@ -70,6 +70,8 @@ _TEXTS: dict[Kind, str] = {
 
 
 class Caveat(TypedDict):
+    """One limit to the use of a model, as its file stores it."""
+
     kind: Kind
     head: str | None  # None if it holds for all
     elements: list[str]  # empty if it is not about elements
@@ -79,12 +81,12 @@ def caveat(kind: Kind, head: str | None = None, elements: Iterable[str] = ()) ->
     return Caveat(kind=kind, head=head, elements=list(elements))
 
 
-def caveat_text(found: Caveat, name_head: bool) -> str:
-    """The caveat in whole sentences."""
-    elements = ", ".join(found["elements"][:_MOST_ELEMENTS_NAMED])
-    if len(found["elements"]) > _MOST_ELEMENTS_NAMED:
-        elements += f" and {len(found['elements']) - _MOST_ELEMENTS_NAMED} more"
-    text = _TEXTS[found["kind"]].format(elements=elements)
-    if name_head and found["head"] is not None:
-        return f"Head {found['head']}: {text}"
+def caveat_text(entry: Caveat, name_head: bool) -> str:
+    """Return the caveat in whole sentences. With `name_head`, they begin with the head that it is about."""
+    elements = ", ".join(entry["elements"][:_MOST_ELEMENTS_NAMED])
+    if len(entry["elements"]) > _MOST_ELEMENTS_NAMED:
+        elements += f" and {len(entry['elements']) - _MOST_ELEMENTS_NAMED} more"
+    text = _TEXTS[entry["kind"]].format(elements=elements)
+    if name_head and entry["head"] is not None:
+        return f"Head {entry['head']}: {text}"
     return text

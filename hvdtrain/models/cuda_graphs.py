@@ -1,4 +1,4 @@
-"""Replacing the launches of a call by one replay of a CUDA graph, once the two have given the same results."""
+"""Replacing the many launches of a call by one launch of a CUDA graph, once both have given the same results."""
 
 import logging
 from collections.abc import Callable, Hashable
@@ -22,6 +22,8 @@ _TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 
 
 class Inputs(Protocol):
+    """The arguments of a recorded function, which can apply a change to each of their tensors."""
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
 
 
@@ -30,35 +32,39 @@ T = TypeVar("T", bound=Inputs)
 
 @dataclass
 class _Recording:
+    """One CUDA graph, with the buffers that it reads and those that it fills."""
+
     inputs: list[Tensor]
-    replay: Callable[[], None]
+    launch: Callable[[], None]
     results: Results
     trusted: bool = False
 
     def run(self, inputs: list[Tensor]) -> Results:
         for buffer, tensor in zip(self.inputs, inputs, strict=True):
             buffer.copy_(tensor, non_blocking=True)
-        self.replay()
+        self.launch()
         return {name: tensor.clone() for name, tensor in self.results.items()}
 
 
 class Replays:
-    """A size is recorded in its second call and checked in its third, on other inputs than the recording saw.
+    """The CUDA graphs of one potential, and the decisions to record, check, use or give up on them.
 
-    The sizes are bounded, and so the recordings are: one for each with and without stress, in each stage of the loss.
+    A size is recorded in its second call and checked in its third, on other inputs than the recording saw. The sizes
+    are bounded, and so the recordings are: one for each with and without stress, in each stage of the loss.
     """
 
     def __init__(self, potential: Potential) -> None:
-        self._potential, self._sizes = potential, Sizes(len(potential.elements))
+        self._potential = potential
+        self._sizes = Sizes(len(potential.elements))
         self._recorder: Recorder | None = None
         self._recordings: dict[Hashable, _Recording] = {}
         self._seen: set[Hashable] = set()
         self._given_up = False
         self.count = 0
-        """Of the calls that a replay has served."""
+        """The number of calls that a CUDA graph has served."""
 
     def size_for(self, graph: Graph) -> Size | None:
-        """What to pad it to, or None if it will not be replayed. Any thread may ask."""
+        """Return the size to pad a graph to, or None if no CUDA graph will serve it. Any thread may ask."""
         if self._given_up or not Recorder.works_on(self._potential.scale.device):
             return None
         if not self._potential.abilities.is_fused:
@@ -66,8 +72,10 @@ class Replays:
         return self._sizes.choose(Size.of(graph))
 
     def call(self, function: Callable[[T], Results], inputs: T, key: Hashable | None) -> Results:
-        """`function` of `inputs`, moved to the model's device. Calls with the same `key` may differ only in the
-        values of tensors. A key of None is never replayed."""
+        """Return the results of `function` for `inputs`, which are moved to the model's device.
+
+        Calls with the same `key` may differ only in the values of tensors. A call whose key is None is never recorded.
+        """
         if key is None or self._given_up:
             return self._plain(function, inputs)
         if key in self._recordings and self._recordings[key].trusted:
@@ -88,6 +96,7 @@ class Replays:
         return expected
 
     def _plain(self, function: Callable[[T], Results], inputs: T) -> Results:
+        """Call the function directly. If memory runs out, free the recordings and try again."""
         device = self._potential.scale.device
         try:
             return function(inputs.map(lambda tensor: tensor.to(device, non_blocking=True)))
@@ -101,9 +110,11 @@ class Replays:
         device = self._potential.scale.device
         self._recorder = self._recorder or Recorder(device)
         buffers = inputs.map(lambda tensor: tensor.to(device, copy=True))
-        self._recordings[key] = _Recording(_tensors(buffers), *self._recorder.record(lambda: function(buffers)))
+        launch, results = self._recorder.record(lambda: function(buffers))
+        self._recordings[key] = _Recording(_tensors(buffers), launch, results)
 
     def _check(self, recording: _Recording, inputs: Inputs, expected: Results) -> None:
+        """Trust the recording if it gives the `expected` results, and raise an error if it does not."""
         if not all(values.isfinite().all() for values in expected.values()):
             return  # that proves nothing either way, so the next call is compared
         relative, absolute = _TOLERANCES[next(self._potential.parameters()).dtype]
@@ -117,11 +128,13 @@ class Replays:
 
     def _give_up(self, reason: str) -> None:
         log.warning("Using plain launches, which are slower, instead of CUDA graphs: %s.", reason.rstrip("."))
-        self._given_up, self._recorder = True, None
+        self._given_up = True
+        self._recorder = None
         self._recordings.clear()
 
 
 def _tensors(inputs: Inputs) -> list[Tensor]:
+    """Return all tensors of the inputs, in the order in which `map` visits them."""
     tensors = []
 
     def note(tensor: Tensor) -> Tensor:

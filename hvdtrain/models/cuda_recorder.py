@@ -12,17 +12,19 @@ _one_capture = threading.Lock()  # torch allows one at a time in a process
 
 
 class Recorder:
-    """Its graphs share one memory pool, so a replay may overwrite the results of any other."""
+    """A maker of CUDA graphs on one device. They share a memory pool, so each may overwrite the others' results."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
 
     @staticmethod
     def works_on(device: torch.device) -> bool:
         return device.type == "cuda"
 
     def record(self, work: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
-        """A function that repeats the launches of `work`, and the tensors that they fill."""
+        """Return a function that repeats the launches of `work`, and the tensors that they fill."""
         graph = torch.cuda.CUDAGraph()
         with _one_capture, torch.cuda.device(self._device):
             torch.cuda.synchronize()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
@@ -13,26 +14,51 @@ _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elem
 
 
 def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int, name: str) -> Potential:
-    """`recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy
-    of the base's head in `sources`. `name` is the base's in messages. The core, if any, has yet to be fitted."""
-    model, weights, old = recipe.build(seed, for_loading=True), dict(base.weights), base.recipe
-    if list(sources) != list(range(len(old.heads))):
-        if (axes := model.axes("heads")) is None:
-            raise InputError(f"{name} cannot take more heads. Give all frames one head, and leave out replay.")
-        weights |= {key: weights[key].index_select(axis, torch.tensor(sources)) for key, axis in axes.items()}
-    if new := [symbol for symbol in recipe.elements if symbol not in old.elements]:
-        if (axes := model.axes("elements")) is None:
-            raise InputError(
-                f"{name} does not have {', '.join(new)}, and cannot take new elements. Remove those frames, or train "
-                "from scratch."
-            )
-        fresh, trained = model.state_dict(), dict(model.named_parameters())
-        places = torch.tensor([recipe.elements.index(symbol) for symbol in old.elements])
-        for key, axis in (item for item in axes.items() if item[0] in weights):
-            known = weights[key].to(fresh[key].dtype)
-            start = known.mean(axis, keepdim=True) + _NEW_ELEMENT_SPREAD * fresh[key] if key in trained else fresh[key]
-            weights[key] = start.index_copy(axis, places, known)
-    weights = {key: tensor for key, tensor in weights.items() if not key.startswith("core.")}
+    """Return the potential of `recipe`, with the weights of `base` wherever that has them.
+
+    `recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy of
+    the base's head in `sources`. `name` is the base's in messages. The core, if any, has yet to be fitted.
+    """
+    model = recipe.build(seed, for_loading=True)
+    weights = {key: tensor for key, tensor in base.weights.items() if not key.startswith("core.")}
+    if list(sources) != list(range(len(base.recipe.heads))):
+        weights |= _copied_heads(model, weights, sources, name)
+    if not set(recipe.elements) <= set(base.recipe.elements):
+        weights |= _with_new_elements(model, weights, base.recipe.elements, name)
     weights |= {key: tensor for key, tensor in model.state_dict().items() if key.startswith("core.")}
     recipe.load_weights(model, weights)
     return model
+
+
+def _copied_heads(model: Potential, weights: dict[str, Tensor], sources: Sequence[int], name: str) -> dict[str, Tensor]:
+    """Return the tensors that depend on the head, with the entries of the heads in `sources`."""
+    axes = model.axes("heads")
+    if axes is None:
+        raise InputError(f"{name} cannot take more heads. Give all frames one head, and leave out replay.")
+    return {key: weights[key].index_select(axis, torch.tensor(sources)) for key, axis in axes.items()}
+
+
+def _with_new_elements(
+    model: Potential, weights: dict[str, Tensor], old_elements: list[str], name: str
+) -> dict[str, Tensor]:
+    """Return the tensors that depend on the element, with entries for all of the model's elements."""
+    axes = model.axes("elements")
+    if axes is None:
+        new_elements = [symbol for symbol in model.elements if symbol not in old_elements]
+        raise InputError(
+            f"{name} does not have {', '.join(new_elements)}, and cannot take new elements. Remove those frames, or "
+            "train from scratch."
+        )
+    fresh_weights = model.state_dict()
+    parameters = dict(model.named_parameters())
+    old_places = torch.tensor([model.elements.index(symbol) for symbol in old_elements])
+    widened = {}
+    for key, axis in axes.items():
+        if key not in weights:
+            continue
+        start = fresh_weights[key]
+        old_entries = weights[key].to(start.dtype)
+        if key in parameters:
+            start = old_entries.mean(axis, keepdim=True) + _NEW_ELEMENT_SPREAD * start
+        widened[key] = start.index_copy(axis, old_places, old_entries)
+    return widened

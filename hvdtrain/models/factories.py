@@ -14,17 +14,20 @@ from hvdtrain.runtime.errors import InputError
 
 
 class Factory(Architecture):
+    """The architecture of every network that a user's function builds."""
+
     defaults: Mapping[str, Any] = {"optimizer.name": "adam", "loss.kind": "mse"}  # the others were tuned on our models
     runs_users_code = True
 
-    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(given)
+    def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options)
 
     def build(self, plan: NetworkPlan) -> nn.Module:
         return _call(plan.name, plan.elements, plan.cutoff, plan.settings).to(plan.dtype)
 
 
 def _call(name: str, elements: list[str], cutoff: float, options: Mapping[str, Any]) -> nn.Module:
+    """Return the network that the named factory builds, once it is known to be usable."""
     factory = _find(name)
     try:
         inspect.signature(factory).bind(elements, cutoff, **options)
@@ -41,6 +44,7 @@ def _call(name: str, elements: list[str], cutoff: float, options: Mapping[str, A
 
 
 def _find(name: str) -> Callable[..., Any]:
+    """Import and return the function or class that `package.module:factory` names."""
     module_name, _, attribute = name.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that a stray file cannot replace an installed package

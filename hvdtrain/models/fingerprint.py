@@ -10,9 +10,13 @@ from hvdtrain.models.saving import SavedModel
 
 
 def fingerprint(model: SavedModel) -> str:
-    """A digest of what was loaded. The file itself may have been replaced since, by a run that is still training."""
+    """Return a digest of the recipe and the weights that were loaded.
+
+    The file is not hashed, since a run that is still training may have replaced it by now.
+    """
     digest = hashlib.sha256(json.dumps(asdict(model.recipe), sort_keys=True).encode())
     for name in sorted(model.weights):
         digest.update(name.encode())
-        digest.update(model.weights[name].detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        values = model.weights[name].detach().cpu().flatten().contiguous()
+        digest.update(values.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]

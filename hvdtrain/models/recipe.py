@@ -29,6 +29,7 @@ ARCHITECTURES: dict[str, Architecture] = {"nequip": NequIPArchitecture(), "mace"
 
 
 def find_architecture(name: str) -> Architecture:
+    """Return the architecture that a value of `model.name` stands for."""
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
     if re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
@@ -61,28 +62,32 @@ class Recipe:
     def from_config(
         cls, config: Config, elements: list[str], neighbours: float, heads: Sequence[str] = (DEFAULT_HEAD,)
     ) -> "Recipe":
-        model, architecture = config.model, find_architecture(config.model.name)
-        for key in sorted({key for other in ARCHITECTURES.values() for key in other.shape_keys}):
-            if key not in architecture.shape_keys and getattr(model, key) != ModelConfig.model_fields[key].default:
-                raise InputError(
-                    f"model.{key} has no effect on {model.name}. Remove it; that model's own settings go in "
-                    "model.options."
-                )
+        """Return the recipe of a new model, whose training atoms have `neighbours` on average."""
+        model = config.model
+        architecture = find_architecture(model.name)
+        _refuse_idle_keys(model, architecture)
         settings = architecture.options(model.options)
         if architecture.shape_keys:
-            settings |= {key: getattr(model, key) for key in architecture.shape_keys} | {
-                "average_neighbours": neighbours
-            }
-        trained = (t for t in TARGETS if config.loss.weights[t.name] or config.second_loss.weights[t.name])
-        outputs = [target.name for target in trained if not target.from_energy]
-        shape = model.name, elements, model.cutoff, config.dtype, settings
-        return cls(*shape, model.zbl, outputs, list(heads), core=model.repulsive_core)
+            settings |= {key: getattr(model, key) for key in architecture.shape_keys}
+            settings["average_neighbours"] = neighbours
+        return cls(
+            name=model.name,
+            elements=elements,
+            cutoff=model.cutoff,
+            dtype=config.dtype,
+            settings=settings,
+            zbl=model.zbl,
+            outputs=_network_outputs(config),
+            heads=list(heads),
+            core=model.repulsive_core,
+        )
 
     def config_keys(self) -> dict[str, Any]:
-        """The keys of `model` that the weights depend on."""
-        keys = self.architecture.shape_keys
-        options = {k: v for k, v in self.settings.items() if not keys or k not in (*keys, "average_neighbours")}
-        shape = {key: self.settings[key] for key in keys}
+        """Return the keys of `model` that the weights depend on, with their values."""
+        options = dict(self.settings)
+        shape = {key: options.pop(key) for key in self.architecture.shape_keys}
+        if shape:
+            options.pop("average_neighbours", None)
         return {"name": self.name, "cutoff": self.cutoff, "zbl": self.zbl, "options": options} | shape
 
     @property
@@ -94,7 +99,10 @@ class Recipe:
         return {"float32": torch.float32, "float64": torch.float64}[self.dtype]
 
     def build(self, seed: int = 0, for_loading: bool = False) -> Potential:
-        """A potential on the CPU, whose first weights depend on `seed` alone. One `for_loading` needs stored ones."""
+        """Return a potential on the CPU, whose first weights depend on `seed` alone.
+
+        One that is built `for_loading` must be given stored weights before it is used.
+        """
         if len(self.heads) > 1 and not self.architecture.has_heads:
             raise InputError(
                 f"The frames belong to the heads {', '.join(self.heads)}, but {self.name} has only one readout. Give "
@@ -127,6 +135,7 @@ class Recipe:
         return terms
 
     def load_weights(self, potential: Potential, weights: Mapping[str, Tensor]) -> None:
+        """Copy the weights into a potential of this recipe, or refuse them if they do not fit."""
         try:
             potential.load_state_dict(weights)
         except RuntimeError as error:
@@ -136,12 +145,38 @@ class Recipe:
             ) from None
 
     def batch_builder(self, ranks: Ranks, split_above: int | None) -> BatchBuilder:
+        """Return a builder of batches that have the labels which this model can predict."""
         targets = [target for target in TARGETS if target.from_energy or target.name in self.outputs]
         return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, self.heads, ranks, split_above)
 
 
+def _refuse_idle_keys(model: ModelConfig, architecture: Architecture) -> None:
+    """Refuse a key of `model` that is set although only other architectures follow it."""
+    shape_keys: set[str] = set()
+    for other in ARCHITECTURES.values():
+        shape_keys.update(other.shape_keys)
+    for key in sorted(shape_keys.difference(architecture.shape_keys)):
+        if getattr(model, key) != ModelConfig.model_fields[key].default:
+            raise InputError(
+                f"model.{key} has no effect on {model.name}. Remove it; that model's own settings go in model.options."
+            )
+
+
+def _network_outputs(config: Config) -> list[str]:
+    """Return the names of the trained targets that do not follow from the energy."""
+    outputs = []
+    for target in TARGETS:
+        is_trained = config.loss.weights[target.name] or config.second_loss.weights[target.name]
+        if is_trained and not target.from_energy:
+            outputs.append(target.name)
+    return outputs
+
+
 def select_kernels(potential: Potential, mode: str) -> str:
-    """Once the weights are loaded and on their device. Returns what was chosen, for the log."""
+    """Choose the potential's kernels, and return a description of the choice for the log.
+
+    The weights must already be loaded and on their device.
+    """
     if mode not in ("auto", "fused", "torch"):
         raise InputError(f"kernels must be auto, fused or torch, not {mode!r}.")
     return potential.abilities.use_kernels(cast(Mode, mode))

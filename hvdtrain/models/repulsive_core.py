@@ -32,6 +32,8 @@ _LIMIT_IF_UNKNOWN = 100.0
 
 
 class Blend(NamedTuple):
+    """The way in which the core mixes the network's energies with its wall, for one graph."""
+
     trust: Tensor  # (atoms,), the network's share
     wall: Tensor  # (atoms,), in eV
     vectors: Tensor  # the pairs as the network sees them
@@ -47,6 +49,7 @@ class Known(NamedTuple):
 
     @classmethod
     def anything(cls, elements: list[str]) -> "Known":
+        """Return the limits and floors of a model whose training frames are not known."""
         limits = torch.zeros(len(elements), dtype=torch.float64)
         return cls(elements, limits, limits.new_zeros(len(elements), len(elements)))
 
@@ -76,7 +79,11 @@ class RepulsiveCore(Term):
     def fit(
         self, limits: Mapping[str, float], shortest: Mapping[tuple[str, str], float], earlier: Known | None = None
     ) -> None:
-        """Set it to be idle on frames with these largest crowdings and shortest distances, and on what is `earlier`."""
+        """Set the limits and floors so that the core is idle on the training frames.
+
+        `limits` has each element's largest crowding in those frames, and `shortest` each pair's shortest distance. The
+        core also stays idle on the frames of an `earlier` model.
+        """
         radii = self.floors.new_tensor([covalent_radii[atomic_numbers[symbol]] for symbol in self._elements])
         bonds = radii[:, None] + radii[None, :]
         distances = torch.full_like(bonds, torch.inf)
@@ -95,7 +102,10 @@ class RepulsiveCore(Term):
         self.floors[pairs] = highest[pairs].minimum(earlier.floors)
 
     def applied(self, inner: Inner, graph: Graph, shares: Tensor | None, scales: Scales) -> Energies:
-        """It must be the last term, since it fades out all the others. It adds the output `core_depths`."""
+        """Return the inner energies blended with the wall, and add the output `core_depths`.
+
+        The core must be the last term, since it fades out all the others.
+        """
         assert shares is None
         if self.is_idle(graph):
             return inner(graph, None)
@@ -117,7 +127,10 @@ class RepulsiveCore(Term):
         return Energies(trust * energies + blend.wall.detach(), gradients, outputs)
 
     def is_idle(self, graph: Graph) -> bool:
-        """Asking a GPU would make the host wait, and a CUDA graph cannot branch, so there the core always runs."""
+        """Return whether the core is known to change nothing in this graph.
+
+        Asking a GPU would make the host wait, and a CUDA graph cannot branch, so there the core always runs.
+        """
         if graph.pair_vectors.device.type != "cpu":
             return False
         is_crowded = self.crowding(graph) > self._onsets(graph)
@@ -125,10 +138,12 @@ class RepulsiveCore(Term):
         return not (is_crowded.any() or is_close.any())
 
     def forward(self, graph: Graph) -> Blend:
-        crowding, vectors = self.crowding(graph), graph.pair_vectors
+        """Return the blend, which is differentiable with respect to the pair vectors."""
+        vectors = graph.pair_vectors
+        crowding = self.crowding(graph)
         excess = crowding / self._onsets(graph) - 1
-        x = excess.clamp(0, 1)
-        share = x**3 * (10 - x * (15 - 6 * x))
+        progress = excess.clamp(0, 1)
+        wall_share = progress**3 * (10 - progress * (15 - 6 * progress))  # a smooth step from 0 to 1
 
         # Atoms that are not crowded still get messages from those that are, so the distances in them are bounded.
         lengths = vectors.norm(dim=1)
@@ -141,7 +156,7 @@ class RepulsiveCore(Term):
         depths = lengths.new_zeros(graph.atoms_with_ghosts)
         depths.index_add_(0, graph.pair_index.flatten(), pair_depths.detach().repeat(2))
         depths = depths[: len(graph.species)] + excess.detach().clamp(min=0)
-        return Blend(1 - share, share * crowding, vectors * stretch[:, None], depths)
+        return Blend(1 - wall_share, wall_share * crowding, vectors * stretch[:, None], depths)
 
     def _pair_floors(self, graph: Graph) -> Tensor:
         first, second = graph.pair_species
@@ -149,5 +164,6 @@ class RepulsiveCore(Term):
         return table.index_select(0, first * len(self._elements) + second)
 
     def _onsets(self, graph: Graph) -> Tensor:
+        """Return the crowding in eV at which each atom's network energy starts to fade."""
         onsets = (_ONSET * self.limits).clamp(min=_LEAST_ONSET).masked_fill(self.limits == 0, torch.inf)
         return onsets.to(graph.pair_vectors.dtype).index_select(0, graph.species)

@@ -24,11 +24,15 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x
 
 
 def is_safetensors(start: bytes) -> bool:
-    """Such a file begins with the length of its header in eight bytes, and the header is JSON."""
+    """Return whether a file that starts with these bytes is a safetensors file.
+
+    Such a file begins with the length of its header in eight bytes, and the header is JSON.
+    """
     return start[4:9] == b"\0\0\0\0{"
 
 
 def recipe_from_1(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe of version 1 in the form of version 2, which added outputs and two settings of NequIP."""
     added = {"radial_knots": None, "self_connections": None} if recipe["name"] == "nequip" else {}
     return recipe | {"outputs": [], "settings": recipe["settings"] | added}
 
@@ -38,13 +42,17 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_from_2(recipe: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Version 3 has a row for each head, and runs MACE without mace-torch."""
+    """Return the recipe and weights of version 2 in the form of version 3.
+
+    Version 3 has a row for each head, and runs MACE without mace-torch.
+    """
     recipe = recipe | {"heads": ["default"], "zbl_form": {}, "stored_shapes": {}, "core": False}
     if recipe["name"] == "mace":
         recipe["settings"] = recipe["settings"] | {"radial_knots": None}
         weights = stored_weights(recipe, weights)
         recipe["stored_shapes"] = stored_shapes(weights)
-    return {"recipe": recipe, "weights": weights | {n: weights[n][None] for n in ("reference_energies", "scale")}}
+    by_head = {name: weights[name][None] for name in ("reference_energies", "scale")}
+    return {"recipe": recipe, "weights": weights | by_head}
 
 
 def _from_2(state: dict[str, Any]) -> dict[str, Any]:
@@ -52,15 +60,20 @@ def _from_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def weights_from_3(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Version 4 has a floor for each pair of elements, where one served them all."""
+    """Return the weights of version 3 in the form of version 4.
+
+    Version 4 has a floor for each pair of elements, where one served them all.
+    """
     if "core.shortest" not in weights:
         return weights
-    weights, elements = dict(weights), len(weights["core.limits"])
+    weights = dict(weights)
+    elements = len(weights["core.limits"])
     weights["core.floors"] = weights.pop("core.shortest").repeat(elements, elements)
     return weights
 
 
 def recipe_from_3(recipe: dict[str, Any], fine_tuned: bool, lacks_caveats: bool) -> dict[str, Any]:
+    """Return a recipe of version 3 in the form of version 4, which added caveats."""
     caveats: list[dict[str, Any]] = [{"kind": "unrecorded", "head": None, "elements": []}] if lacks_caveats else []
     return recipe | {"core_may_be_narrow": recipe["core"] and fine_tuned, "caveats": caveats}
 
@@ -80,6 +93,8 @@ MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3))
 
 @dataclass(frozen=True)
 class SavedModel:
+    """The content of a model file."""
+
     recipe: Recipe
     weights: Mapping[str, Tensor]
     reading: dict[str, Any]  # the keys and units with which the training files were read
@@ -92,9 +107,10 @@ class SavedModel:
 
     @classmethod
     def read(cls, location: str | os.PathLike[str], trust_code: bool = False) -> "SavedModel":
-        """From a model file, or from the run folder that holds one."""
+        """Read a model file, or the one in a run folder. A factory's model needs `trust_code`."""
         path = user_path(location)
-        path = path / MODEL_FILE if path.is_dir() else path
+        if path.is_dir():
+            path = path / MODEL_FILE
         try:
             content = path.read_bytes()
             state = tensor_files.decode(content, MODEL)
@@ -103,15 +119,7 @@ class SavedModel:
         except NewerVersionError as error:
             raise InputError(f"Cannot read the model {path}: {error}. Upgrade hvdtrain.") from None
         except tensor_files.DamagedError as error:
-            problem, cure = str(error), f"Use the {MODEL_FILE} of an hvdtrain run folder."
-            if content.startswith((*_PICKLE_STARTS, b"{")) and not is_safetensors(content):
-                pickled = "it looks like a pickle, which could run code and is never loaded"
-                problem = pickled if content.startswith(_PICKLE_STARTS) else "it is no hvdtrain model"
-                cure += (
-                    " If it is a SevenNet, Nequix, nequip or MACE model, convert it first: "
-                    f"`hvdtrain import {shlex.quote(str(path))} OUT.safetensors`."
-                )
-            raise InputError(f"Cannot read the model {path}: {problem}. {cure}") from None
+            raise InputError(f"Cannot read the model {path}: {_diagnosis(path, content, error)}") from None
         recipe = Recipe(**state["recipe"])
         if recipe.architecture.runs_users_code and not trust_code:
             raise InputError(
@@ -121,6 +129,24 @@ class SavedModel:
         return cls(recipe, state["weights"], state["reading"], state["origin"], state["trained_on"])
 
     def build(self) -> Potential:
+        """Return the potential with these weights, on the CPU and in eval mode."""
         potential = self.recipe.build(for_loading=True)
         self.recipe.load_weights(potential, self.weights)
         return potential.eval()
+
+
+def _diagnosis(path: Path, content: bytes, error: tensor_files.DamagedError) -> str:
+    """Return why a file is no readable model, and the cure."""
+    cure = f"Use the {MODEL_FILE} of an hvdtrain run folder."
+    is_pickle = content.startswith(_PICKLE_STARTS)
+    is_foreign = is_pickle or content.startswith(b"{")
+    if is_safetensors(content) or not is_foreign:
+        return f"{error}. {cure}"
+    if is_pickle:
+        problem = "it looks like a pickle, which could run code and is never loaded"
+    else:
+        problem = "it is no hvdtrain model"
+    return (
+        f"{problem}. {cure} If it is a SevenNet, Nequix, nequip or MACE model, convert it first: "
+        f"`hvdtrain import {shlex.quote(str(path))} OUT.safetensors`."
+    )

@@ -1,7 +1,6 @@
 """Predicting a structure that is split over the ranks, from each rank's share."""
 
 import logging
-import math
 
 import numpy as np
 import torch
@@ -20,21 +19,23 @@ log = logging.getLogger(__name__)
 
 
 def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: str) -> None:
-    """Once the kernels are chosen. `asked_by` and `cure` complete the refusal of a model that cannot be split."""
+    """Refuse a model that cannot be split, and make all ranks use the same kind of kernels.
+
+    The kernels must have been chosen. `asked_by` and `cure` complete the refusal's message.
+    """
     if not potential.abilities.can_split:
         raise InputError(
             f"{asked_by} splits a structure over the ranks, which exchange features between the layers. The model "
             f"({type(potential.network).__name__}) is a factory's, and has no place for that exchange. {cure}"
         )
-    if (
-        len(set(ranks.gather(potential.abilities.is_fused))) > 1
-    ):  # the two make other exchanges, and would wait for each other
+    # Fused kernels and plain torch make different exchanges, and would wait for each other.
+    if len(set(ranks.gather(potential.abilities.is_fused))) > 1:
         log.warning("All ranks use plain torch, which is slower, since some do and they share structures.")
         select_kernels(potential, "torch")
 
 
 def select_kernels_together(potential: Potential, config: Config, ranks: Ranks) -> list[str]:
-    """What each rank chose."""
+    """Choose the kernels on all ranks, and return each rank's description of its choice."""
     descriptions = ranks.gather(select_kernels(potential, config.model.kernels))
     if config.training.split_above is not None:
         prepare_to_split(potential, ranks, "training.split_above", "Remove that key.")
@@ -42,51 +43,75 @@ def select_kernels_together(potential: Potential, config: Config, ranks: Ranks) 
 
 
 def predict_batch(potential: Potential, batch: Batch, training_frames: bool = False) -> Prediction:
-    """The prediction for a batch, which all ranks must ask for together if it is split."""
+    """Return the prediction for a batch. If it is split, all ranks must call this together."""
     if batch.shared_by is None:
         return potential(batch.graph, batch.volumes, training_frames=training_frames)
     (frame,), _, atoms = batch.frames.store.read(batch.frames.rows)
-    positions, cell, pbc, given = np.ascontiguousarray(atoms["position"]), frame["cell"], frame["pbc"], batch.graph
-    own = agreed_regions(positions, cell, pbc, potential.cutoff, batch.shared_by)
-    part = OwnAtoms(positions[own], given.species.cpu().numpy()[own], own)
-    inputs = {kind: values.tolist() for kind, values in given.inputs.items()}
-    graph = Halo(potential.cutoff, batch.shared_by).graph(part, cell, pbc, given.pair_vectors.dtype, inputs)
-    graph = graph.map(lambda tensor: tensor.to(given.species.device))
-    return joined(potential(graph, batch.volumes, training_frames=training_frames), graph, len(positions))
+    positions = np.ascontiguousarray(atoms["position"])
+    cell, pbc = frame["cell"], frame["pbc"]
+    species = batch.graph.species
+    ids = agreed_regions(positions, cell, pbc, potential.cutoff, batch.shared_by)
+    region = OwnAtoms(positions[ids], species.cpu().numpy()[ids], ids)
+    inputs = {name: values.tolist() for name, values in batch.graph.inputs.items()}
+    graph = Halo(potential.cutoff, batch.shared_by).graph(region, cell, pbc, batch.graph.pair_vectors.dtype, inputs)
+    graph = graph.map(lambda tensor: tensor.to(species.device))
+    share = potential(graph, batch.volumes, training_frames=training_frames)
+    return joined(share, graph, len(positions))
 
 
 def joined(share: Prediction, graph: Graph, atoms: int) -> Prediction:
-    """The same on all ranks. The graph's ids must number the atoms from 0.
+    """Return the prediction for the whole frame on every rank, from each rank's share of it.
 
-    A gradient flows only into this rank's share, so the ranks' gradients add up as they do for separate frames.
+    The graph's ids must number the atoms from 0. A gradient flows only into this rank's share, so the ranks' gradients
+    add up as they do for separate frames.
     """
     assert graph.ghosts is not None
-    ids, parts = graph.ghosts.ids.to(share["energy"].device), dict(share)
+    ids = graph.ghosts.ids.to(share["energy"].device)
+    parts = dict(share)
     for name in filter(is_per_atom, share):
         values = share[name]
         parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, ids[: len(values)], values)
-    flat = torch.cat([part.double().flatten() for part in parts.values()])
+    flat = _flattened(parts)
     total = flat - flat.detach() + graph.ghosts.exchange.ranks.sum(flat.detach())
-    pieces = zip(parts.items(), total.split([math.prod(part.shape) for part in parts.values()]), strict=True)
-    return {name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces}
+    return _unflattened(total, parts)
 
 
 def of_own_atoms(share: Prediction, graph: Graph) -> Prediction:
-    """With rows only for this rank's atoms, so that no rank holds all. What belongs to the frame is summed."""
+    """Return the prediction with rows for this rank's atoms alone, so that no rank holds all of them.
+
+    What belongs to the frame is summed over the ranks.
+    """
     assert graph.ghosts is not None
-    exchange, results = graph.ghosts.exchange, dict(share)
+    exchange = graph.ghosts.exchange
+    results = dict(share)
+
+    # The ghosts' rows are added to those of their atoms, on the ranks that own them.
     names = [name for name in ("forces", "virials") if name in share]
-    rows, widths = torch.cat([share[name].double() for name in names], dim=1), [share[name].shape[1] for name in names]
+    widths = [share[name].shape[1] for name in names]
+    rows = torch.cat([share[name].double() for name in names], dim=1)
     rows = rows[: exchange.owned] + exchange.send_home(rows[exchange.owned :])
-    results |= zip(names, rows.split(widths, dim=1), strict=True)
-    parts = {name: values for name, values in share.items() if not is_per_atom(name)}
-    totals = exchange.ranks.sum(torch.cat([part.double().flatten() for part in parts.values()]))  # in one collective
-    for (name, part), total in zip(parts.items(), totals.split([part.numel() for part in parts.values()]), strict=True):
-        results[name] = total.view(part.shape).to(part.dtype)
-    return results
+    results.update(zip(names, rows.split(widths, dim=1), strict=True))
+
+    of_frame = {name: values for name, values in share.items() if not is_per_atom(name)}
+    return results | _unflattened(exchange.ranks.sum(_flattened(of_frame)), of_frame)
 
 
 def is_per_atom(name: str) -> bool:
+    """Return whether the entry of a prediction with this name has a row for each atom."""
     if name in ("energies", "virials", "core_depths"):
         return True
     return any(target.per_atom and target.name == name for target in TARGETS)
+
+
+def _flattened(prediction: Prediction) -> torch.Tensor:
+    """Return all values of a prediction in one float64 vector, which one collective can sum."""
+    return torch.cat([values.double().flatten() for values in prediction.values()])
+
+
+def _unflattened(flat: torch.Tensor, like: Prediction) -> Prediction:
+    """Return the values of a vector as a prediction with the names, shapes and dtypes of another."""
+    sections = flat.split([values.numel() for values in like.values()])
+    prediction = {}
+    for (name, values), section in zip(like.items(), sections, strict=True):
+        prediction[name] = section.view(values.shape).to(values.dtype)
+    return prediction

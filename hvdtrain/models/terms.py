@@ -35,12 +35,15 @@ class Term(nn.Module, ABC):
     name: str
     """The prefix of its tensors in a model file."""
     acts_on_training_frames = True
-    """If not, a training step can leave it out."""
+    """Whether it changes anything on the training frames. If not, a training step leaves it out."""
 
     @abstractmethod
     def applied(self, inner: Inner, graph: Graph, shares: Tensor | None, scales: Scales) -> Energies:
-        """The energies with this term."""
+        """Return the energies that `inner` gives for the graph, with this term applied to them.
 
-    def axes(self, kind: Axis) -> dict[str, int]:
-        """As in `Abilities.axes`."""
+        In the gradient, each atom's energy must be multiplied by its entry of `shares`, if those are given.
+        """
+
+    def axes(self, axis: Axis) -> dict[str, int]:
+        """Return the names of its tensors that have an entry for each element or head, with that dimension."""
         return {}

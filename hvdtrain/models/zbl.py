@@ -15,7 +15,10 @@ from hvdtrain.models.terms import Energies, Inner, Scales, Term
 
 
 class ZblForm(NamedTuple):
-    """Each package has its own constants. The defaults are ours, and are part of the model format."""
+    """The constants of the repulsion, which differ between packages.
+
+    The defaults are ours, and are part of the model format.
+    """
 
     coulomb: float = 14.399645  # eV Å
     screening_length: float = 0.46850  # Å
@@ -33,7 +36,10 @@ class ZblForm(NamedTuple):
 
 
 class Zbl(Term):
-    """By default it fades to zero at the sum of the covalent radii, so bonds are left to the network."""
+    """A term that adds the repulsion of each pair of nuclei.
+
+    By default it fades to zero at the sum of the covalent radii, so bonds are left to the network.
+    """
 
     name = "repulsion"
     charges: Tensor
@@ -42,7 +48,8 @@ class Zbl(Term):
     def __init__(self, elements: Sequence[str], cutoff: float, form: ZblForm = ZblForm()) -> None:  # noqa: B008
         super().__init__()
         numbers = [atomic_numbers[symbol] for symbol in elements]
-        self.cutoff, self.form = cutoff, form
+        self.cutoff = cutoff
+        self.form = form
         self.register_buffer("charges", torch.tensor(numbers, dtype=torch.float64))
         self.register_buffer("radii", torch.tensor(covalent_radii[numbers], dtype=torch.float64))
 
@@ -55,24 +62,33 @@ class Zbl(Term):
         (gradients,) = torch.autograd.grad(total, vectors, materialize_grads=True)
         energies = energies.detach()  # it has no weights
         if self.form.scaled:
-            energies, gradients = energies * scales.of_atoms, gradients * scales.of_pairs
+            energies = energies * scales.of_atoms
+            gradients = gradients * scales.of_pairs
         return Energies(before.of_atoms + energies, before.pair_gradients + gradients, before.outputs)
 
-    def axes(self, kind: Axis) -> dict[str, int]:
-        return {"charges": 0, "radii": 0} if kind == "elements" else {}
+    def axes(self, axis: Axis) -> dict[str, int]:
+        return {"charges": 0, "radii": 0} if axis == "elements" else {}
 
     def forward(self, graph: Graph) -> Tensor:
-        """Energies in eV. Each atom of a pair gets half."""
-        form, species, distance = self.form, graph.pair_species, graph.pair_vectors.norm(dim=1)
+        """Return each atom's energy in eV, which is half of that of its pairs."""
+        form = self.form
+        species = graph.pair_species
+        distance = graph.pair_vectors.norm(dim=1)
         tables = torch.stack([self.charges, self.charges.pow(form.exponent), self.radii]).to(distance.dtype)
         charges, powers, radii = tables.index_select(1, species.flatten()).view(3, *species.shape)
         reduced = distance * powers.sum(0) / form.screening_length
         screening = sum(weight * torch.exp(-rate * reduced) for weight, rate in form.screening)
-        ends = radii.sum(0).clamp(
-            0 if form.reach != "cutoff" else self.cutoff, None if form.reach == "radii" else self.cutoff
-        )
-        fade = polynomial_envelope(distance / ends, form.envelope_order) * (distance < self.cutoff)
+        fade = polynomial_envelope(distance / self._reaches(radii.sum(0)), form.envelope_order)
+        fade = fade * (distance < self.cutoff)  # a mask for the pairs that padding and a Verlet list add
         # On CUDA, torch compiles `prod` at run time, with a library that many installations lack.
         half = form.coulomb / 2 * (charges[0] * charges[1]) / distance * screening * fade
         sums = half.new_zeros(graph.atoms_with_ghosts).index_add(0, graph.pair_index.flatten(), half.repeat(2))
         return sums[: len(graph.species)]
+
+    def _reaches(self, bond_lengths: Tensor) -> Tensor:
+        """Return the distance at which each pair's repulsion has faded to zero."""
+        if self.form.reach == "radii":
+            return bond_lengths
+        if self.form.reach == "cutoff":
+            return torch.full_like(bond_lengths, self.cutoff)
+        return bond_lengths.clamp(max=self.cutoff)

@@ -9,6 +9,8 @@ from hvdtrain.config.values import Count, CountOrZero, Switch
 
 
 class Options(Section):
+    """The keys of `model.options` for MACE."""
+
     correlation: Count = Field(default=3, le=4)
     max_ell: CountOrZero = Field(default=3, le=3)
     first_self_connection: Switch = False
@@ -21,4 +23,6 @@ class Options(Section):
     @field_validator("agnesi", mode="before")
     @classmethod
     def _usual_constants(cls, value: Any) -> Any:
-        return [1.0805, 0.9183, 4.5791] if value is True else None if value is False else value
+        if value is True:
+            return [1.0805, 0.9183, 4.5791]
+        return None if value is False else value

@@ -18,32 +18,31 @@ _MODULE = "network.mace."
 
 
 class StoredMace(Mace):
+    """A MACE whose parameters are those of mace-torch's module, and are converted in every call."""
+
     def __init__(self, *arguments: Any, stored_shapes: Mapping[str, list[int]], **settings: Any) -> None:
-        self._stored_shapes, self._neighbours_each = (
-            stored_shapes,
-            [settings["average_neighbours"]] * settings["layers"],
-        )
+        self._stored_shapes = stored_shapes
+        self._neighbours_each = [settings["average_neighbours"]] * settings["layers"]
         super().__init__(*arguments, **settings)
 
     def tensors(self) -> Mapping[str, Tensor]:
-        theirs, known = (
-            dict(self.get_submodule("mace").named_parameters()),
-            dict(self.get_submodule("known").named_buffers()),
-        )
-        return mace_torch.our_tensors(self, theirs, known, self._neighbours_each)
+        theirs = dict(self.get_submodule("mace").named_parameters())
+        constants = dict(self.get_submodule("known").named_buffers())
+        return mace_torch.our_tensors(self, theirs, constants, self._neighbours_each)
 
-    def axes(self, kind: Axis) -> dict[str, int]:
+    def axes(self, axis: Axis) -> dict[str, int]:
         return {}
 
     def _add_parameters(self, dtype: torch.dtype) -> None:
         for name, shape in self._stored_shapes.items():
-            is_weight = name.startswith("mace.")
-            values = torch.zeros(shape, dtype=dtype if is_weight else torch.float64)
-            add_tensor(self, name, nn.Parameter(values) if is_weight else values)
+            if name.startswith("mace."):
+                add_tensor(self, name, nn.Parameter(torch.zeros(shape, dtype=dtype)))
+            else:
+                add_tensor(self, name, torch.zeros(shape, dtype=torch.float64))
 
 
 def stored_weights(recipe: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The module's parameters, with what `StoredMace` needs in place of its buffers."""
+    """Return the module's parameters, with what `StoredMace` needs in place of its buffers."""
     with torch.random.fork_rng(devices=[]):
         network = Mace(recipe["elements"], recipe["cutoff"], dtype=torch.float32, **recipe["settings"])
     module = {name.removeprefix(_MODULE): tensor for name, tensor in weights.items() if name.startswith(_MODULE)}
@@ -57,5 +56,6 @@ def stored_weights(recipe: Mapping[str, Any], weights: Mapping[str, Tensor]) -> 
 
 
 def stored_shapes(weights: Mapping[str, Tensor]) -> dict[str, list[int]]:
-    own = (name for name in weights if name.startswith((_MODULE, "network.known.")))
-    return {name.removeprefix("network."): list(weights[name].shape) for name in sorted(own)}
+    """Return the shapes of the tensors that `StoredMace` must make to hold these weights."""
+    names = (name for name in weights if name.startswith((_MODULE, "network.known.")))
+    return {name.removeprefix("network."): list(weights[name].shape) for name in sorted(names)}

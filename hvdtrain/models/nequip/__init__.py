@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hvdtrain.models.architecture import Architecture, NetworkPlan, checked_options
+from hvdtrain.models.architecture import Architecture, NetworkPlan, check_frequencies, checked_options
 from hvdtrain.models.nequip.network import NequIP
 from hvdtrain.models.nequip.options import Options
 from hvdtrain.runtime.errors import InputError
@@ -13,6 +13,8 @@ __all__ = ["NequIP", "NequIPArchitecture"]
 
 
 class NequIPArchitecture(Architecture):
+    """The architecture that `model.name: nequip` selects."""
+
     shape_keys = (
         "layers",
         "l_max",
@@ -23,22 +25,36 @@ class NequIPArchitecture(Architecture):
         "radial_knots",
         "self_connections",
     )
-    builds_on_meta = has_heads = True
+    builds_on_meta = True
+    has_heads = True
 
-    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return checked_options(Options, "nequip", given).model_dump(exclude_unset=True)
+    def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return checked_options(Options, "nequip", options).model_dump(exclude_unset=True)
 
     def build(self, plan: NetworkPlan) -> NequIP:
-        for name in (target.name for target in TARGETS if target.name in plan.outputs and target.shape):
+        _check(plan)
+        return NequIP(
+            plan.elements,
+            plan.cutoff,
+            dtype=plan.dtype,
+            outputs=plan.outputs,
+            heads=plan.heads,
+            for_loading=plan.for_loading,
+            **plan.settings,
+        )
+
+
+def _check(plan: NetworkPlan) -> None:
+    """Refuse outputs that the network cannot give, and settings that contradict each other."""
+    for target in TARGETS:
+        name = target.name
+        if name in plan.outputs and target.shape:
             raise InputError(f"nequip reads out scalars, and {name} is none. Set loss.{name}: 0, or use a factory.")
-        settings = plan.settings
-        if any(max(path) > settings["l_max"] for path in settings.get("paths") or ()):
-            raise InputError(f"model.options.paths has a degree above model.l_max, which is {settings['l_max']}.")
-        if (frequencies := settings.get("frequencies")) is not None and len(frequencies) != settings["radial_basis"]:
-            raise InputError("model.options.frequencies must have one number for each of model.radial_basis.")
-        if (settings.get("xplor_start") or 0) >= plan.cutoff:
-            raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {plan.cutoff}.")
-        if settings.get("solid_harmonics") and settings["radial_knots"]:
-            raise InputError("model.options.solid_harmonics does not work with a spline. Set model.radial_knots: null.")
-        extras: dict[str, Any] = {"dtype": plan.dtype, "outputs": plan.outputs, "heads": plan.heads}
-        return NequIP(plan.elements, plan.cutoff, for_loading=plan.for_loading, **settings | extras)
+    settings = plan.settings
+    if any(max(path) > settings["l_max"] for path in settings.get("paths") or ()):
+        raise InputError(f"model.options.paths has a degree above model.l_max, which is {settings['l_max']}.")
+    check_frequencies(settings)
+    if (settings.get("xplor_start") or 0) >= plan.cutoff:
+        raise InputError(f"model.options.xplor_start must be below model.cutoff, which is {plan.cutoff}.")
+    if settings.get("solid_harmonics") and settings["radial_knots"]:
+        raise InputError("model.options.solid_harmonics does not work with a spline. Set model.radial_knots: null.")

@@ -16,7 +16,11 @@ from hvdtrain.models.radial import Basis, uniform_parameter
 
 
 class NequIP(MessagePassing):
-    """Gives one number per atom. With the default options, that is zero for an atom without neighbours."""
+    """The NequIP network, which gives one number per atom.
+
+    With the default options, that is zero for an atom without neighbours. `outputs` names scalars to read out beside
+    the energy, and any further keywords are those of `Options`.
+    """
 
     element_scales: Tensor | None
 
@@ -38,62 +42,75 @@ class NequIP(MessagePassing):
         outputs: Sequence[str] = (),
         heads: int = 1,
         for_loading: bool = False,
-        **options: Any,
+        **option_values: Any,
     ) -> None:
-        """`outputs` are scalars to read out beside the energy. `options` are those of `Options`."""
-        chosen, widths = Options(**options), [features] * (l_max + 1) if isinstance(features, int) else features
+        options = Options(**option_values)
+        widths = [features] * (l_max + 1) if isinstance(features, int) else features
         layout = Layout.plan(
             layers,
             widths,
             parity,
             radial_knots,
-            **chosen.model_dump(
-                include={"paths", "embedding_width", "self_connection", "first_self_connection", "norm"}
-            ),
-            gain=chosen.gate_gain,
-            biases=chosen.head_biases,
+            paths=options.paths,
+            embedding_width=options.embedding_width,
+            self_connection=options.self_connection,
+            first_self_connection=options.first_self_connection,
+            norm=options.norm,
+            gain=options.gate_gain,
+            biases=options.head_biases,
         )
         basis = Basis(
-            elements, cutoff, radial_basis, dtype, chosen.frequencies, chosen.envelope_order, chosen.xplor_start
+            elements, cutoff, radial_basis, dtype, options.frequencies, options.envelope_order, options.xplor_start
         )
         super().__init__(cutoff, layout, basis, radial_hidden, average_neighbours**0.5, dtype, for_loading)
-        self.solid_harmonics = chosen.solid_harmonics
-        embedded = chosen.embedding_width or widths[0]
-        self.embedding = nn.Parameter(torch.randn(len(elements), embedded, dtype=dtype))
-        self._separate = chosen.self_connection == "separate"
-        stacked = len(elements) if self._separate else self_connections or embedded
+        self.solid_harmonics = options.solid_harmonics
+        embedding_width = options.embedding_width or widths[0]
+        self.embedding = nn.Parameter(torch.randn(len(elements), embedding_width, dtype=dtype))
+        self._separate = options.self_connection == "separate"
+        stacked = len(elements) if self._separate else self_connections or embedding_width
         self.layers = nn.ModuleList(
             Layer(layer, [radial_basis, *radial_hidden], stacked, heads, dtype) for layer in layout.layers
         )
         self.readout = _readout(widths[0], heads, dtype)
         self.other_readouts = nn.ParameterDict({name: _readout(widths[0], heads, dtype) for name in outputs})
-        scales = torch.ones(heads, len(elements), dtype=dtype) if chosen.element_scales else None
+        scales = torch.ones(heads, len(elements), dtype=dtype) if options.element_scales else None
         self.register_buffer("element_scales", scales)
-        stacks = [stack for name, stack in self.layers.named_parameters() if "self_connection" in name]
-        self.mixture = None
-        if self_connections and stacks and not self._separate:
-            # An optimizer moves each stored matrix by the same amount, so a sum of few would learn more slowly than
-            # a sum of many. Smaller matrices with larger shares give the same function, and make up for that.
-            gain = max(1.0, embedded / self_connections) ** 0.5
-            self.mixture = nn.Parameter(gain * torch.randn(embedded, self_connections, dtype=dtype))
-            for stack in stacks:
-                stack.data /= gain
+        self.mixture: nn.Parameter | None = None
+        if self_connections and not self._separate:
+            self._add_mixture(embedding_width, self_connections, dtype)
 
-    def axes(self, kind: Axis) -> dict[str, int]:
-        scales = {} if self.element_scales is None else {"element_scales": int(kind == "elements")}
+    def _add_mixture(self, embedding_width: int, self_connections: int, dtype: torch.dtype) -> None:
+        """Add the matrix that turns an element's embedding into its shares of the self-connections' stacks."""
+        stacks = [stack for name, stack in self.layers.named_parameters() if "self_connection" in name]
+        if not stacks:
+            return
+        # An optimizer moves each stored matrix by the same amount, so a sum of few would learn more slowly than a sum
+        # of many. Smaller matrices with larger shares give the same function, and make up for that.
+        gain = max(1.0, embedding_width / self_connections) ** 0.5
+        self.mixture = nn.Parameter(gain * torch.randn(embedding_width, self_connections, dtype=dtype))
+        for stack in stacks:
+            stack.data /= gain
+
+    def axes(self, axis: Axis) -> dict[str, int]:
         names = [name for name, _ in self.named_parameters()]
-        if kind == "elements":
-            stacks = {name: 0 for name in names if self._separate and "self_connection" in name}
-            return {"embedding": 0} | stacks | scales
-        return {name: 1 for name in names if "readout" in name} | {name: 0 for name in names if "bias" in name} | scales
+        if axis == "elements":
+            axes = {"embedding": 0}
+            if self._separate:
+                axes |= {name: 0 for name in names if "self_connection" in name}
+        else:
+            axes = {name: 1 for name in names if "readout" in name}
+            axes |= {name: 0 for name in names if "bias" in name}
+        if self.element_scales is not None:
+            axes["element_scales"] = 1 if axis == "elements" else 0
+        return axes
 
     def weights_for(self, graph: Graph) -> GraphWeights:
-        present = self.embedding.index_select(0, graph.present_species)
+        embeddings = self.embedding.index_select(0, graph.present_species)
         layers: list[Layer] = list(self.layers)  # type: ignore[arg-type]
         if self._separate:
             tables = [layer.separate_tables(graph.present_species) for layer in layers]
         else:
-            tables = self._mixed_tables(layers, present)
+            tables = self._mixed_tables(layers, embeddings)
         readouts = {
             name: by_head(matrix.T * matrix.shape[0] ** -0.5, graph)
             for name, matrix in {"energy": self.readout, **self.other_readouts}.items()
@@ -101,14 +118,17 @@ class NequIP(MessagePassing):
         if self.element_scales is not None:
             readouts["energy"] = readouts["energy"] * self.element_scales[graph.atom_heads, graph.species, None]
         return GraphWeights(
-            present.index_select(0, graph.present_index),
+            embeddings.index_select(0, graph.present_index),
             [list(layer.radial) for layer in layers],
-            [layer.weights_for(graph) | own for layer, own in zip(layers, tables, strict=True)],
+            [layer.weights_for(graph) | table for layer, table in zip(layers, tables, strict=True)],
             readouts,
         )
 
     def _mixed_tables(self, layers: list[Layer], embeddings: Tensor) -> list[dict[str, Tensor]]:
-        """The embedding depends on the species alone, so it goes into the self-connection and not into each atom."""
+        """Return each layer's self-connection for the species with these embeddings.
+
+        The embedding depends on the species alone, so it goes into the self-connection and not into each atom.
+        """
         scale = embeddings.shape[1] ** -0.5
         if self.mixture is None:
             return self_connection_tables(layers, embeddings, scale)
@@ -116,5 +136,8 @@ class NequIP(MessagePassing):
 
 
 def _readout(width: int, heads: int, dtype: torch.dtype) -> nn.Parameter:
-    """Heads start alike, since levels of theory differ less than random readouts do."""
+    """Return a new (width, heads) readout.
+
+    Heads start alike, since levels of theory differ less than random readouts do.
+    """
     return nn.Parameter(uniform_parameter(width, 1, dtype=dtype).detach().repeat(1, heads))

@@ -50,11 +50,15 @@ class FailingRecorder(Recorder):
 
 @pytest.fixture
 def made(monkeypatch):
-    """Every Replays that is made."""
-    instances, real = [], cuda_graphs.Replays.__init__
-    monkeypatch.setattr(
-        cuda_graphs.Replays, "__init__", lambda self, model: instances.append(self) or real(self, model)
-    )
+    """Every instance of Replays that is made."""
+    instances = []
+    initialise = cuda_graphs.Replays.__init__
+
+    def noting(self, model):
+        instances.append(self)
+        initialise(self, model)
+
+    monkeypatch.setattr(cuda_graphs.Replays, "__init__", noting)
     return instances
 
 
@@ -122,14 +126,17 @@ def test_trouble_is_announced_once_and_changes_no_result(unbroken, monkeypatch, 
 
 
 def test_sizes_are_few_and_spread_the_added_pairs():
-    random, sizes, chosen = np.random.RandomState(0), Sizes(89), []
+    random = np.random.RandomState(0)
+    sizes = Sizes(89)
+    padded = []
     for atoms in random.randint(100, 500, 500).tolist():
         real = Size(atoms * random.randint(15, 30), atoms, 8, random.randint(15, 30))
-        chosen.append(size := sizes.choose(real))
+        size = sizes.choose(real)
+        padded.append(size)
         assert size.suits(real)
-    assert len(set(chosen)) < padding.MOST_SIZES
+    assert len(set(padded)) < padding.MOST_SIZES
     others = {sizes.choose(Size(10, 5, 3**power, 1)) for power in range(40)}
-    assert None in others and len({*chosen, *others} - {None}) == padding.MOST_SIZES
+    assert None in others and len({*padded, *others} - {None}) == padding.MOST_SIZES
 
 
 @pytest.mark.parametrize("kind", ["mse", "mae", "huber"])

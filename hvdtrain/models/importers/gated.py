@@ -59,9 +59,9 @@ class GatedLayer:
             widths[SCALAR] += sum(width for irrep, width in self.outputs.items() if irrep.degree)
         return widths
 
-        @property
-        def radial_hidden(self) -> list[int]:
-            return [matrix.shape[1] for matrix in self.radial[:-1]]
+    @property
+    def radial_hidden(self) -> list[int]:
+        return [matrix.shape[1] for matrix in self.radial[:-1]]
 
 
 @dataclass

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdtrain.kernels.couplings import couple
 from hvdtrain.kernels.harmonics import clebsch_gordan
-from hvdtrain.kernels.layout import SILU_GAIN, Coupling, LayerLayout, Path
+from hvdtrain.kernels.layout import SILU_GAIN, Coupling, Degrees, LayerLayout, Path
 from hvdtrain.models.mace.network import Mace, tensors_under
 from hvdtrain.models.radial import BASIS_SCALE
 
@@ -152,7 +152,7 @@ def _reduction(couplings: list[Coupling], theirs: Tensor, order: int, l_max: int
     for _ in range(order - 1):
         values = torch.einsum("m...iks,is->m...ks", values, features)
     expected = values.transpose(1, 2).flatten(0, 1).numpy()
-    coefficients = {}
+    coefficients: dict[Degrees, Tensor] = {}
     for coupling in couplings:
         coefficients |= {step: torch.from_numpy(clebsch_gordan(step)) for step in coupling.steps}
     by_degree = features[None].split([2 * degree + 1 for degree in range(l_max + 1)], dim=1)

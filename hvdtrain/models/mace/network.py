@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -169,6 +169,6 @@ def _plan(layers: int, l_max: int, features: int, knots: int | None, heads: int,
             hidden=heads * options.readout_hidden if is_last and not is_first else 0,
         )
         paths = tuple(allowed_paths(sources, options.max_ell, targets))
-        self_connection = "element" if has_self_connection else None
+        self_connection: Literal["element"] | None = "element" if has_self_connection else None
         layouts.append(LayerLayout(paths, widths, widths, self_connection, True, contraction=contraction))
     return Layout(tuple(layouts), options.max_ell, knots)

@@ -71,10 +71,10 @@ lammps: .venv-lammps/ready
 .PHONY: gpu-bundle gpu-check
 
 gpu-bundle:
-	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu-bundle-tools packaging
-	PYTHONPATH=build/gpu-bundle-tools $(PYTHON) -m gpu_check.bundle \
+	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu-bundle-tools 'uv>=0.10'
+	PYTHONPATH=build/gpu-bundle-tools $(PYTHON) scripts/gpu_bundle.py collect \
 		$(TARGET_PYTHON:%=--python %) $(TARGET_MACHINE:%=--machine %)
 
+# The script reads PYTHON, PART, DEVICE, OUT and PART_SECONDS from the environment, where make puts them.
 gpu-check:
-	@$(PYTHON) -m gpu_check $(if $(PART),--part $(PART)) $(DEVICE:%=--device %) $(PART_SECONDS:%=--limit %) \
-		$(if $(OUT),--out "$(OUT)")
+	@bash scripts/gpu_check.sh

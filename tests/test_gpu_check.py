@@ -1,79 +1,74 @@
-"""The runner of `make gpu-check`, with small programs in place of its parts."""
+"""The scripts of `make gpu-bundle` and `make gpu-check`, with small programs in place of the parts."""
 
 import os
-import sys
-from importlib import metadata
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from gpu_check.bundle import HOROVOD
-from gpu_check.check import Check
-from gpu_check.comparison import difference
-from gpu_check.folders import ROOT
-from gpu_check.report import Report
-from gpu_check.runner import NOTES_VARIABLE, run_parts
+from hvdtrain.install.horovod_source import HOROVOD
+from scripts import gpu_bundle
+from tests import harness
+from tests.test_gpu import assert_near
 
-PARTS = ("fails", "hangs", "absent", "passes")
-PASSES = [sys.executable, "-c", "from gpu_check.check import Check; Check('cpu', None).note('It took 3 ms.')"]
-FAILS = [sys.executable, "-c", "raise SystemExit('The sum is wrong.')"]
+SCRIPT = Path(__file__).parents[1] / "scripts/gpu_check.sh"
 
 
-def run(commands: dict[str, list[str]], records: Path, out: Path, limit: float = 60) -> tuple[int, str]:
-    report = Report(PARTS, records, out)
-    status = run_parts(commands, os.environ | {"PYTHONPATH": str(ROOT)}, report, "cpu", limit)
-    assert list(out.glob("*.md")) == [report.file]
-    return status, report.file.read_text()
+def check(folder, monkeypatch, python, **variables):
+    """Run the check with a shell script as its Python, and return the exit status and the report."""
+    harness.fake_command(folder, monkeypatch, "python", python)
+    environment = os.environ | {"PYTHON": "true", "DEVICE": "cpu"} | variables
+    status = subprocess.run(["bash", SCRIPT], cwd=folder, env=environment).returncode
+    return status, (folder / variables["OUT"] / "report.md").read_text()
 
 
-def test_goes_on_after_parts_that_fail_hang_or_cannot_start(tmp_path: Path) -> None:
-    commands = {
-        "fails": ["sh", "-c", "echo The sum is wrong.; exit 3"],
-        "hangs": ["sh", "-c", "sleep 600 & echo $!; wait"],
-        "absent": [str(tmp_path / "absent")],
-        "passes": ["true"],
-    }
-    status, text = run(commands, tmp_path / "records", tmp_path / "out", limit=1)
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_goes_on_after_parts_that_fail_hang_or_cannot_start(tmp_path, monkeypatch):
+    python = """case "$*" in
+        *float32) echo The sum is wrong.; exit 3 ;;
+        *float64) sleep 600 & echo $!; wait ;;
+        *resume) ./absent ;;
+    esac"""
+    parts = "kernels-float32 kernels-float64 resume calculator"
+    status, report = check(tmp_path, monkeypatch, python, PART=parts, PART_SECONDS="2", OUT="out")
     assert status == 1
-    assert "| fails | **failed with status 3** |" in text and "The sum is wrong." in text
-    assert "| hangs | **killed at the limit of 1 s** |" in text
-    assert "| absent | **could not start** |" in text
-    assert "| passes | passed |" in text
-    child = int((tmp_path / "out" / "hangs.log").read_text())
-    alive = [p for p in psutil.process_iter(["status"]) if p.pid == child and p.info["status"] != psutil.STATUS_ZOMBIE]
-    assert not alive
+    assert "kernels-float32: failed with status 3" in report
+    assert "The sum is wrong." in report
+    assert "kernels-float64: killed at the limit of 2 s" in report
+    assert "resume: failed with status 127" in report
+    assert "calculator: passed" in report
+    assert not is_alive(int((tmp_path / "out/kernels-float64.log").read_text().split()[0]))
 
 
-def test_parts_that_run_one_at_a_time_share_a_report(tmp_path: Path) -> None:
-    assert run({"fails": FAILS}, tmp_path / "records", tmp_path / "first")[0] == 1
-    status, text = run({"passes": PASSES}, tmp_path / "records", tmp_path / "second")
+def test_parts_that_run_one_at_a_time_share_a_report(tmp_path, monkeypatch):
+    failing = 'case "$*" in *resume) echo The sum is wrong.; exit 1 ;; esac'
+    status, _ = check(tmp_path, monkeypatch, failing, PART="resume", OUT="first")
+    assert status == 1
+    status, report = check(tmp_path, monkeypatch, "echo It took 3 ms.", PART="speed", OUT="second")
     assert status == 0
-    assert "The sum is wrong." in text and "It took 3 ms." in text and "| hangs | not run |" in text
-    _, text = run({"fails": PASSES}, tmp_path / "records", tmp_path / "second")
-    assert "| fails | passed |" in text and "The sum is wrong." not in text
+    for text in ("The sum is wrong.", "It took 3 ms.", "calculator: not run"):
+        assert text in report
+    _, report = check(tmp_path, monkeypatch, "true", PART="resume", OUT="second")
+    assert "resume: passed" in report
+    assert "The sum is wrong." not in report
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize(
-    ("actual", "expected", "failed"),
-    [
-        ([1e-12, 2e-12], [1e-12, 2e-12], False),
-        ([1e-12, 3e-12], [1e-12, 2e-12], True),
-        ([float("nan"), 2], [1, 2], True),
-        ([1], [1, 1], True),
-        ([0], [0], True),
-        ([], [], True),
-    ],
+    ("actual", "expected"),
+    [([1e-12, 3e-12], [1e-12, 2e-12]), ([float("nan"), 2], [1, 2]), ([1], [1, 1]), ([0], [0]), ([], [])],
 )
-def test_a_comparison_needs_real_values_that_agree(
-    actual: list[float], expected: list[float], failed: bool, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path / "notes.md"))
-    check = Check("cpu", tmp_path)
-    check.at_most("difference", difference(actual, expected), 1e-8)
-    assert check.failed == failed
+def test_a_comparison_needs_real_values_that_agree(actual, expected):
+    assert_near([1e-12, 2e-12], [1e-12, 2e-12], 1e-8)
+    with pytest.raises(AssertionError):
+        assert_near(actual, expected, 1e-8)
 
 
-def test_the_bundle_holds_the_horovod_that_the_installer_builds() -> None:
-    assert f"horovod=={metadata.version('horovod')}" == HOROVOD
+def test_the_bundle_holds_the_horovod_that_the_installer_builds():
+    assert gpu_bundle.HOROVOD == HOROVOD

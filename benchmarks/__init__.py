@@ -1,0 +1,1 @@
+"""Measurements of hvdtrain's speed, scaling and accuracy. README.md lists the commands."""

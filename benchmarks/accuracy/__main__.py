@@ -1,0 +1,20 @@
+"""The test errors of trained models."""
+
+from benchmarks.accuracy import fine_tuning, materials, molecules
+from benchmarks.harness import run_parts
+
+PARTS = {
+    "molecule": molecules.defaults,
+    "molecule-mace": molecules.mace,
+    "tial": materials.tial,
+    "mptrj": materials.mptrj,
+    "core": materials.core,
+    "forms": materials.forms,
+    "fine-tuning": fine_tuning.beside_a_new_model,
+    "replay": fine_tuning.replay,
+    "selection": molecules.selection,
+    "validation": molecules.validation,
+}
+
+if __name__ == "__main__":
+    run_parts(__doc__, PARTS)

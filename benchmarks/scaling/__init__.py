@@ -1,0 +1,1 @@
+"""How speed and memory change with the number of ranks, frames and atoms."""

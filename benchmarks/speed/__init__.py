@@ -1,0 +1,1 @@
+"""How fast one process trains and predicts, by itself and beside other programs."""

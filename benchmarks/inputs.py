@@ -69,7 +69,7 @@ def sevennet_file() -> Path:
 
 
 def model_m(data: Path, batch_size: int, options: Options, epochs: int = ENDLESS, **form: Any) -> Config:
-    """Return a config that trains M with Adam and no validation. Of the data sets, only MPtrj has stress in its loss."""
+    """Return a config that trains M with Adam and no validation. Only MPtrj has stress in its loss."""
     stress_weight = 1.0 if data.name == Path(MPTRJ).name else 0.0
     return {
         "device": options.device,

@@ -44,6 +44,7 @@ def resolve(requirements: list[str], python: str, machine: str) -> list[str]:
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as excluded:
         print(*IN_THE_IMAGE, sep="\n", file=excluded, flush=True)
         command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-header", "--no-annotate"]
+        command += ["--no-python-downloads"]  # no package is built, so the target's Python is not needed
         command += ["--constraints", "constraints.txt", "--excludes", excluded.name, "--only-binary", ":all:"]
         command += ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_28"]
         return subprocess.check_output(command, input="\n".join(requirements), text=True, cwd=ROOT).split()

@@ -8,11 +8,12 @@ from typing import Any
 from unittest import mock
 
 import ase.io
+import numpy as np
+from ase.build import bulk
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hvdtrain
 from benchmarks.harness import Options
-from benchmarks.inputs import silicon
 from hvdtrain.kernels.c_kernels import CKernels
 from hvdtrain.kernels.generated import GeneratedKernels
 from hvdtrain.training.step import Stepper
@@ -23,9 +24,11 @@ _PLACES = {"product": "dense products", "mix": "dense products", "gradient": "au
 
 def count_launches(options: Options) -> Iterator[str]:
     """The launches of a training step and of a force call of the default model."""
-    frames = [silicon(1, seed) for seed in range(8)]
-    for atoms in frames:
-        atoms.symbols[::2] = "C"
+    frames = [bulk("SiC", "zincblende", a=4.3 + number / 100, cubic=True) for number in range(8)]
+    for seed, atoms in enumerate(frames):
+        atoms.rattle(0.05, seed)
+        atoms.info |= {"energy": -seed, "stress": np.full(6, 0.01)}
+        atoms.arrays["forces"] = np.sin(atoms.positions)
     ase.io.write(options.folder / "train.xyz", frames)
     config = {
         "output": options.folder / "run",

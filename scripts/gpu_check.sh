@@ -24,6 +24,7 @@ export PIP_CONFIG_FILE=/dev/null PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_INDEX=1
 export PIP_FIND_LINKS="file://${PWD// /%20}/gpu-bundle"
 export PATH="$work/venv/bin:$PATH" PYTHONPATH=$PWD PYTHONUNBUFFERED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 export PYTHONPYCACHEPREFIX=$work/bytecode  # imports would otherwise write into the image's packages
+unset PYTHONDONTWRITEBYTECODE  # or every process would compile torch's modules again
 export HVDTRAIN_CACHE=${HVDTRAIN_CACHE:-$work/cache}
 export HVDTRAIN_TEST_CACHE=$HVDTRAIN_CACHE HVDTRAIN_TEST_DEVICE=$device
 

@@ -15,9 +15,10 @@ from benchmarks.inputs import AS_NEQUIP, CUTOFF, MODELS, MPTRJ, data_file, model
 from hvdtrain.config.schema import ModelConfig
 from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.kernels.expressions import in_order
+from hvdtrain.kernels.formulas import flattened
 from hvdtrain.kernels.harmonics import nonzero_terms
-from hvdtrain.kernels.operations import ConvolutionKernel, Part
-from hvdtrain.kernels.program import Program
+from hvdtrain.kernels.kernel_types import ConvolutionKernel, Loop
+from hvdtrain.kernels.program import plan_program
 from hvdtrain.models.nequip import NequIP
 
 BATCH_SIZE = 8
@@ -61,29 +62,29 @@ def _dense_flops(network: NequIP, atoms: float, knots: int) -> float:
 
 def _flops_per_pair(network: NequIP) -> int:
     terms = {degrees: nonzero_terms(tensor) for degrees, tensor in network.coefficients.by_degrees().items()}
-    program = Program(network.layout, terms, by_pair=False)
+    program = plan_program(network.layout, terms, gradient_by_pair=False)
     flops = 0
     for layout in network.layout.layers:
         for step in program.layers[layout].steps:
             for kernel in chain.from_iterable(step.kernels.values()):
                 if isinstance(kernel, ConvolutionKernel):
-                    flops += sum(map(_part_flops, kernel.parts))
+                    flops += sum(map(_loop_flops, kernel.loops))
     return flops
 
 
-def _part_flops(part: Part) -> int:
+def _loop_flops(loop: Loop) -> int:
     """Count what differs between channels, and one addition to accumulate each result."""
-    results = [value for value in chain.from_iterable(part.results.values()) if value != 0]
+    results = [value for value in flattened(loop.results) if value != 0]
     by_channel = set()
-    for expression in in_order(results, set()):
-        if expression.operation == "load":
+    for expression in in_order(results):
+        if expression.is_load:
             differs = expression.arguments[0] not in ("geometry", "knot")
         else:
             differs = not by_channel.isdisjoint(expression.arguments)
         if differs:
             by_channel.add(expression)
     arithmetic = [expression for expression in by_channel if expression.operation in ("add", "multiply")]
-    return part.channels * (len(results) + len(arithmetic))
+    return loop.channels * (len(results) + len(arithmetic))
 
 
 def _peak_rate(size: int) -> float:

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hvdtrain
 from benchmarks.harness import Options
-from hvdtrain.kernels.c_kernels import CKernels
-from hvdtrain.kernels.generated import GeneratedKernels
+from hvdtrain.kernels.c.kernels import CKernels
+from hvdtrain.kernels.fused import FusedKernels
 from hvdtrain.training.step import Stepper
 
 _FREE = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "_local_scalar_dense"}
@@ -65,7 +65,7 @@ def _describe(title: str, counts: Counter[str]) -> Iterator[str]:
 @contextmanager
 def _counting() -> Iterator[Counter[str]]:
     with (
-        mock.patch.object(CKernels, "product", GeneratedKernels.product),  # as on a GPU
+        mock.patch.object(CKernels, "product", FusedKernels.product),  # as on a GPU
         mock.patch.object(CKernels, "_launch", autospec=True, side_effect=CKernels._launch) as fused,
         _TorchLaunches() as launches,
     ):

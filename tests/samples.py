@@ -34,13 +34,14 @@ def dimer(distance, symbols="CuAu"):
 def mixed_frames(count, seed):
     """Sizes from 2 to 64, molecules beside crystals, missing labels, and one frame each with Li and stress."""
     random = np.random.RandomState(seed)
+    stretch = seed / 100  # or two files would share their dimers
     frames = [
         labelled(crystal(random, (4, 2, 2)), random),
-        labelled(dimer(2.3, "LiAu"), random),
+        labelled(dimer(2.3 + stretch, "LiAu"), random),
         labelled(crystal(random), random, stress=True, weight=2.5),
-        labelled(dimer(9.0), random),
+        labelled(dimer(9.0 + stretch), random),
         labelled(crystal(random, (2, 1, 1)), random, energy=False),
-        labelled(dimer(2.5), random, forces=False, weight=0.3),
+        labelled(dimer(2.5 + stretch), random, forces=False, weight=0.3),
     ]
     while len(frames) < count:
         frames.append(labelled(crystal(random, (random.randint(1, 4), 1, 1)), random))

@@ -19,12 +19,12 @@ def epochs_of(run):
 
 @pytest.fixture
 def epochs_take(monkeypatch):
-    """The rehearsal still runs, but its clock gives this answer."""
+    """The steps are still timed and undone, but an epoch is said to take this long."""
 
     def set_seconds(seconds):
-        monkeypatch.setattr(budget._Clock, "seconds_per_epoch", lambda *_: seconds)
-        monkeypatch.setattr(budget, "_LONGEST_REHEARSAL", 0.1)
+        monkeypatch.setattr(budget, "_timed", lambda *arguments: real(*arguments[:3], 0.1) and (seconds, 0))
 
+    real = budget._timed
     return set_seconds
 
 
@@ -66,15 +66,11 @@ def test_start_up_does_not_use_the_budget_and_the_warm_up_fits_the_epochs(sample
     config = samples.config(sample_data, tmp_path / "run", training={"budget": "0.005s"}) | {"schedule": {}}
     assert hvdtrain.train(config).step == 4 * 6
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["schedule"]["warmup_steps"] == 4
+    hvdtrain.train(tmp_path / "run/config.yaml", [f"output={tmp_path}/again", "training.budget=null"])
+    harness.assert_same_run(tmp_path / "again", tmp_path / "run", 1e-12)
 
 
 def test_the_clock_leaves_out_compiling_and_slow_moments():
-    """Each tenth step takes 11 s and the others 1 s, but for the first one and for a third of the rehearsal."""
-    clock = budget._Clock(200)
+    """Each tenth step takes 11 s and the others 1 s, but for the first one and for a third of the timing."""
     usual = [1] * 9 + [11]
-    clock._steps = [500, *usual[1:], *usual * 2, *[5 * step for step in usual * 3], *usual * 3]
-    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(220) and not clock.has_seen_enough()
-    clock._epoch_ends = [60, 9, 3, 3]
-    assert clock.seconds_per_epoch(100, 0.1) == pytest.approx(203)
-    clock._steps += usual
-    assert clock.has_seen_enough()
+    assert budget.typical_step([500, *usual[1:], *usual * 2, *[5 * step for step in usual * 3], *usual * 3]) == 2

@@ -148,8 +148,9 @@ def test_suspicious_and_shared_frames_are_shown(check, write, frames, caplog):
     frames[3].info["energy"] = 90.0
     report = check(write(frames), f"data.test={write(frames[4:], 'b.xyz')}", "data.reference_energies={Cu: -3, Au: -3}")
     assert [found["first"][0][-7:] for found in report["train"]["suspicious"].values()] == [f"frame {n}" for n in "123"]
-    assert report["test"]["shared_with"] == {"train": 2, "validation": 0}
-    assert "2 test frames are also in train" in caplog.text
+    assert (report["train"]["frames"], report["train"]["taken_out"]) == (4, 2)
+    assert report["test"]["shared_with"] == {"train": 0, "validation": 0}
+    assert "Taken out of training, since data.test or data.validation has them too: 2 frames" in caplog.text
 
 
 def brute_force_distances(atoms, cutoff, reach=9):
@@ -204,8 +205,12 @@ def test_a_heavily_sheared_cell_has_the_edges_of_its_lattice():
 
 
 def test_a_molecule_beside_a_crystal_has_no_stress_and_causes_no_nan(write, frames, random, tmp_path, caplog):
-    write([frames[0], samples.labelled(samples.dimer(2.4), random, stress=True)])
-    data = {"train": tmp_path / "a.xyz", "validation": tmp_path / "a.xyz", "test": write(frames[:1], "b.xyz")}
+    molecules = [samples.labelled(samples.dimer(distance), random, stress=True) for distance in (2.4, 2.5)]
+    data = {
+        "train": write([frames[1], molecules[0]]),
+        "validation": write([frames[0], molecules[1]], "b.xyz"),
+        "test": write(frames[:1], "c.xyz"),
+    }
     hvdtrain.train(samples.config("", tmp_path / "run", data=data, training={"epochs": 1}))
     both, crystal_alone = harness.records(tmp_path / "run")[-2:]
     assert both["stress_rmse"] == pytest.approx(crystal_alone["stress_rmse"]) and both["loss"] > 0

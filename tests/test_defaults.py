@@ -15,7 +15,7 @@ from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training import defaults
-from hvdtrain.training.starting_point import StartingPoint
+from hvdtrain.training.new_run import plan_new_run
 from tests import harness, samples
 
 
@@ -72,9 +72,7 @@ def test_keys_that_are_set_win_and_the_rate_follows_the_optimizer(tmp_path, capl
 def chosen(folder, frames, *overrides):
     """The config that a run would start with."""
     data = {"train": samples.write(folder / "a.xyz", frames), "validation": 0}
-    start = StartingPoint(load_config({"output": folder / "run", "data": data}, overrides), None)
-    start.dataset(SingleProcess())
-    return start.config
+    return plan_new_run(load_config({"output": folder / "run", "data": data}, overrides), SingleProcess()).config
 
 
 @pytest.mark.parametrize("override", ["model.cutoff=5.0", "training.budget=599s", "training.budget=10m", "seed=0"])

@@ -102,20 +102,21 @@ def test_refusals(unbroken, sample_data, tmp_path, model, message):
 
 
 def test_fine_tuning_has_its_own_defaults_which_a_resumed_run_keeps(unbroken, tmp_path, caplog, monkeypatch):
-    frames, brief = samples.mixed_frames(7, seed=1), {"epochs": 1}
-    tune(unbroken, frames, tmp_path, training=brief)
+    frames, brief = samples.mixed_frames(7, seed=1), {"epochs": 1, "batch_size": 10}
+    warmup = {"warmup_steps": 20}
+    tune(unbroken, frames, tmp_path, training=brief, schedule=warmup)
     assert "Defaults for fine-tuning on these frames: optimizer.lr: 0.01," in caplog.text
     monkeypatch.setitem(defaults._FINE_TUNING_RATES, "soap", 1.0)
-    run = tune(unbroken, frames, tmp_path, training={"epochs": 2}).model.parent
+    run = tune(unbroken, frames, tmp_path, training=brief | {"epochs": 2}, schedule=warmup).model.parent
     assert [record["lr"] for record in harness.records(run)] == pytest.approx([0.01 / 20, 0.01 / 10])
-    tune(unbroken, frames, tmp_path, output=tmp_path / "own", training=brief, optimizer={"lr": 0.2})
+    tune(unbroken, frames, tmp_path, output=tmp_path / "own", training=brief, schedule=warmup, optimizer={"lr": 0.2})
     assert harness.records(tmp_path / "own")[0]["lr"] == pytest.approx(0.2 / 20)
 
 
 def test_a_relative_step_is_the_plain_one_times_each_tensors_size(unbroken, tmp_path):
     frames, old, steps = samples.mixed_frames(7, seed=1), SavedModel.read(unbroken).weights, []
     for relative in (False, True):
-        sections = {"optimizer": {"relative": relative}, "training": {"epochs": 1, "ema_decay": None}}
+        sections = {"optimizer": {"relative": relative}, "training": {"epochs": 1, "batch_size": 7, "ema_decay": None}}
         new = SavedModel.read(tune(unbroken, frames, tmp_path, output=tmp_path / str(relative), **sections).model)
         steps.append({name: new.weights[name] - old[name] for name in old if name.startswith("network.layers")})
     assert all(step.any() for name, step in steps[0].items() if "radial" in name)

@@ -21,7 +21,7 @@ from hvdtrain.distributed import network
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.rendezvous import horovod_variables
 from hvdtrain.runtime.files import cache_folder
-from hvdtrain.training.stopping import slurm_time_left
+from hvdtrain.training.slurm import slurm_time_left
 from tests import harness, samples, slurm_cluster
 
 SCRIPT = Path(__file__).parents[1] / "slurm/cpu-nodes.sbatch"
@@ -206,7 +206,7 @@ def test_a_task_of_an_array_reads_its_own_time_and_requeues_only_itself(slurm, c
     (tmp_path / "array.sh").write_text(f"""#!/bin/sh
 test "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" || exec sleep 200
 until test -e go; do sleep 0.1; done
-{sys.executable} -c 'from hvdtrain.training.stopping import *; print(slurm_time_left())' > left
+{sys.executable} -c 'from hvdtrain.training.slurm import *; print(slurm_time_left())' > left
 hvdtrain requeue {config()}
 """)
     array = slurm("sbatch", "--parsable", "--array=0-1", "--time=60", f"--chdir={tmp_path}", tmp_path / "array.sh")

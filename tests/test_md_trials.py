@@ -85,7 +85,8 @@ def test_a_drift_is_reported_and_a_collapse_ends_the_trial():
 
 def test_the_manuals_recipes_give_emts_properties_of_copper(run, tmp_path, monkeypatch):
     harness.require("phonopy")
-    first, *recipes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/properties.md").read_text(), re.DOTALL)
+    section = (ROOT / "docs/using-a-model.md").read_text().partition("## Properties")[2]
+    first, *recipes = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "runs/first")
     ours, emt = {}, {}

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import ase.io
 import pytest
 from horovod.runner.common.util import safe_shell_exec
 
@@ -16,7 +17,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.errors import ExplainedError
-from hvdtrain.training import stopping
+from hvdtrain.training import slurm
 from hvdtrain.training.folder.files import RunFolder
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
@@ -110,7 +111,7 @@ def test_max_time_stops_and_still_makes_progress(train, run, unbroken):
 @pytest.mark.parametrize(("answer", "seconds"), [("1-02:03:04", 93784), ("5:06", 306), ("UNLIMITED", None)])
 def test_the_jobs_time_left_is_read_from_squeue(tmp_path, monkeypatch, answer, seconds):
     harness.fake_command(tmp_path, monkeypatch, "squeue", f"echo {answer}")
-    assert stopping.slurm_time_left({"SLURM_JOB_ID": "7"}) == seconds
+    assert slurm.slurm_time_left({"SLURM_JOB_ID": "7"}) == seconds
 
 
 def test_the_jobs_time_limit_stops_the_run_and_hopeless_jobs_are_counted(train, run, tmp_path, monkeypatch):
@@ -206,7 +207,7 @@ def test_another_cutoff_or_other_data_is_refused_but_data_may_move(train, run, s
     with pytest.raises(InputError, match=r"content of data.train has changed"):
         train(data={"train": tmp_path / "moved.xyz"})
     with pytest.raises(InputError, match=r"content of data.train has changed"):
-        train(data={"train": sample_data / "seven.xyz"})
+        train(data={"train": [sample_data / "train.xyz", sample_data / "three.xyz"]})
     assert contents(run) == before
     (tmp_path / "moved.xyz").write_text(text)
     assert train(until=5, data={"train": tmp_path / "moved.xyz"}).step == 5
@@ -272,7 +273,7 @@ def test_moved_data_must_keep_its_units(train, sample_data, tmp_path):
     train(until=2, data={"per_file": {"train.xyz": in_mev}})
     moved = shutil.copy(sample_data / "train.xyz", tmp_path / "moved.xyz")
     with pytest.raises(InputError, match=r"data.per_file now reads .* but read .*meV"):
-        train(data={"train": moved, "per_file": {"train.xyz": in_mev}})
+        train(data={"train": moved})
     assert train(until=3, data={"train": moved, "per_file": {"moved.xyz": in_mev}}).step == 3
 
 
@@ -345,3 +346,14 @@ def test_a_finished_run_restores_a_result_that_was_cut_short(sample_data, unbrok
     assert hvdtrain.train(samples.config(sample_data, run)).state == "finished"
     harness.assert_same_run(run, unbroken, 0)
     assert (run / name).stat().st_size == (unbroken / name).stat().st_size
+
+
+def test_other_test_files_change_no_training_frame_and_never_count_one(train, run, sample_data, tmp_path, caplog):
+    frames = [atoms for atoms in ase.io.read(sample_data / "train.xyz", ":") if len(atoms) in (8, 12)]
+    first, later = samples.write(tmp_path / "first.xyz", frames[:2]), samples.write(tmp_path / "later.xyz", frames[1:4])
+    train(until=3, data={"test": first})
+    train(data={"test": []})
+    train(data={"test": later})
+    counts = {(record["split"], record["frames"]) for record in harness.records(run)}
+    assert counts == {("train", 21), ("validation", 7), ("test", 1)}
+    assert "began with them in data.train: 2 test frames" in caplog.text

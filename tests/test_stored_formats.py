@@ -15,7 +15,7 @@ from hvdtrain.config.loading import default_values
 from hvdtrain.models.saving import MODEL
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.formats import Format
-from hvdtrain.training import starting_point
+from hvdtrain.training import new_run, resumed_run
 from hvdtrain.training.folder.files import RUN_FOLDER
 from hvdtrain.training.folder.migrations import CHECKPOINT
 from tests import harness
@@ -49,7 +49,8 @@ def test_the_run_keeps_the_defaults_that_it_began_with(expected, monkeypatch):
                 config.setdefault(section, {})[key] = value
     changed = {"schedule.floor": 0.5, "training.ema_decay": 0.1, "loss.kind": "mae"}
     assert not any(key.split(".")[1] in config.get(key.split(".")[0], {}) for key in changed)
-    monkeypatch.setattr(starting_point, "default_values", lambda: default_values() | changed)
+    for module in (new_run, resumed_run):
+        monkeypatch.setattr(module, "default_values", lambda: default_values() | changed)
     config["training"].pop("max_time", None)
     hvdtrain.train(config | {"dtype": "float64", "device": "cpu"})
     harness.assert_close([record["loss"] for record in harness.records(Path("run"))], expected["losses"])

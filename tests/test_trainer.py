@@ -18,6 +18,8 @@ from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.reporting import training_log
 from hvdtrain.runtime.ranks import SingleProcess
+from hvdtrain.training.setup import History, Setup
+from hvdtrain.training.shares import Shares
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 from tests import harness, samples
@@ -98,8 +100,8 @@ def test_the_calculator_names_an_unknown_element_and_has_no_stress_for_a_molecul
 
 
 def test_each_epoch_shows_where_time_went_and_slow_data_gets_advice_once(sample_data, tmp_path, monkeypatch, caplog):
-    real_prepare = Stepper.prepare
-    monkeypatch.setattr(Stepper, "prepare", lambda *arguments: time.sleep(0.1) or real_prepare(*arguments))
+    real_prepare = Shares.of_step
+    monkeypatch.setattr(Shares, "of_step", lambda *arguments: time.sleep(0.1) or real_prepare(*arguments))
     monkeypatch.setattr(training_log, "_DOMINANT_SHARE", 0.01)  # so that a slow machine cannot hide the delay
     hvdtrain.train(samples.config(sample_data, tmp_path, training={"epochs": 3}))
     for record in harness.records(tmp_path, "train"):
@@ -121,7 +123,7 @@ def test_forward_and_backward_never_read_a_value_back(sample_data):
     dataset = load_dataset(config, SingleProcess())
     recipe = Recipe.from_config(config, dataset.statistics.elements, 10.0)
     state = TrainingState(config, recipe, recipe.build().to("meta"), SingleProcess())
-    build = recipe.batch_builder(SingleProcess("meta"), None)
-    stepper = Stepper(config, state, build, SingleProcess(), total_steps=1)
-    gradient, (errors,) = stepper._gradient(stepper.prepare(dataset.train))
+    setup, ranks = Setup(config, dataset, state, History({})), SingleProcess("meta")
+    batches = Shares(setup, ranks, lambda graph: None).of_step(0, dataset.train)
+    gradient, (errors,) = Stepper(setup, ranks, total_steps=1)._gradient(batches)
     assert gradient.is_meta and errors.is_meta and gradient.shape == state.weights.flat.shape

@@ -16,7 +16,7 @@ from hvdtrain.data.dataset import load_dataset
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.data.trajectories import trajectory_starts
 from hvdtrain.runtime.ranks import SingleProcess
-from hvdtrain.training.starting_point import StartingPoint
+from hvdtrain.training.new_run import plan_new_run
 from tests import samples
 from tests.data_tools import data_config, load
 
@@ -139,9 +139,11 @@ def test_frames_of_a_held_out_file_are_taken_out_of_training(tmp_path, split):
     assert len(load_dataset(old, SingleProcess()).train) == 20
 
 
-def test_training_frames_in_a_validation_file_are_not_validated_on(sample_data):
-    dataset = load(sample_data / "train.xyz", validation=str(sample_data / "seven.xyz"))  # both have three dimers
-    assert (len(dataset.train), len(dataset.validation)) == (23, 4)
+def test_training_frames_in_a_validation_file_are_not_validated_on(tmp_path):
+    frames = copper_gold_frames(12, seed=0)
+    train, validation = samples.write(tmp_path / "a.xyz", frames[:8]), samples.write(tmp_path / "b.xyz", frames[5:])
+    dataset = load(train, validation=str(validation))
+    assert (len(dataset.train), dataset.validation.rows.tolist()) == (8, [3, 4, 5, 6])
     assert dataset.taken_out == {"train": 0, "validation": 3}
 
 
@@ -161,7 +163,7 @@ def test_a_frame_that_was_trained_on_never_moves_to_validation(tmp_path):
         "", tmp_path / "next", data=data | {"train": files}, model={"init_from": str(tmp_path / "first")}
     )
     for changes in ([], ["data.split_seed=77"], ["data.validation=0.9"]):
-        validation = StartingPoint(load_config(further, changes), None).dataset(SingleProcess()).validation
+        validation = plan_new_run(load_config(further, changes), SingleProcess()).dataset.validation
         assert 8 in trained and len(validation) and not set(validation.rows) & set(trained)
 
     assert hvdtrain.train(further, ["training.epochs=1", "training.max_time=0.001s"]).state == "stopped"

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtrain.jobs import before_ranks_meet, ranks_for
     from hvdtrain.reporting import data_check
     from hvdtrain.training.agreement import agreed_config
-    from hvdtrain.training.starting_point import StartingPoint
+    from hvdtrain.training.new_run import plan_new_run
 
     rank_counts = arguments.ranks or [2, 4, 8]
     if not all(1 <= count <= 100_000 for count in rank_counts):
@@ -31,9 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
             config = load_config(arguments.config, arguments.overrides)
         ranks = ranks_for(config, "cpu")
         config = agreed_config(config, ranks)
-        start = StartingPoint(config, None)  # a model to fine-tune brings its own cutoff and elements
-        dataset = start.dataset(ranks)
-        config = start.config  # with the defaults that the data have settled
+        plan = plan_new_run(config, ranks)  # a model to fine-tune brings its own cutoff and elements
+        config, dataset = plan.config, plan.dataset
     if ranks.is_writer:
         report = data_check.check_report(dataset, config, rank_counts)
         data_check.log_report(report, dataset, config)

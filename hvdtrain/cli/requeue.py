@@ -6,7 +6,8 @@ import subprocess
 from hvdtrain.cli import train
 from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.files import user_path
-from hvdtrain.training.stopping import OUT_OF_TIME, ask_squeue, slurm_job
+from hvdtrain.training.slurm import ask_squeue, slurm_job
+from hvdtrain.training.stopping import OUT_OF_TIME
 
 add_arguments = train.add_arguments
 

@@ -23,8 +23,13 @@ def key_tables() -> str:
 
 
 def _row(key: str, field: FieldInfo) -> str:
-    default = "required" if field.is_required() else "`" + json.dumps(field.default).replace('"', "") + "`"
     meaning = " ".join(str(field.description).split())
+    if field.is_required():
+        default = "required"
+    elif "[follows the data]" in meaning:  # the schema's value is replaced before a run starts
+        default = "from the data"
+    else:
+        default = "`" + json.dumps(field.default).replace('"', "") + "`"
     return f"| `{key}` | {default} | {meaning} |\n"
 
 

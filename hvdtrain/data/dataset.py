@@ -42,6 +42,8 @@ class Dataset:
     replay: FrameSet | None = None
     taken_out: dict[str, int] = field(default_factory=dict)  # by split, how many frames it lost to another
     seen_before: SeenFrames = field(default_factory=SeenFrames)  # by the model that the run started from
+    # The identities of the frames of data.train that were test frames when the run began.
+    kept_for_test: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def splits(self) -> dict[str, FrameSet]:
@@ -77,18 +79,25 @@ def load_dataset(
     heartbeat: Callable[[], None] = lambda: None,
     more_elements: Sequence[str] = (),
     seen_before: SeenFrames | None = None,
+    kept_for_test: np.ndarray | None = None,
 ) -> Dataset:
     """Read, split and check a run's frames. Every rank must call this.
 
-    `more_elements` and `seen_before` are what the model to start from knows already.
+    `more_elements` and `seen_before` are what the model to start from knows already. A resumed run gives the
+    `kept_for_test` that it began with, since its data.test may have changed and its training frames must not.
     """
     seen_before = seen_before or SeenFrames()
     data = config.data
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train, validation, test = _open_splits(cache, data)
-    taken_out: dict[str, int] = {}
+    if kept_for_test is None:
+        kept_for_test = _identities(train[train.is_among(test)])
+    sizes = {"train": len(train), "validation": len(validation), "test": len(test)}
     if not data.old_rules:
-        train, validation, taken_out = _without_shared_frames(train, validation, test)
+        train, validation = _without_shared_frames(train, validation, kept_for_test)
+        test = test[~test.is_among(train)]  # only frames that were added after the run began
+    left = {"train": len(train), "validation": len(validation), "test": len(test)}
+    taken_out = {split: sizes[split] - left[split] for split in sizes}
     heads = list(train.by_head())
     if isinstance(data.validation, float) and data.validation:
         is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)
@@ -114,7 +123,7 @@ def load_dataset(
 
     # One process computes these, so that nodes with different CPUs cannot round them differently.
     statistics = Statistics.from_dict(on_writer(ranks, examine))
-    return Dataset(train, validation, test, statistics, taken_out=taken_out, seen_before=seen_before)
+    return Dataset(train, validation, test, statistics, None, taken_out, seen_before, kept_for_test)
 
 
 def _open_splits(cache: DataCache, data: DataConfig) -> tuple[FrameSet, FrameSet, FrameSet]:
@@ -145,24 +154,19 @@ def _require_usable(train: FrameSet, validation: FrameSet, test: FrameSet, confi
 
 
 def _without_shared_frames(
-    train: FrameSet, validation: FrameSet, test: FrameSet
-) -> tuple[FrameSet, FrameSet, dict[str, int]]:
-    """Return training and validation frames that share no geometry, and how many frames each has lost.
-
-    Training also loses the frames that are among the test frames.
-    """
-    kept_train = _without(train, test, "test")
-    kept_validation = validation[~validation.is_among(kept_train)]
-    if len(validation) and not len(kept_validation):  # its files are a part of data.train that is to be held out
-        kept_train = _without(kept_train, validation, "validation")
-        kept_validation = validation
-    taken_out = {"train": len(train) - len(kept_train), "validation": len(validation) - len(kept_validation)}
-    return kept_train, kept_validation, taken_out
+    train: FrameSet, validation: FrameSet, kept_for_test: np.ndarray
+) -> tuple[FrameSet, FrameSet]:
+    """Return training frames without the test frames, and validation frames that share no geometry with them."""
+    train = _without(train, kept_for_test, "test")
+    unshared = validation[~validation.is_among(train)]
+    if len(validation) and not len(unshared):  # its files are a part of data.train that is to be held out
+        return _without(train, _identities(validation), "validation"), validation
+    return train, unshared
 
 
-def _without(train: FrameSet, held: FrameSet, split: str) -> FrameSet:
-    """Return the training frames that are not among the `held` frames of another split."""
-    kept = train[~train.is_among(held)]
+def _without(train: FrameSet, identities: np.ndarray, split: str) -> FrameSet:
+    """Return the training frames but those with these identities, which another split holds."""
+    kept = train[~np.isin(_identities(train), identities)]
     if not len(kept):
         raise InputError(
             f"Every frame of data.train is also in data.{split}, first {train.store.locate(train.rows[0])}, so none "
@@ -170,6 +174,11 @@ def _without(train: FrameSet, held: FrameSet, split: str) -> FrameSet:
             "model's errors on its training frames."
         )
     return kept
+
+
+def _identities(frames: FrameSet) -> np.ndarray:
+    """Return the hashes of the frames' geometry, as signed numbers, which a checkpoint can hold."""
+    return frames.column("identity").astype(np.int64)
 
 
 def _validation_mask(frames: FrameSet, fraction: float, config: Config, seen: SeenFrames, ranks: Ranks) -> np.ndarray:

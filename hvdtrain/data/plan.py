@@ -1,5 +1,6 @@
 """Which frames make up each step. The index alone decides, so every rank works it out by itself."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -13,7 +14,7 @@ _STEPS_SIMULATED = 200
 
 
 def steps_per_epoch(frames: FrameSet, batch_size: int) -> int:
-    return -(-len(frames) // batch_size)
+    return math.ceil(len(frames) / batch_size)
 
 
 def global_batches(frames: FrameSet, batch_size: int, seed: int, epoch: int, skip: int = 0) -> Iterator[FrameSet]:
@@ -30,24 +31,27 @@ def replayed(frames: FrameSet, batch_size: int, seed: int, step: int) -> FrameSe
 
 
 def costs(frames: FrameSet) -> np.ndarray:
+    """The work of each frame, in edges."""
     return frames.column("edges") + EDGES_PER_ATOM * frames.column("atoms")
 
 
 def micro_batches(frames: FrameSet, max_edges: int | None) -> Iterator[FrameSet]:
-    """Runs of frames with at most `max_edges` edges. A larger frame goes alone."""
-    ends = np.cumsum(np.maximum(frames.column("edges"), 1))
+    """Yield runs of frames with at most `max_edges` edges. A larger frame goes alone."""
+    edges_before = np.cumsum(np.append(0, np.maximum(frames.column("edges"), 1)))
     start = 0
     while start < len(frames):
-        limit = np.inf if max_edges is None else max_edges + (ends[start - 1] if start else 0)
-        stop = max(start + 1, int(np.searchsorted(ends, limit, side="right")))
+        limit = np.inf if max_edges is None else edges_before[start] + max_edges
+        stop = max(start + 1, int(np.searchsorted(edges_before, limit, side="right")) - 1)
         yield frames[start:stop]
         start = stop
 
 
 def balance(frames: FrameSet, batch_size: int, seed: int, ranks: int) -> float:
-    """Mean over largest cost per rank, in the first steps of a run. At 1, no rank ever waits."""
-    total = slowest = 0.0
+    """A rank's mean work divided by the busiest rank's, in the first steps of a run. At 1, no rank ever waits."""
+    total = busiest = 0.0
     for batch in islice(global_batches(frames, batch_size, seed, epoch=0), _STEPS_SIMULATED):
-        loads = np.bincount(assign_by_cost(cost := costs(batch), ranks), cost)
-        total, slowest = total + loads.sum(), slowest + loads.max()
-    return total / ranks / slowest
+        frame_costs = costs(batch)
+        loads = np.bincount(assign_by_cost(frame_costs, ranks), frame_costs)
+        total += loads.sum()
+        busiest += loads.max()
+    return total / ranks / busiest

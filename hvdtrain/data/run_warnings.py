@@ -62,6 +62,9 @@ def _about_splits(dataset: Dataset, config: Config) -> Iterator[str]:
     if dataset.taken_out.get("validation"):
         frames = counted(dataset.taken_out["validation"], "frame")
         yield f"Taken out of validation, since data.train has them too: {frames}."
+    if dataset.taken_out.get("test"):
+        frames = counted(dataset.taken_out["test"], "frame")
+        yield f"Taken out of the test, since the run began with them in data.train: {frames}."
     for (first, second), count in shared_frames(dataset).items():
         if count:
             yield f"{count:,} {second} frames are also in {first}, so their errors will look too good."

@@ -61,7 +61,7 @@ def _launch_failure(ranks: int, module: str, *arguments: str) -> str | None:
         ).stdout
     except subprocess.TimeoutExpired:
         return f"There was no answer within {_TIMEOUT} s."
-    if self_test_rank.PROOF in output:
+    if self_test_rank.SUCCESS_MESSAGE in output:
         return None
     # The output ends with the launcher's own traceback, which says nothing of the cause.
     causes = re.findall(r"(?:hvdtrain: error: |NCCL WARN )(.*)", output)

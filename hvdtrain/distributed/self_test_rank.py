@@ -10,7 +10,7 @@ import torch
 from hvdtrain.distributed.engine import import_horovod
 from hvdtrain.runtime.errors import show
 
-PROOF = "The allreduce gave the right sum on all"
+SUCCESS_MESSAGE = "The allreduce gave the right sum on all"
 
 
 def main(devices: list[str]) -> None:
@@ -27,7 +27,7 @@ def main(devices: list[str]) -> None:
     verdicts = hvd.allgather(torch.tensor([is_right], dtype=torch.int32))
     if not verdicts.all():
         raise ArithmeticError("The allreduce gave a wrong sum.")
-    print(f"{PROOF} {hvd.size()} ranks.")
+    print(f"{SUCCESS_MESSAGE} {hvd.size()} ranks.")
 
 
 if __name__ == "__main__":

@@ -14,24 +14,32 @@ from hvdtrain.targets import TARGETS
 
 
 class Loss:
+    """The penalty of an error, and the weight of each target."""
+
     def __init__(self, config: LossConfig) -> None:
-        self._config, self.weights = config, config.weights
+        self.weights = config.weights
+        self._kind = config.kind
+        self._huber_delta = config.huber_delta
 
     def factors(self, frames: FrameSet) -> dict[str, float]:
         """What each target's sum of penalties is multiplied by, if `frames` are the global batch."""
         return {target.name: self.weights[target.name] / max(frames.label_count(target), 1) for target in TARGETS}
 
     def penalties(self, errors: Tensor) -> Tensor:
-        if self._config.kind == "huber":
-            zeros = torch.zeros_like(errors)
-            return torch.nn.functional.huber_loss(errors, zeros, "none", self._config.huber_delta)
-        return errors.square() if self._config.kind == "mse" else errors.abs()
+        """The penalty of each error, without any weight."""
+        if self._kind == "huber":
+            return torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), "none", self._huber_delta)
+        return errors.square() if self._kind == "mse" else errors.abs()
 
     def slopes(self, errors: Tensor, batch: Batch) -> Tensor:
         """The loss's derivative with respect to each error. A step needs no more, and autograd takes longer."""
-        if self._config.kind == "huber":
-            return errors.clamp(-self._config.huber_delta, self._config.huber_delta) * batch.loss_weights
-        return (2 * errors if self._config.kind == "mse" else errors.sign()) * batch.loss_weights
+        if self._kind == "huber":
+            slopes = errors.clamp(-self._huber_delta, self._huber_delta)
+        elif self._kind == "mse":
+            slopes = 2 * errors
+        else:
+            slopes = errors.sign()
+        return slopes * batch.loss_weights
 
 
 def prediction_errors(prediction: Prediction, batch: Batch) -> Tensor:
@@ -39,7 +47,7 @@ def prediction_errors(prediction: Prediction, batch: Batch) -> Tensor:
     parts = []
     for target in batch.targets:
         values = prediction[target.name]
-        parts.append(
-            (values.view(len(batch.atoms), -1) / batch.atoms[:, None] if target.extensive else values).flatten()
-        )
+        if target.extensive:
+            values = values.view(len(batch.atoms), -1) / batch.atoms[:, None]
+        parts.append(values.flatten())
     return torch.cat(parts) - batch.labels

@@ -21,123 +21,151 @@ WORST_FRAMES = 10
 _COUNT, _ABSOLUTE, _SQUARE, _PENALTY = range(4)
 _LARGEST_ERROR = 1e100  # its square can still be summed
 
-# For one way of grouping: `frames` (groups,), and by target the sums (groups, 4).
+# The sums of one grouping, such as that by element: `frames` (groups,), and for each target (groups, 4).
 Sums = dict[str, np.ndarray]
 
 
 class Metrics:
-    """Over all frames, by element and by head. Given their `store`, also by file and config_type, with the worst
-    frames."""
+    """The errors of the frames that are added, in all, by element and by head.
+
+    Given the frames' `store`, it also groups them by file and by config_type, and keeps the worst.
+    """
 
     def __init__(self, recipe: Recipe, loss: Loss | None = None, store: Store | None = None) -> None:
-        self._loss, self._store = loss, store
-        self._groups = {"all": [""], "elements": recipe.elements}
+        self._loss = loss
+        self._store = store
+        self._groups = {"all": [""], "elements": recipe.elements}  # for each grouping, the names of its groups
         if len(recipe.heads) > 1:
             self._groups["heads"] = recipe.heads
         if store is not None:
-            self._groups |= {"files": [str(path) for path in store.paths], "config_types": store.config_types}
-        self._sums = {kind: np.zeros((len(names), len(TARGETS), 4)) for kind, names in self._groups.items()}
-        self._frames = {kind: np.zeros(len(names)) for kind, names in self._groups.items()}
+            self._groups["files"] = [str(path) for path in store.paths]
+            self._groups["config_types"] = store.config_types
+        self._sums = {grouping: np.zeros((len(names), len(TARGETS), 4)) for grouping, names in self._groups.items()}
+        self._frames = {grouping: np.zeros(len(names)) for grouping, names in self._groups.items()}
         self._worst: dict[str, list[tuple[float, int]]] = {target.name: [] for target in TARGETS}
         self._resumed: Mapping[str, Sums] = {}
 
     def add(self, errors: np.ndarray, batch: Batch) -> None:
-        frames, elements = batch.frames, len(self._groups["elements"])
-        counted = ~frames.column("isolated")
-        keep = batch.labelled & counted[batch.frame_index]
-        errors = np.where(np.abs(errors) < _LARGEST_ERROR, errors, np.nan)[keep]
+        """Add a batch's errors, which are in the order of its labels. Isolated atoms do not count."""
+        frames = batch.frames
+        frame_counts = ~frames.column("isolated")
+        label_counts = batch.labelled & frame_counts[batch.frame_index]
+        errors = np.where(np.abs(errors) < _LARGEST_ERROR, errors, np.nan)[label_counts]
         penalties = self._loss.penalties(torch.from_numpy(errors)).numpy() if self._loss else 0
-        terms = [None, np.abs(errors), np.square(errors), penalties * batch.weights[keep]]
+        summands = [None, np.abs(errors), np.square(errors), penalties * batch.weights[label_counts]]
 
-        def sums_by(groups: np.ndarray, count: int) -> np.ndarray:
-            bins = groups[keep] * len(TARGETS) + batch.target_index[keep]
-            return np.stack([np.bincount(bins, term, count * len(TARGETS)) for term in terms], 1).reshape(count, -1, 4)
+        def sums_by(group_of_label: np.ndarray, groups: int) -> np.ndarray:
+            bins = group_of_label[label_counts] * len(TARGETS) + batch.target_index[label_counts]
+            columns = [np.bincount(bins, summand, groups * len(TARGETS)) for summand in summands]
+            return np.stack(columns, axis=1).reshape(groups, len(TARGETS), 4)
 
+        # A label of a whole frame has the species -1, which gets a spare group.
+        elements = len(self._groups["elements"])
         self._sums["elements"] += sums_by(batch.species_index + 1, elements + 1)[1:]
-        present = np.zeros((len(frames), elements + 1), dtype=bool)
-        present[batch.frame_index, batch.species_index] = True
-        self._frames["elements"] += present[counted, :elements].sum(axis=0)
+        has_element = np.zeros((len(frames), elements + 1), dtype=bool)
+        has_element[batch.frame_index, batch.species_index] = True
+        self._frames["elements"] += has_element[frame_counts, :elements].sum(axis=0)
 
-        by_frame, groupings = sums_by(batch.frame_index, len(frames)), {"all": np.zeros(len(frames), dtype=int)}
+        by_frame = sums_by(batch.frame_index, len(frames))
+        group_of_frame = {"all": np.zeros(len(frames), dtype=int)}
         if "heads" in self._groups:
-            groupings["heads"] = frames.head_index(self._groups["heads"])
+            group_of_frame["heads"] = frames.head_index(self._groups["heads"])
         if self._store is not None:
-            groupings |= {"files": self._store.file_of(frames.rows), "config_types": frames.column("config_type")}
+            group_of_frame["files"] = self._store.file_of(frames.rows)
+            group_of_frame["config_types"] = frames.column("config_type")
             self._note_worst(frames.rows, by_frame)
-        for kind, groups in groupings.items():
-            np.add.at(self._sums[kind], groups, by_frame)
-            np.add.at(self._frames[kind], groups, counted)
+        for grouping, groups in group_of_frame.items():
+            np.add.at(self._sums[grouping], groups, by_frame)
+            np.add.at(self._frames[grouping], groups, frame_counts)
 
     def merged(self, ranks: Ranks) -> dict[str, Sums]:
-        """Over all ranks' frames so far, by kind of group. This is what a checkpoint keeps."""
-        own: dict[str, Any] = {kind: [self._frames[kind].tolist(), self._sums[kind].tolist()] for kind in self._groups}
-        parts, merged = ranks.gather(own, time_limit=self._loss is not None), {}
-        for kind in self._groups:
-            frames, sums = (np.sum([part[kind][place] for part in parts], axis=0) for place in (0, 1))
-            merged[kind] = {"frames": frames} | {target.name: sums[:, n] for n, target in enumerate(TARGETS)}
-            for name, earlier in self._resumed.get(kind, {}).items():
-                merged[kind][name] += earlier
+        """Each grouping's sums over all ranks' frames so far. This is what a checkpoint keeps."""
+        local = {name: [self._frames[name].tolist(), self._sums[name].tolist()] for name in self._groups}
+        by_rank = ranks.gather(local, time_limit=self._loss is not None)
+        merged = {}
+        for grouping in self._groups:
+            frames = np.sum([of_rank[grouping][0] for of_rank in by_rank], axis=0)
+            sums = np.sum([of_rank[grouping][1] for of_rank in by_rank], axis=0)
+            merged[grouping] = {"frames": frames} | {target.name: sums[:, n] for n, target in enumerate(TARGETS)}
+            for name, earlier in self._resumed.get(grouping, {}).items():
+                merged[grouping][name] += earlier
         return merged
 
     def resume(self, merged: Mapping[str, Sums]) -> None:
+        """Count the sums from a checkpoint too, once and not for each rank."""
         self._resumed = merged
 
     def record(self, ranks: Ranks) -> dict[str, Any]:
-        """For metrics.jsonl. None stands for no label, or for a diverged model."""
-        merged, per_atom = self.merged(ranks), [target for target in TARGETS if target.per_atom]
-        elements = {
-            symbol: _errors(merged["elements"], group, per_atom)
-            for group, symbol in enumerate(self._groups["elements"])
-            if any(merged["elements"][target.name][group, _COUNT] for target in per_atom)
-        }
-        record = self._with_loss(merged["all"], 0) | {"elements": elements}
+        """The errors as metrics.jsonl has them. None stands for no label, or for a diverged model."""
+        merged = self.merged(ranks)
+        record = self._errors_and_loss(merged["all"], 0)
+        record["elements"] = {}
+        per_atom = [target for target in TARGETS if target.per_atom]
+        for group, symbol in enumerate(self._groups["elements"]):
+            if any(merged["elements"][target.name][group, _COUNT] for target in per_atom):
+                record["elements"][symbol] = _errors(merged["elements"], group, per_atom)
         if "heads" in merged:
-            sums, heads = merged["heads"], enumerate(self._groups["heads"])
-            record["heads"] = {name: self._with_loss(sums, group) for group, name in heads if sums["frames"][group]}
+            heads = self._groups_with_frames(merged, "heads")
+            record["heads"] = {name: self._errors_and_loss(merged["heads"], group) for group, name in heads}
         return record
 
-    def _with_loss(self, sums: Sums, group: int) -> dict[str, Any]:
-        assert self._loss is not None
-        totals = {target.name: sums[target.name][group] for target in TARGETS}
-        terms = [self._loss.weights[name] / own[_COUNT] * own[_PENALTY] for name, own in totals.items() if own[_COUNT]]
-        loss = _finite(sum(terms)) if terms else None
-        return {"frames": int(sums["frames"][group]), "loss": loss} | _errors(sums, group, TARGETS)
-
     def breakdown(self, ranks: Ranks) -> dict[str, Any]:
-        """For `hvdtrain evaluate` and the report."""
-        assert self._store is not None
+        """The errors of every group and the worst frames, as `hvdtrain evaluate` and the report show them."""
         merged = self.merged(ranks)
 
-        def errors(kind: str, group: int) -> dict[str, Any]:
-            return {"frames": int(merged[kind]["frames"][group])} | _errors(merged[kind], group, TARGETS)
+        def errors(grouping: str, group: int) -> dict[str, Any]:
+            return {"frames": int(merged[grouping]["frames"][group])} | _errors(merged[grouping], group, TARGETS)
 
         result = errors("all", 0)
-        for kind in (kind for kind in ("heads", "files", "config_types", "elements") if kind in merged):
-            names = enumerate(self._groups[kind])
-            result[kind] = {name: errors(kind, group) for group, name in names if merged[kind]["frames"][group]}
-        parts, result["worst"] = ranks.gather(self._worst), {}
-        for name in self._worst:
-            worst = heapq.nlargest(WORST_FRAMES, (tuple(item) for part in parts for item in part[name]))
-            result["worst"][name] = [
-                {"frame": self._store.locate(int(row)), "rmse": _finite(rmse)} for rmse, row in worst
-            ]
-        return result
+        for grouping in ("heads", "files", "config_types", "elements"):
+            if grouping in merged:
+                groups = self._groups_with_frames(merged, grouping)
+                result[grouping] = {name: errors(grouping, group) for group, name in groups}
+        return result | {"worst": self._worst_of_all(ranks)}
+
+    def _groups_with_frames(self, merged: Mapping[str, Sums], grouping: str) -> list[tuple[int, str]]:
+        frames = merged[grouping]["frames"]
+        return [(group, name) for group, name in enumerate(self._groups[grouping]) if frames[group]]
+
+    def _errors_and_loss(self, sums: Sums, group: int) -> dict[str, Any]:
+        assert self._loss is not None
+        terms = []
+        for target in TARGETS:
+            count, _, _, penalty = sums[target.name][group]
+            if count:
+                terms.append(self._loss.weights[target.name] / count * penalty)
+        loss = _if_finite(sum(terms)) if terms else None
+        return {"frames": int(sums["frames"][group]), "loss": loss} | _errors(sums, group, TARGETS)
 
     def _note_worst(self, rows: np.ndarray, by_frame: np.ndarray) -> None:
-        for worst, sums in zip(self._worst.values(), by_frame.swapaxes(0, 1), strict=True):
-            labelled = sums[:, _COUNT] > 0
-            rmse = np.nan_to_num(np.sqrt(sums[labelled, _SQUARE] / sums[labelled, _COUNT]), nan=np.inf, posinf=np.inf)
-            worst[:] = heapq.nlargest(WORST_FRAMES, [*worst, *zip(rmse.tolist(), rows[labelled].tolist(), strict=True)])
+        for place, target in enumerate(TARGETS):
+            is_labelled = by_frame[:, place, _COUNT] > 0
+            sums = by_frame[is_labelled, place]
+            rmse = np.nan_to_num(np.sqrt(sums[:, _SQUARE] / sums[:, _COUNT]), nan=np.inf, posinf=np.inf)
+            candidates = zip(rmse.tolist(), rows[is_labelled].tolist(), strict=True)
+            self._worst[target.name] = heapq.nlargest(WORST_FRAMES, [*self._worst[target.name], *candidates])
+
+    def _worst_of_all(self, ranks: Ranks) -> dict[str, list[dict[str, Any]]]:
+        """For each target, the frames with the largest RMSE on any rank."""
+        assert self._store is not None
+        by_rank = ranks.gather(self._worst)
+        worst = {}
+        for name in self._worst:
+            candidates = [(rmse, row) for of_rank in by_rank for rmse, row in of_rank[name]]
+            largest = heapq.nlargest(WORST_FRAMES, candidates)
+            worst[name] = [{"frame": self._store.locate(row), "rmse": _if_finite(rmse)} for rmse, row in largest]
+        return worst
 
 
 def _errors(sums: Sums, group: int, targets: Sequence[Target]) -> dict[str, Any]:
+    """One group's MAE and RMSE of each target."""
     errors = {}
     for target in targets:
         count, absolute, square, _ = sums[target.name][group]
-        errors[f"{target.name}_mae"] = _finite(absolute / count) if count else None
-        errors[f"{target.name}_rmse"] = _finite(np.sqrt(square / count)) if count else None
+        errors[f"{target.name}_mae"] = _if_finite(absolute / count) if count else None
+        errors[f"{target.name}_rmse"] = _if_finite(np.sqrt(square / count)) if count else None
     return errors
 
 
-def _finite(value: float) -> float | None:
+def _if_finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None

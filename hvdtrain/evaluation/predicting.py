@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,15 +20,20 @@ _EDGES_PER_BATCH = {"cpu": 6_000, "cuda": 50_000}
 
 
 def edges_per_batch(device: torch.device, max_edges: int | None) -> int:
+    """The size of the batches in which frames are predicted."""
     usual = _EDGES_PER_BATCH[device.type]
     return min(usual, max_edges or usual)
 
 
 def own_batches(frames: FrameSet, build: BatchBuilder, ranks: Ranks, max_edges: int | None) -> list[FrameSet]:
-    """Whole batches are shared, so that a frame has the same company, and rounding, on any number of ranks."""
-    split, frames = build.set_aside_split(frames)
-    batches = list(plan.micro_batches(frames, edges_per_batch(ranks.device, max_edges)))
-    return split + [batches[place] for place in ranks.share(np.array([plan.costs(batch).sum() for batch in batches]))]
+    """This rank's batches of some frames, after the frames that all ranks take together.
+
+    Whole batches are dealt, so that a frame has the same company, and the same rounding, on any number of ranks.
+    """
+    split_frames, others = build.set_aside_split(frames)
+    batches = list(plan.micro_batches(others, edges_per_batch(ranks.device, max_edges)))
+    costs = np.array([plan.costs(batch).sum() for batch in batches])
+    return split_frames + [batches[place] for place in ranks.share(costs)]
 
 
 def predict_together(
@@ -38,20 +44,25 @@ def predict_together(
     ranks: Ranks,
     max_edges: int | None,
 ) -> dict[str, np.ndarray]:
-    """On every rank, these predictions for all `frames`, whose rows must be ascending."""
-    own: list[tuple] = []
-    for batch, prediction in predict(potential, own_batches(frames, build, ranks, max_edges), build, everything=True):
+    """The named predictions for all `frames`, on every rank. The frames' rows must be ascending."""
+    local: list[tuple[int, dict[str, list]]] = []  # each frame's row and its values
+    batches = own_batches(frames, build, ranks, max_edges)
+    for batch, prediction in predict(potential, batches, build, everything=True):
         sizes = batch.frames.column("atoms").tolist()
-        by_frame = [prediction[name].split(sizes if is_per_atom(name) else 1) for name in names]
-        own += zip(batch.frames.rows.tolist(), *([part.tolist() for part in parts] for parts in by_frame), strict=True)
-    results = sorted(item for part in ranks.gather(own) for item in part)
-    return {name: np.concatenate([values[place] for values in results]) for place, name in enumerate(names, 1)}
+        by_frame = {name: prediction[name].split(sizes if is_per_atom(name) else 1) for name in names}
+        for place, row in enumerate(batch.frames.rows.tolist()):
+            local.append((row, {name: by_frame[name][place].tolist() for name in names}))
+    by_row = dict(chain.from_iterable(ranks.gather(local)))
+    return {name: np.concatenate([by_row[row][name] for row in sorted(by_row)]) for name in names}
 
 
 def predict(
     potential: Potential, parts: Iterable[FrameSet], build: BatchBuilder, everything: bool = False
 ) -> Iterator[tuple[Batch, Prediction]]:
-    """With `everything`, stress too for frames that have no such label. Only one rank is given a split frame."""
+    """Yield the batch of each part with its prediction. Of a split frame, only one rank yields them.
+
+    With `everything`, stress is predicted also for frames that have no such label.
+    """
     potential.eval()
     for batch in built_ahead(partial(build, everything=everything), parts, build.threads):
         with explained_memory([batch.frames], potential.scale.device), torch.no_grad():

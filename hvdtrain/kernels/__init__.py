@@ -1,6 +1,6 @@
 """A network's layers, both in plain torch (the reference) and as generated C and Triton code (the fused kernels).
 
-The folder uses these terms, and docs/kernels.md follows one operation through all of them.
+The folder uses these terms, and docs/contributing.md follows one operation through all of them.
 
     block      One operation of a layer, with its weights' shapes, its reference and its steps (`blocks/`).
                A layer is a list of blocks (`LayerLayout.blocks`).

@@ -15,7 +15,7 @@ from hvdtrain.distributed import devices, engine
 from hvdtrain.distributed.devices import DeviceChoice
 from hvdtrain.distributed.failures import failing_together
 from hvdtrain.distributed.horovod_ranks import join_ranks
-from hvdtrain.distributed.self_test_rank import PROOF
+from hvdtrain.distributed.self_test_rank import SUCCESS_MESSAGE
 from hvdtrain.reporting.console import table
 from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.errors import ExplainedError
@@ -104,4 +104,4 @@ def try_collective(device: DeviceChoice, interface: str | None) -> str:
     rows = table([["rank", "host", "device", "threads", "allreduce of 1 MB"], *ranks.gather(row)])
     if not all(ranks.gather(is_right)):
         raise ExplainedError("The allreduce gave a wrong sum. Run `hvdtrain install-horovod --rebuild`.")
-    return f"{rows}\n{PROOF} {ranks.size} ranks."
+    return f"{rows}\n{SUCCESS_MESSAGE} {ranks.size} ranks."

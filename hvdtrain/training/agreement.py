@@ -2,16 +2,16 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
-from hvdtrain.config.loading import all_keys, as_dict, is_section, with_values
+from hvdtrain.config.loading import with_values
 from hvdtrain.config.schema import Config
 from hvdtrain.data.store.host_copies import compare_copies
 from hvdtrain.models.saving import MODEL_FILE
 from hvdtrain.runtime.agreement import require_agreement, require_equal
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.training.config_values import is_among, values_by_key
 from hvdtrain.training.folder.checkpoints import Checkpoints
 from hvdtrain.training.folder.files import RunFolder
 
@@ -74,15 +74,13 @@ def require_same_defaults(config: Config, ranks: Ranks) -> None:
 
 
 def _binding_values(config: Config) -> dict[str, Any]:
-    content, values = as_dict(config), {}
-    for path, field in all_keys():
-        name = ".".join(path)
-        if is_section(field) or name in _MAY_DIFFER or path[0] in _MAY_DIFFER:
+    """The values that all ranks must share, by dotted key."""
+    values = {}
+    for key, value in values_by_key(config).items():
+        if is_among(key, _MAY_DIFFER):
             continue
-        value: Any = reduce(lambda section, key: section[key], path, content)
-        if name in _MAY_NAME_FILES and value and isinstance(value, str | list) and value != "fit":
-            value = "a path"
-        values[name] = value
+        names_files = key in _MAY_NAME_FILES and isinstance(value, str | list) and value and value != "fit"
+        values[key] = "a path" if names_files else value
     for pattern, settings in values.pop("data.per_file").items():
         for key, value in settings.items():
             values[f"data.per_file.{pattern}.{key}"] = value
@@ -90,6 +88,7 @@ def _binding_values(config: Config) -> dict[str, Any]:
 
 
 def _starting_model(config: Config) -> str | None:
+    """A short text that stands for the content of model.init_from."""
     if config.model.init_from is None:
         return None
     path = user_path(config.model.init_from)

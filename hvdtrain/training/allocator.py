@@ -9,7 +9,7 @@ _LARGEST_MMAP_THRESHOLD = 32 << 20
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and each step then faults them in again."""
+    """Tell glibc to keep large freed blocks. By default it hands them back, and each step faults them in again."""
     chosen_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not chosen_by_user:
         libc = ctypes.CDLL(None)

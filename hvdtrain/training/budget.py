@@ -1,112 +1,108 @@
-"""Turning training.budget into a number of epochs, by a rehearsal of the run that leaves no trace."""
+"""Turning training.budget into a number of epochs, by timing a few steps and then undoing them."""
 
-import contextlib
 import copy
 import logging
 import statistics
-import tempfile
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-from hvdtrain.config.loading import with_values
-from hvdtrain.config.schema import Config
+from hvdtrain.config.loading import with_defaults, with_values
 from hvdtrain.config.values import seconds
 from hvdtrain.data import plan
-from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.store.prepared import FrameSet
-from hvdtrain.runtime.errors import Interruption
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.runtime.text import counted
-from hvdtrain.training.folder.files import RunFolder
-from hvdtrain.training.folder.writer import RunWriter
-from hvdtrain.training.loop import Loop
-from hvdtrain.training.observers import Observer
+from hvdtrain.training import defaults
+from hvdtrain.training.folder.layout import Budget
 from hvdtrain.training.optim.soap import STEPS_PER_REFRESH
-from hvdtrain.training.state import Position, TrainingState
-from hvdtrain.training.stopping import StopRequests
+from hvdtrain.training.scoring import Scorer
+from hvdtrain.training.setup import Setup
+from hvdtrain.training.step import Stepper
+from hvdtrain.training.stopping import StopRequests, interrupt_if_any
 
 log = logging.getLogger(__name__)
 
-_REHEARSED_SHARE = 0.04  # of the budget
-_LONGEST_REHEARSAL = 120.0  # seconds
+_TIMED_SHARE = 0.04  # of the budget
+_LONGEST_TIMING = 120.0  # seconds
 _FEWEST_STEPS = 6
-_PLANNED_SHARE = 0.94  # the rest is for the rehearsal and for checkpoints
-_PREDICTION_COST = 0.4  # of a frame, beside training on it
+_PLANNED_SHARE = 0.94  # the rest is for the timing and for checkpoints
+_FRAMES_TO_TIME_VALIDATION = 100
+_SECONDS_FOR_FILES = 0.03  # with which an epoch ends
 
 
-class _Clock(Observer):
-    """Times the steps and the ends of epochs. It goes by medians, since compiling and a busy machine make outliers."""
+def fitted_to_budget(setup: Setup, ranks: Ranks, stops: StopRequests) -> Setup:
+    """A new run with as many epochs as fill its budget. Start-up does not count."""
+    training = setup.config.training
+    duration = str(training.budget)
+    before = copy.deepcopy(setup.state.snapshot(ranks))
+    per_epoch, for_tests = _timed(setup, ranks, stops, min(_TIMED_SHARE * seconds(duration), _LONGEST_TIMING))
+    setup.state.restore(before)
 
-    def __init__(self, duration: float) -> None:
-        self._duration = duration
-        self._last: float | None = None
-        self._steps: list[float] = []  # seconds
-        self._epoch_ends: list[float] = []
-
-    def stepped(self, position: Position) -> None:
-        self._lap(self._steps)
-
-    def recorded(self, records: Sequence[dict[str, Any]], best: bool) -> None:
-        self._lap(self._epoch_ends)
-
-    def has_seen_enough(self) -> bool:
-        if len(self._steps) < _FEWEST_STEPS:
-            return False
-        return len(self._steps) * self._seconds_per_step() + sum(self._epoch_ends[1:]) >= self._duration
-
-    def seconds_per_epoch(self, steps: int, validation_share: float) -> float:
-        training = steps * self._seconds_per_step()
-        if len(self._epoch_ends) > 1:  # the first one compiles the kernels for validation
-            return training + statistics.median_low(self._epoch_ends[1:])
-        return training * (1 + validation_share)
-
-    def _seconds_per_step(self) -> float:
-        """Steps differ by their frames, and every tenth has more to do, so they are timed in runs of ten."""
-        length = min(STEPS_PER_REFRESH, len(self._steps) // 3)
-        starts = range(0, len(self._steps) - length + 1, length)
-        return statistics.median_low(sum(self._steps[start : start + length]) for start in starts) / length
-
-    def _lap(self, durations: list[float]) -> None:
-        now = time.monotonic()
-        if self._last is not None:
-            durations.append(now - self._last)
-        self._last = now
-
-
-def epochs_within_budget(
-    config: Config, dataset: Dataset, state: TrainingState, ranks: Ranks, stops: StopRequests, identity: dict[str, Any]
-) -> int:
-    """The number of epochs that fill the budget, which start-up does not use. `state` ends as it was."""
-    budget, before = seconds(str(config.training.budget)), copy.deepcopy(state.snapshot(ranks))
-    clock = _Clock(min(_REHEARSED_SHARE * budget, _LONGEST_REHEARSAL))
-    endless = {"training.epochs": 10**9, "training.patience": None, "training.checkpoint_every": 10**9}
-    rehearsal = with_values(config, endless | {"second_stage.start": None})
-    own_stops = StopRequests(lambda: clock.has_seen_enough() or bool(stops.urgent_reason()), None, None)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(Interruption):
-        writer = RunWriter(RunFolder(Path(scratch)), ranks)
-        Loop(rehearsal, dataset, state, ranks, own_stops, writer, identity, [clock]).train_epochs()
-    state.restore(before)
-    if reason := next(filter(None, ranks.gather(stops.urgent_reason())), None):
-        raise Interruption(reason)
-
-    def share(frames: FrameSet) -> float:
-        return _PREDICTION_COST * plan.costs(frames).sum() / plan.costs(dataset.train).sum()
-
-    def plan_epochs() -> tuple[int, float]:
-        steps = plan.steps_per_epoch(dataset.train, config.training.batch_size)
-        each = clock.seconds_per_epoch(steps, share(dataset.validation))
-        return int(_PLANNED_SHARE * budget / each - share(dataset.test)), float(each)
-
-    epochs, each = on_writer(ranks, plan_epochs)
+    sets_epochs = "epochs" in training.model_fields_set
+    epochs = int((_PLANNED_SHARE * seconds(duration) - for_tests) / per_epoch)
     if epochs < 1:
         log.warning(
-            "An epoch takes about %.3g s, and training.budget (%s) has no room for one. The run does "
-            "one all the same; training.max_time would stop it sooner.",
-            *(each, config.training.budget),
+            "An epoch takes about %.3g s, and training.budget (%s) has no room for one. The run does one all the "
+            "same; training.max_time would stop it sooner.",
+            per_epoch,
+            duration,
         )
-        return 1
-    replaced = ", in place of training.epochs" if "epochs" in config.training.model_fields_set else ""
-    log.info("Budget: %s gives %s of about %.3g s%s.", config.training.budget, counted(epochs, "epoch"), each, replaced)
-    return epochs
+        epochs = 1
+    else:
+        replaced = ", in place of training.epochs" if sets_epochs else ""
+        log.info("Budget: %s gives %s of about %.3g s%s.", duration, counted(epochs, "epoch"), per_epoch, replaced)
+
+    config = with_values(setup.config, {"training.epochs": epochs})
+    of_length = defaults.for_the_length(config, setup.dataset.train)
+    config = with_defaults(config, of_length)
+    setup.state.schedule.config = config.schedule
+    budget = Budget(duration=duration, epochs=epochs, in_place_of=training.epochs if sets_epochs else None)
+    history = replace(setup.history, defaults=setup.history.defaults | of_length, budget=budget)
+    return replace(setup, config=config, history=history)
+
+
+def _timed(setup: Setup, ranks: Ranks, stops: StopRequests, duration: float) -> tuple[float, float]:
+    """The seconds that an epoch takes and those that the final tests take, by the writer's clock."""
+    dataset = setup.dataset
+    per_step = typical_step(_step_times(setup, ranks, stops, duration))
+    steps = plan.steps_per_epoch(dataset.train, setup.config.training.batch_size)
+
+    sample = dataset.train.sample(_FRAMES_TO_TIME_VALIDATION)
+    scorer = Scorer(setup, ranks, stops)
+    sample_seconds = min(scorer.record(sample, "train", epoch=0)["seconds"] for _ in range(2))  # the first compiles
+
+    def seconds_to_predict(frames: FrameSet) -> float:
+        return float(sample_seconds * plan.costs(frames).sum() / plan.costs(sample).sum())
+
+    per_epoch = steps * per_step + seconds_to_predict(dataset.validation) + _SECONDS_FOR_FILES
+    return on_writer(ranks, lambda: (per_epoch, seconds_to_predict(dataset.test)))
+
+
+def _step_times(setup: Setup, ranks: Ranks, stops: StopRequests, duration: float) -> list[float]:
+    """Train for about `duration` seconds, not counting any slow moment, and give each step's seconds."""
+    times: list[float] = []
+
+    def flags() -> list[bool]:
+        is_enough = len(times) >= _FEWEST_STEPS and len(times) * typical_step(times) >= duration
+        return [is_enough or stops.urgent_reason() is not None]
+
+    stepper = Stepper(setup, ranks, total_steps=10**9)
+    while True:
+        started = time.monotonic()
+        for step in stepper.rest_of_epoch(flags):
+            times.append(time.monotonic() - started)
+            if any(step.flags):
+                interrupt_if_any(ranks.gather(stops.urgent_reason()))
+                return times
+            started = time.monotonic()
+        setup.state.position.end_epoch(loss=None)
+
+
+def typical_step(times: list[float]) -> float:
+    """The usual seconds of a step, without the outliers that compiling and a busy machine make.
+
+    Steps differ by their frames, and every tenth has more to do, so the median is taken over runs of ten.
+    """
+    length = min(STEPS_PER_REFRESH, len(times) // 3)
+    starts = range(0, len(times) - length + 1, length)
+    return statistics.median_low(sum(times[start : start + length]) for start in starts) / length

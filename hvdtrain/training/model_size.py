@@ -11,16 +11,16 @@ _COPIES = 7  # the weights, their gradient in parts and whole, two moments, the 
 
 
 def require_room(recipe: Recipe, device: torch.device) -> None:
+    """Refuse a model whose weights and optimizer alone would not fit in the device's memory."""
     if not recipe.architecture.builds_on_meta:
         return
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in recipe.build(for_loading=True).parameters())
     needed = _COPIES * parameters * recipe.torch_dtype.itemsize
-    room = (
-        torch.cuda.get_device_properties(device).total_memory
-        if device.type == "cuda"
-        else psutil.virtual_memory().total
-    )
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    else:
+        room = psutil.virtual_memory().total
     if needed > room:
         raise InputError(
             f"The model would have {parameters:,} parameters, and training them needs {needed / 1e9:,.0f} GB, but "

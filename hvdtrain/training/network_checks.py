@@ -1,4 +1,4 @@
-"""What in a user's model would make the result depend on how frames are divided."""
+"""Refusing the layers of a user's network that would make the result depend on how frames are divided."""
 
 from torch import nn
 
@@ -7,7 +7,8 @@ from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.runtime.errors import InputError
 
 
-def require_exact(network: nn.Module, config: Config) -> None:
+def require_same_result_on_all_ranks(network: nn.Module, config: Config) -> None:
+    """Refuse dropout, and batch normalisation whose statistics would depend on the division of the batch."""
     for name, layer in batch_norm_layers(network).items():
         if config.training.max_edges is not None:
             raise InputError(

@@ -12,6 +12,8 @@ from hvdtrain.training.state import Position, TrainingState
 
 @dataclass(frozen=True)
 class RunStart:
+    """What observers are told before the first step of a call."""
+
     config: Config
     folder: Path
     dataset: Dataset
@@ -22,19 +24,19 @@ class RunStart:
 
 
 class Observer:
-    """Only one process need have observers, so they must not talk to other ranks."""
+    """Something that watches a run. Only one rank has observers, so they must not talk to the others."""
 
     def started(self, run: RunStart) -> None:
-        """The first step comes next."""
+        """Called before the first step."""
 
     def measured_start(self, records: Sequence[dict[str, Any]]) -> None:
-        """These are the errors of the model that is about to be fine-tuned."""
+        """Called with the errors of the model that is about to be fine-tuned."""
 
     def stepped(self, position: Position) -> None:
-        """A step is done."""
+        """Called after each step."""
 
     def recorded(self, records: Sequence[dict[str, Any]], best: bool) -> None:
-        """These lines of metrics.jsonl end an epoch, or the run. `best` says that validation has never been better."""
+        """Called with the new lines of metrics.jsonl. `best` says that validation has never been better."""
 
     def close(self) -> None:
-        """The run has finished, stopped or failed, perhaps before it started."""
+        """Called when the run has finished, stopped or failed, perhaps before it started."""

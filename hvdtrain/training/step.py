@@ -1,29 +1,30 @@
-"""One optimizer step on one global batch."""
+"""Optimizer steps, each on one global batch."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hvdtrain.config.schema import Config
-from hvdtrain.data import plan
-from hvdtrain.data.batches import Batch, BatchBuilder
-from hvdtrain.data.store.prepared import FrameSet
+from hvdtrain.data.batches import Batch
 from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.evaluation.loss import prediction_errors
+from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.geometry.padding import Size
 from hvdtrain.models.cuda_graphs import Replays
 from hvdtrain.models.splitting import predict_batch
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.precision import full_float32
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.training.state import TrainingState
+from hvdtrain.training.setup import Setup
+from hvdtrain.training.shares import Shares
 
 log = logging.getLogger(__name__)
+
+Flags = Callable[[], Sequence[float]]  # gives the numbers that travel with a rank's gradient
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _MOST_FRAMES_NAMED = 10
@@ -31,101 +32,98 @@ _MOST_FRAMES_NAMED = 10
 
 class StepResult(NamedTuple):
     flags: list[float]  # summed over the ranks
-    skipped: bool
+    skipped: bool  # whether the gradient was not finite, so that the weights stayed as they were
 
 
 class Stepper:
-    def __init__(
-        self, config: Config, state: TrainingState, build: BatchBuilder, ranks: Ranks, total_steps: int
-    ) -> None:
-        self._config, self._state, self._build, self._ranks = config, state, build, ranks
+    """Takes a run's steps. In each, every rank differentiates its share of the batch, and the gradients are added."""
+
+    def __init__(self, setup: Setup, ranks: Ranks, total_steps: int) -> None:
+        self._config, self._state = setup.config, setup.state
+        self._ranks = ranks
         self._total_steps = total_steps
-        self._replays = Replays(state.model)
-        self._running_statistics = [b for layer in batch_norm_layers(state.model).values() for b in layer.buffers()]
+        self._cuda_graphs = Replays(setup.state.model)
+        self._shares = Shares(setup, ranks, self._cuda_graphs.size_for)
+        layers = batch_norm_layers(setup.state.model).values()
+        self._running_statistics = [buffer for layer in layers for buffer in layer.buffers()]
 
-    def prepare(self, frames: FrameSet, replayed: FrameSet | None = None) -> list[Batch]:
-        """This process's micro-batches of the global batch. There may be none.
-
-        `replayed` frames have divisors of their own, so their size does not dilute the loss of the others.
-        """
-        groups, batches = [], []
-        for group, weight in [(frames, 1.0), *([(replayed, self._config.replay.weight)] if replayed else [])]:
-            factors = {name: weight * factor for name, factor in self._state.loss.factors(group).items()}
-            split, rest = self._build.set_aside_split(group)
-            batches += [self._build(frame, factors) for frame in split]  # first, while the ranks are still in step
-            groups.append((rest, factors))
-        own = self._ranks.share(np.concatenate([plan.costs(group) for group, _ in groups]))
-        for group, factors in groups:
-            parts = plan.micro_batches(group[own[own < len(group)]], self._config.training.max_edges)
-            batches += [self._build(part, factors, size_for=self._replays.size_for) for part in parts]
-            own = own[own >= len(group)] - len(group)
-        return batches
+    def rest_of_epoch(self, flags: Flags) -> Iterator[StepResult]:
+        """Take the steps that are left of the present epoch, one for each result that is asked for."""
+        self._state.model.train()
+        self._state.stopwatch.restart()
+        shares = self._shares.rest_of_epoch()
+        for batches in shares:
+            with explained_memory([batch.frames for batch in batches], self._ranks.device):
+                result = self.step(batches, flags, shares.fetch)
+            yield result
 
     def learning_rate(self, step: int) -> float:
-        highest, second_stage_step = self._config.optimizer.lr, self._state.position.second_stage_step
+        """The learning rate of a step, counted from 0."""
+        second_stage_step = self._state.position.second_stage_step
+        highest = self._config.optimizer.lr
         if second_stage_step is not None:
             highest = self._config.second_stage.lr or highest / 10
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
     @full_float32()
-    def step(
-        self,
-        batches: Sequence[Batch],
-        flags: Callable[[], Sequence[float]],
-        meanwhile: Callable[[], object] | None = None,
-    ) -> StepResult:
-        """`flags` is read as late as possible, and travels with the gradients. `meanwhile` fills the wait for them."""
+    def step(self, batches: Sequence[Batch], flags: Flags, meanwhile: Callable[[], object] | None = None) -> StepResult:
+        """Take one step on this rank's micro-batches. `meanwhile` fills the wait for the other ranks' gradients."""
         state = self._state
         state.stopwatch.lap("data")
-        statistics = [buffer.clone() for buffer in self._running_statistics]
+        statistics_before = [buffer.clone() for buffer in self._running_statistics]
         gradient, errors = self._gradient(batches)
-        own_norm = torch.linalg.vector_norm(gradient)  # shows later whether a NaN came from this rank
+        local_norm = torch.linalg.vector_norm(gradient)  # shows later whether a NaN came from this rank
         if gradient.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
             torch.cuda.current_stream().synchronize()
         state.stopwatch.lap("compute")
-        gradient, sums = self._ranks.sum_gradient(gradient, flags(), meanwhile)
+        gradient, flag_sums = self._ranks.sum_gradient(gradient, flags(), meanwhile)
         state.stopwatch.lap("waiting")
 
-        # The step's only transfer to the host, made while the device is idle.
-        results = torch.cat([torch.linalg.vector_norm(gradient)[None], *errors]).cpu().numpy()
-        _, *host_errors, _ = np.split(results, np.cumsum([1, *map(len, errors)]))
-        norm = float(results[0])
-        if skipped := not math.isfinite(norm):
-            for buffer, before in zip(self._running_statistics, statistics, strict=True):
+        norm, host_errors = _on_host(torch.linalg.vector_norm(gradient), errors)
+        skipped = not math.isfinite(norm)
+        if skipped:
+            for buffer, before in zip(self._running_statistics, statistics_before, strict=True):
                 buffer.copy_(before)
-            self._skip(batches, host_errors, own_norm)
+            self._note_skipped(batches, host_errors, is_to_blame=not local_norm.isfinite())
         else:
             state.update.apply(gradient, norm, self.learning_rate(state.position.step))
             state.position.skipped_in_a_row = 0
-            for batch, error in zip(batches, host_errors, strict=True):
+            for batch, batch_errors in zip(batches, host_errors, strict=True):
                 if batch.counts_here:
-                    state.metrics.add(error, batch)
+                    state.metrics.add(batch_errors, batch)
         state.position.step += 1
         state.position.batch += 1
         state.stopwatch.lap("update")
-        return StepResult(sums, skipped)
+        return StepResult(flag_sums, skipped)
 
     @torch.enable_grad()  # under a caller's no_grad, every gradient would silently be zero
     def _gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, list[Tensor]]:
-        state = self._state
-
-        def differentiate(batch: Batch) -> dict[str, Tensor]:
-            errors = prediction_errors(predict_batch(state.model, batch, training_frames=True), batch)
-            values = errors.detach()
-            return {"gradient": state.weights.gradient(errors, state.loss.slopes(values, batch)), "errors": values}
-
+        """The flat gradient of this rank's part of the loss, and the errors of each micro-batch."""
         gradient, errors = None, []
         for batch in batches:
-            key = (Size.of(batch.graph), *batch.targets, state.loss) if batch.is_padded else None
-            results = self._replays.call(differentiate, batch, key)
+            graph_key = (Size.of(batch.graph), *batch.targets, self._state.loss) if batch.is_padded else None
+            results = self._cuda_graphs.call(self._differentiate, batch, graph_key)
             gradient = results["gradient"] if gradient is None else gradient.add_(results["gradient"])
             errors.append(batch.without_padding(results["errors"]))
-        return torch.zeros_like(state.weights.flat) if gradient is None else gradient, errors
+        if gradient is None:  # this rank's share is empty
+            gradient = torch.zeros_like(self._state.weights.flat)
+        return gradient, errors
 
-    def _skip(self, batches: Sequence[Batch], errors: Sequence[np.ndarray], own_norm: Tensor) -> None:
+    def _differentiate(self, batch: Batch) -> dict[str, Tensor]:
+        state = self._state
+        errors = prediction_errors(predict_batch(state.model, batch, training_frames=True), batch)
+        slopes = state.loss.slopes(errors.detach(), batch)
+        return {"gradient": state.weights.gradient(errors, slopes), "errors": errors.detach()}
+
+    def _note_skipped(self, batches: Sequence[Batch], errors: Sequence[np.ndarray], is_to_blame: bool) -> None:
+        """Name the frames that spoilt a step's gradient, and end the run if too many steps in a row were spoilt."""
         position = self._state.position
-        own = [] if own_norm.isfinite() else [n for pair in zip(batches, errors, strict=True) for n in _suspects(*pair)]
-        names = list(dict.fromkeys(name for part in self._ranks.gather(own[:_MOST_FRAMES_NAMED]) for name in part))
+        suspects = []
+        if is_to_blame:
+            for batch, batch_errors in zip(batches, errors, strict=True):
+                suspects += _suspects(batch, batch_errors)
+        by_rank = self._ranks.gather(suspects[:_MOST_FRAMES_NAMED])
+        names = list(dict.fromkeys(name for of_rank in by_rank for name in of_rank))
         where = "; ".join(names[:_MOST_FRAMES_NAMED]) or "the sum over the batch"
         log.warning("Step %d is skipped: the gradient is NaN or infinite in %s.", position.step + 1, where)
         position.skipped_in_a_row += 1
@@ -137,7 +135,15 @@ class Stepper:
             )
 
 
+def _on_host(norm: Tensor, errors: Sequence[Tensor]) -> tuple[float, list[np.ndarray]]:
+    """A step's results, brought from the device in a single transfer."""
+    joined = torch.cat([norm[None], *errors]).cpu()
+    host_norm, *host_errors = joined.split([1, *map(len, errors)])
+    return host_norm.item(), [part.numpy() for part in host_errors]
+
+
 def _suspects(batch: Batch, errors: np.ndarray) -> list[str]:
-    """The frames whose prediction is not finite, or all of them if only the backward pass failed."""
-    bad = np.unique(batch.frame_index[~np.isfinite(errors)])
-    return [batch.frames.store.locate(row) for row in batch.frames.rows[bad if len(bad) else slice(None)]]
+    """The names of the frames whose prediction is not finite, or of all frames if only the backward pass failed."""
+    spoilt = np.unique(batch.frame_index[~np.isfinite(errors)])
+    rows = batch.frames.rows[spoilt] if len(spoilt) else batch.frames.rows
+    return [batch.frames.store.locate(row) for row in rows]

@@ -8,13 +8,13 @@ from pathlib import Path
 from hvdtrain.cli import main
 from hvdtrain.data.store import building, joining
 from hvdtrain.runtime import files
-from hvdtrain.training import loop, step
+from hvdtrain.training import scoring, step
 from hvdtrain.training.folder import checkpoints, writer
 
 PHASES = {
     "preparation": [(building, "parse_slice"), (building, "join_into_store")],
     "training": [(step.Stepper, "step")],
-    "validation": [(loop.Loop, "_evaluate")],
+    "validation": [(scoring.Scorer, "record")],
     "saving": [(checkpoints.Checkpoints, "save"), (writer.RunWriter, "write_model")],
 }
 phase, left = sys.argv[1], int(sys.argv[2])

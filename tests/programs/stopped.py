@@ -9,12 +9,12 @@ from pathlib import Path
 
 import hvdtrain
 from hvdtrain.config.loading import load_config
-from hvdtrain.training.loop import Loop
+from hvdtrain.training.scoring import Scorer
 from hvdtrain.training.step import Stepper
 
 config = load_config(sys.argv[1])
 rank, size = int(os.environ.get("HOROVOD_RANK", 0)), int(os.environ.get("HOROVOD_SIZE", 1))
-real_step, real_evaluate = Stepper.step, Loop._evaluate
+real_step, real_evaluate = Stepper.step, Scorer.record
 
 
 def step(self, *arguments):
@@ -28,13 +28,13 @@ def step(self, *arguments):
     return real_step(self, *arguments)
 
 
-def evaluate(self, *arguments):
+def evaluate(self, *arguments, **keywords):
     if way == "validation" and self._state.position.step == int(when) and rank == size - 1:
         signal.raise_signal(signal.SIGTERM)
-    return real_evaluate(self, *arguments)
+    return real_evaluate(self, *arguments, **keywords)
 
 
-Stepper.step, Loop._evaluate = step, evaluate
+Stepper.step, Scorer.record = step, evaluate
 for request in sys.argv[2:]:
     way, when = request.split("@")
     outcome = hvdtrain.train(config)

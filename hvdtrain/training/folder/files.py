@@ -13,6 +13,8 @@ RUN_FOLDER = Format("hvdtrain-run-folder")
 
 
 class RunFolder:
+    """The paths of a run's files. Its methods give the content of a file, which is empty if the file is missing."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -32,7 +34,8 @@ class RunFolder:
             raise InputError(f"Cannot use the run folder {self.path}: {error}. Upgrade hvdtrain.") from None
 
     def require_status(self) -> dict[str, Any]:
-        if not (status := self.read_status()):
+        status = self.read_status()
+        if not status:
             raise InputError(f"{self.path} is no run folder: it has no status.json. Give the `output` of a config.")
         return status
 
@@ -44,12 +47,16 @@ class RunFolder:
 
     def read_errors(self) -> dict[str, Any]:
         """The lines of metrics.jsonl for the last epoch's training, and for the saved model's validation and tests."""
-        records, best = self.read_metrics(), self.read_validation().get("epoch")
-        return {
-            "train": next((r for r in reversed(records) if r["split"] == "train"), None),
-            "validation": next((r for r in records if (r["split"], r["epoch"]) == ("validation", best)), None),
-            "test": {r["file"]: r for r in records if r["split"] == "test"},
-        }
+        best_epoch = self.read_validation().get("epoch")
+        errors: dict[str, Any] = {"train": None, "validation": None, "test": {}}
+        for record in self.read_metrics():
+            if record["split"] == "train":
+                errors["train"] = record
+            elif record["split"] == "test":
+                errors["test"][record["file"]] = record
+            elif record["epoch"] == best_epoch:
+                errors["validation"] = record
+        return errors
 
     def read_metrics(self) -> list[dict[str, Any]]:
         text = self.metrics.read_text(USER_TEXT) if self.metrics.exists() else ""

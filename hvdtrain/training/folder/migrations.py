@@ -32,7 +32,8 @@ _MACE_DEFAULTS_1 = {"model.layers": 2, "model.l_max": 1, "model.radial_hidden": 
 def _from_1(state: dict[str, Any]) -> dict[str, Any]:
     """Version 2 records the defaults, the labels' size and validation.json, and keeps the running errors as sums."""
     defaults = {section + key: value for section, keys in _DEFAULTS_1.items() for key, value in keys.items()}
-    defaults |= _MACE_DEFAULTS_1 if state["recipe"]["name"] == "mace" else {}
+    if state["recipe"]["name"] == "mace":
+        defaults |= _MACE_DEFAULTS_1
 
     # Rows: frames, energy, stress, then forces by element. Columns: absolute, square, penalty, not finite.
     means, counts = (tensor.numpy() for tensor in state["metrics"])
@@ -54,13 +55,16 @@ def _from_1(state: dict[str, Any]) -> dict[str, Any]:
 def _from_2(state: dict[str, Any]) -> dict[str, Any]:
     """Version 3 has heads, replay, a budget, the core and the model's origin. Earlier runs ignored the frames' `head`
     key, and drew their validation frames by `seed`."""
-    recipe, best, base = state["recipe"], state["best_weights"], state["config"]["model"]["init_from"]
+    recipe, best_weights = state["recipe"], state["best_weights"]
+    old_defaults = {"data.use_head_key": False, "data.split_seed": None, "model.repulsive_core": False}
+    started_from = None
+    if state["fine_tuned"]:
+        started_from = {"file": PurePath(state["config"]["model"]["init_from"] or "").name, "origin": {}}
     added = {
-        "best_weights": best and model_from_2(recipe, best)["weights"],
-        "defaults": state["defaults"]
-        | {"data.use_head_key": False, "data.split_seed": None, "model.repulsive_core": False},
+        "best_weights": best_weights and model_from_2(recipe, best_weights)["weights"],
+        "defaults": state["defaults"] | old_defaults,
         "budget": None,
-        "started_from": {"file": PurePath(base or "").name, "origin": {}} if state["fine_tuned"] else None,
+        "started_from": started_from,
         "replay": None,
     }
     return state | model_from_2(recipe, state["weights"]) | added
@@ -72,6 +76,7 @@ def _from_3(state: dict[str, Any]) -> dict[str, Any]:
     return state | {
         "defaults": state["defaults"] | {"data.old_rules": True, "model.preset": None},
         "seen_before": {"fingerprints": np.zeros(0, np.int32), "old_files": []},
+        "kept_for_test": np.zeros(0, np.int64),
         # A run finds the caveats of its own frames again, but not those of the model that it started from.
         "recipe": recipe_from_3(state["recipe"], fine_tuned, lacks_caveats=fine_tuned),
         "weights": weights_from_3(state["weights"]),

@@ -19,6 +19,7 @@ from hvdtrain.runtime.formats import NewerVersionError
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.training.folder.checkpoints import Checkpoints
 from hvdtrain.training.folder.files import RUN_FOLDER, RunFolder
+from hvdtrain.training.folder.layout import Checkpoint, RunIdentity, StateSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -29,33 +30,40 @@ _LOCK_WAIT = 6  # seconds; the ranks of a killed horovodrun live on for five
 
 
 def _writer_only(method: Callable[Concatenate["RunWriter", P], T]) -> Callable[Concatenate["RunWriter", P], T | None]:
+    """Make a method do nothing on the other ranks, and fail on the writer if the folder is no longer this job's."""
+
     @functools.wraps(method)
-    def on_writer(self: "RunWriter", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def guarded(self: "RunWriter", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         if not self._ranks.is_writer:
             return None
         self._require_ownership()
         return method(self, *args, **kwargs)
 
-    return on_writer
+    return guarded
 
 
 class RunWriter:
+    """Writes a run's folder, and keeps other jobs out of it."""
+
     def __init__(self, folder: RunFolder, ranks: Ranks) -> None:
-        self.folder, self.model, self._ranks = folder, folder.path / MODEL_FILE, ranks
+        self.folder = folder
+        self.model = folder.path / MODEL_FILE
+        self._ranks = ranks
         self._checkpoints = Checkpoints(folder.checkpoints)
         self._lock: FileLock | None = None
         self._earlier_status: dict[str, Any] = {}
         self._job: str | None = None
 
-    def newest_checkpoint(self) -> dict[str, Any] | None:
-        """On every rank. A folder that exists is claimed, but none is created, so a wrong config leaves nothing."""
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The checkpoint to resume from, on every rank. No folder is created, so a wrong config leaves nothing."""
         return self._ranks.broadcast(self._claim_if_present())
 
     def begin(self, resumed: bool) -> None:
-        """Once the data has been read, and before the first write."""
+        """Make the folder this job's. This comes after the data has been read, and before the first write."""
         self._job = on_writer(self._ranks, lambda: self._begin(resumed))
 
     def release(self) -> None:
+        """Let other jobs have the folder."""
         if self._ranks.is_writer and self._owns_folder():
             self.folder.job.unlink()
         self._job = None
@@ -69,25 +77,27 @@ class RunWriter:
 
     @_writer_only
     def write_config(self, config: Config) -> None:
-        path, text = self.folder.config, as_yaml(config).encode()
+        """Record the config. A file of that name that the user wrote is kept beside it."""
+        path = self.folder.config
         header = b"# Written by hvdtrain: the config of this run, with defaults filled in.\n"
-        if path.exists() and not (own := path.read_bytes()).startswith(header):
-            write_atomically(path.with_name("config.original.yaml"), own)
+        if path.exists() and not path.read_bytes().startswith(header):
+            write_atomically(path.with_name("config.original.yaml"), path.read_bytes())
             log.warning("%s was not written by hvdtrain. It is kept as config.original.yaml.", path)
-        write_atomically(path, header + text)
+        write_atomically(path, header + as_yaml(config).encode())
 
     @_writer_only
     def write_status(self, state: str, epoch: int, step: int, reason: str | None = None, **more: int) -> None:
         self._write_status(state, epoch, step, reason, **more)
 
     def write_failure(self, epoch: int, step: int, reason: str, lost_rank: bool) -> None:
-        """The rank that is lost may be the writer, so the next one then writes in its place."""
+        """Record a failure in status.json. A rank that is lost may be the writer, so the next one then stands in."""
         stands_in = lost_rank and self._ranks.rank == 1 and self.folder.read_status().get("state") == "running"
         if (self._ranks.is_writer or stands_in) and self._owns_folder():
             self._write_status("failed", epoch, step, reason)
 
     @_writer_only
     def write_last_status(self, state: str, epoch: int, step: int, reason: str, progressed: bool) -> None:
+        """Record how this call of the trainer ended, and whether it took a step."""
         self._claim()
         if state == "stopped":  # `hvdtrain requeue` gives up on jobs that never reach a step
             idle_stops = 0 if progressed else self._earlier_status.get("idle_stops", 0) + 1
@@ -125,8 +135,10 @@ class RunWriter:
             file.writelines(json.dumps(record) + "\n" for record in records)
 
     @_writer_only
-    def save_checkpoint(self, state: dict[str, Any], keep: int, closing_records: Sequence[dict[str, Any]]) -> None:
-        """`closing_records` are logged too, but a run that goes on drops them."""
+    def save_checkpoint(
+        self, snapshot: StateSnapshot, identity: RunIdentity, keep: int, closing_records: Sequence[dict[str, Any]]
+    ) -> None:
+        """Write a checkpoint. `closing_records` are logged beyond its end, so a run that is extended drops them."""
         metrics = self.folder.metrics
         length = metrics.stat().st_size if metrics.exists() else 0
         if closing_records:
@@ -134,10 +146,10 @@ class RunWriter:
         if metrics.exists():
             with explained_write(metrics):
                 flush_to_disk(metrics)  # so that no checkpoint is ahead of them after a power cut
-        self._checkpoints.save(state["position"]["step"], state | {"metrics_length": length}, keep)
+        self._checkpoints.save(Checkpoint(**snapshot, **identity, metrics_length=length), keep)
 
     @_writer_only
-    def rewind(self, checkpoint: dict[str, Any]) -> None:
+    def rewind(self, checkpoint: Checkpoint) -> None:
         """Drop what was written after the checkpoint, since it is about to be written again."""
         metrics, length = self.folder.metrics, checkpoint["metrics_length"]
         content = metrics.read_bytes() if metrics.exists() else b""
@@ -161,11 +173,12 @@ class RunWriter:
             self._claim()
         elif self._claim_and_load():
             raise InputError(f"Another job has just run in {self.folder.path}. Run the command again to resume it.")
-        write_atomically(self.folder.job, (job := uuid.uuid4().hex).encode())
+        job = uuid.uuid4().hex
+        write_atomically(self.folder.job, job.encode())
         return job
 
     def _owns_folder(self) -> bool:
-        """A lock does not outlast its folder, and some file systems have none. So the folder names its job."""
+        """Whether the folder still names this job. A lock does not outlast its folder, and some disks have none."""
         try:
             return self._job is not None and self.folder.job.read_bytes() == self._job.encode()
         except FileNotFoundError:
@@ -181,19 +194,21 @@ class RunWriter:
             )
 
     @_writer_only
-    def _claim_if_present(self) -> dict[str, Any] | None:
+    def _claim_if_present(self) -> Checkpoint | None:
         return self._claim_and_load() if self.folder.path.exists() else None
 
-    def _claim_and_load(self) -> dict[str, Any] | None:
+    def _claim_and_load(self) -> Checkpoint | None:
         self._claim()
         self._earlier_status = self.folder.read_status()
-        if checkpoint := self._checkpoints.load_newest():
+        checkpoint = self._checkpoints.load_newest()
+        if checkpoint is not None:
             return checkpoint
-        for path in filter(os.path.exists, (self.model, self.folder.metrics)):  # ours come after a checkpoint
-            raise InputError(
-                f"{path} exists, but there is no checkpoint to resume from, so training would overwrite it. "
-                "Choose another output, or move it away."
-            )
+        for path in (self.model, self.folder.metrics):
+            if path.exists():  # it is not ours, since ours come after a checkpoint
+                raise InputError(
+                    f"{path} exists, but there is no checkpoint to resume from, so training would overwrite it. "
+                    "Choose another output, or move it away."
+                )
         return None
 
     def _claim(self) -> None:

@@ -18,6 +18,8 @@ _UPDATE_RMS = 0.4  # about that of Adam's updates, so that one learning rate sui
 
 
 class Muon(torch.optim.Optimizer):
+    """Takes AdamW's step, but replaces that of each weight matrix by its orthogonalised momentum."""
+
     def __init__(self, weights: FlatWeights, lr: float, weight_decay: float) -> None:
         super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
         self._weights = weights
@@ -35,17 +37,20 @@ class Muon(torch.optim.Optimizer):
         spread = (square / (1 - _SQUARES_MOMENTUM ** state["step"])).sqrt_().add_(1e-8)
         update = (mean / (1 - _MOMENTUM ** state["step"])).div_(spread)
 
-        directions, by_shape = self._weights.split(gradient.lerp(mean, _MOMENTUM)), defaultdict(list)
-        for name, target in self._weights.split(update).items():
-            if target.dim() > 1 and min(target.shape) > 1 and "embed" not in name:
-                by_shape[target.flatten(0, -2).shape].append((directions[name].flatten(0, -2), target))
-        for shape, members in by_shape.items():  # equal shapes share their products
-            results = orthogonalise(torch.stack([matrix for matrix, _ in members])) * (
-                _UPDATE_RMS * math.sqrt(max(shape))
-            )
-            for result, (_, target) in zip(results, members, strict=True):
-                target.copy_(result.reshape(target.shape))
+        self._replace_for_matrices(update, nesterov=gradient.lerp(mean, _MOMENTUM))
         flat.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+
+    def _replace_for_matrices(self, update: Tensor, nesterov: Tensor) -> None:
+        updates, directions = self._weights.split(update), self._weights.split(nesterov)
+        names_by_shape = defaultdict(list)
+        for name, tensor in updates.items():
+            if tensor.dim() > 1 and min(tensor.shape) > 1 and "embed" not in name:
+                names_by_shape[tensor.flatten(0, -2).shape].append(name)
+        for shape, names in names_by_shape.items():  # equal shapes share their products
+            matrices = torch.stack([directions[name].flatten(0, -2) for name in names])
+            size = _UPDATE_RMS * math.sqrt(max(shape))
+            for name, matrix in zip(names, orthogonalise(matrices) * size, strict=True):
+                updates[name].copy_(matrix.reshape(updates[name].shape))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

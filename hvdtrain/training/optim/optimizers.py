@@ -18,18 +18,20 @@ def build_optimizer(config: OptimizerConfig, weights: FlatWeights, ranks: Ranks)
         return Soap(weights, config.lr, config.weight_decay, ranks)
     if config.name == "muon":
         return Muon(weights, config.lr, config.weight_decay)
-    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.name]
-    return kind([weights.flat], lr=config.lr, weight_decay=config.weight_decay, fused=True)
+    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.name]
+    return adam([weights.flat], lr=config.lr, weight_decay=config.weight_decay, fused=True)
 
 
 def named_state(optimizer: torch.optim.Optimizer, weights: FlatWeights) -> dict[str, Any]:
     """The optimizer's state by parameter name, so that a checkpoint does not depend on their order."""
-    return {
-        name: weights.split(value) if isinstance(value, Tensor) and value.dim() else value
-        for name, value in optimizer.state.get(weights.flat, {}).items()
-    }
+    named = {}
+    for name, value in optimizer.state.get(weights.flat, {}).items():
+        is_per_weight = isinstance(value, Tensor) and value.dim() > 0
+        named[name] = weights.split(value) if is_per_weight else value
+    return named
 
 
 def load_named_state(optimizer: torch.optim.Optimizer, weights: FlatWeights, state: Mapping[str, Any]) -> None:
+    """The reverse of `named_state`."""
     flat = {name: weights.join(value) if isinstance(value, dict) else value for name, value in state.items()}
     optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: flat} if flat else {}})

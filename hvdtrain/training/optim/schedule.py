@@ -10,26 +10,27 @@ class Schedule:
     """The learning rate of each step, as a fraction of the highest."""
 
     def __init__(self, config: ScheduleConfig) -> None:
-        self._config = config
-        self._plateau = 1.0
+        self.config = config
+        self._plateau = 1.0  # what the schedule `plateau` has lowered the rate to
 
     def fraction(self, step: int, total_steps: int, second_stage_step: int | None) -> float:
-        """`step` counts from 0. A second stage starts from the top again, without a warm-up."""
-        config = self._config
-        top = config.warmup_steps if second_stage_step is None else second_stage_step
-        if step < top:
+        """The fraction for a step, counted from 0. A second stage starts from the top again, without a warm-up."""
+        config = self.config
+        peak_step = config.warmup_steps if second_stage_step is None else second_stage_step
+        if step < peak_step:
             return (step + 1) / config.warmup_steps * self._plateau
         if config.name != "cosine":
             return self._plateau
-        progress = min(1, (step - top) / max(1, total_steps - top))  # a resumed run may have fewer epochs
+        progress = min(1, (step - peak_step) / max(1, total_steps - peak_step))  # a resumed run may have fewer epochs
         return config.floor + (1 - config.floor) * (1 + math.cos(math.pi * progress)) / 2
 
     def restart(self) -> None:
+        """Forget any plateau, as the second stage does."""
         self._plateau = 1.0
 
     def after_epoch(self, stale_epochs: int) -> None:
-        """`stale_epochs` have passed since the loss was last at its best."""
-        config = self._config
+        """Lower the rate if the schedule is `plateau` and the loss has not been at its best for `stale_epochs`."""
+        config = self.config
         if config.name == "plateau" and stale_epochs and stale_epochs % config.patience == 0:
             self._plateau = max(config.floor, self._plateau * config.factor)
 

@@ -22,8 +22,11 @@ _LONGEST_ROTATED = 1024
 
 
 def axes_of(shape: Sequence[int]) -> tuple[int, ...]:
+    """The lengths of the axes along which a tensor of this shape is rotated."""
     axes: list[int] = []
-    for length in (length for length in shape if length > 1):
+    for length in shape:
+        if length == 1:
+            continue
         # Channels come last, in blocks that are mostly a multiple of 32.
         inner = max(n for n in range(1, max(32, math.isqrt(length)) + 1) if length % n == 0)
         axes += [length // inner, inner] if length > LONGEST_AXIS and inner > 1 else [length]
@@ -31,7 +34,10 @@ def axes_of(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Soap(torch.optim.Optimizer):
-    """Tensors with equal axes form a group, and share their products. Moments are kept in the rotated bases."""
+    """The SOAP optimizer. Tensors with equal axes form a group, and share their products.
+
+    The moments are kept in the rotated bases.
+    """
 
     def __init__(self, weights: FlatWeights, lr: float, weight_decay: float, ranks: Ranks) -> None:
         super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
@@ -88,7 +94,7 @@ class Soap(torch.optim.Optimizer):
         return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def _rotate(self, values: Tensor, bases: Iterable[Tensor]) -> Tensor:
-        """Each product takes the first axis and leaves it last, so all end in their places without a copy."""
+        """All tensors in these bases. Each product takes the first axis and leaves it last, which saves copies."""
         blocks, by_axis = self._split(values), dict(zip(self._axes, bases, strict=True))
         for number, shape in enumerate(self._shapes):
             for axis in range(1, len(shape)):
@@ -97,7 +103,7 @@ class Soap(torch.optim.Optimizer):
         return torch.cat([block.reshape(-1) for block in blocks])
 
     def _refreshed(self, covariances: Sequence[Tensor], bases: Sequence[Tensor]) -> list[Tensor]:
-        """One step of orthogonal iteration. Each rank takes some of the bases, and adds zeros for the others."""
+        """The bases after one step of orthogonal iteration. Each rank takes some, and adds zeros for the others."""
         sizes = [basis.numel() for basis in bases]
         joined = self._flat.new_zeros(sum(sizes))
         for place in self._ranks.share(np.array([basis.numel() * basis.shape[1] for basis in bases])).tolist():

@@ -17,6 +17,8 @@ _SMALLEST_SIZE = 0.01  # or a tensor of zeros could never learn
 
 
 class FlatWeights:
+    """Some trainable parameters, kept end to end in the one tensor `flat`."""
+
     def __init__(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         """The parameters must be on their device already. Those that are trained become views of `flat`."""
         self._parameters = {name: parameter for name, parameter in parameters if parameter.requires_grad}
@@ -27,15 +29,18 @@ class FlatWeights:
             self._parameters[name].data = view
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a tensor like `flat`, with the names and the shapes of the parameters."""
         parts = flat.split([parameter.numel() for parameter in self._parameters.values()])
-        return {name: part.view(p.shape) for (name, p), part in zip(self._parameters.items(), parts, strict=True)}
+        pairs = zip(self._parameters.items(), parts, strict=True)
+        return {name: part.view(parameter.shape) for (name, parameter), part in pairs}
 
     def join(self, named: Mapping[str, Tensor]) -> Tensor:
+        """The reverse of `split`, as a copy."""
         return torch.cat([named[name].reshape(-1) for name in self._parameters])
 
     @contextmanager
     def relative_change(self) -> Iterator[None]:
-        """What is added to a tensor inside this is multiplied by that tensor's root mean square."""
+        """A context whose change to each parameter is multiplied by that parameter's root mean square."""
         flat = self.flat.detach()
         before = flat.clone()
         yield
@@ -45,7 +50,7 @@ class FlatWeights:
         flat.add_(before)
 
     def gradient(self, errors: Tensor, slopes: Tensor) -> Tensor:
-        """Of a loss that has these `slopes` with respect to `errors`."""
+        """The flat gradient of a loss that has these `slopes` with respect to `errors`."""
         if not errors.requires_grad:  # no parameter took part
             return torch.zeros_like(self.flat)
         parts = torch.autograd.grad(errors, list(self._parameters.values()), slopes, materialize_grads=True)
@@ -53,6 +58,8 @@ class FlatWeights:
 
 
 class MovingAverage:
+    """The exponential moving average of some weights."""
+
     def __init__(self, weights: FlatWeights, decay: float) -> None:
         self._weights, self._decay = weights, decay
         self._average = weights.flat.detach().clone()
@@ -66,7 +73,7 @@ class MovingAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside this, the model has the averaged weights."""
+        """A context inside which the weights are their average."""
         current = self._weights.flat.detach().clone()
         self._weights.flat.detach().copy_(self._average)
         try:

@@ -18,7 +18,7 @@ from hvdtrain.config.schema import Config, PerFileConfig, Section
 from hvdtrain.config.yaml_reader import KeyPath, read_yaml
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
-from hvdtrain.runtime.text import USER_TEXT, shortened, visible
+from hvdtrain.runtime.text import decoded, shortened, visible
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 S = TypeVar("S", bound=Section)
@@ -133,7 +133,7 @@ def text_of_small_file(source: str | os.PathLike[str]) -> str:
         ) from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{source} is over {MAX_BYTES:,} bytes, too large for a config. Is it a data file?")
-    return content.decode(USER_TEXT).rstrip("\x1a")  # Ctrl-Z ends DOS files
+    return decoded(content).rstrip("\x1a")  # Ctrl-Z ends DOS files
 
 
 class _Dumper(yaml.SafeDumper):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.data.plausibility import doubts_about, typical_closest_pair
-from hvdtrain.data.reading.labels import ELECTRONIC_STATE
+from hvdtrain.data.reading.keys import ELECTRONIC_STATE
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.text import counted
 

@@ -9,7 +9,7 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import DataConfig
 from hvdtrain.data.plausibility import doubts_about
 from hvdtrain.data.reading.findings import Kind
-from hvdtrain.data.reading.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS
 from hvdtrain.data.reading.sources import is_marked_predicted, settings_for
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.errors import InputError

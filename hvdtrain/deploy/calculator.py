@@ -29,7 +29,7 @@ from hvdtrain.geometry.neighbours import cell_volume
 from hvdtrain.geometry.padding import padded_graph
 from hvdtrain.geometry.verlet import VerletList
 from hvdtrain.models import splitting
-from hvdtrain.models.cuda_graphs import Replays
+from hvdtrain.models.cuda_graphs import CudaGraphs
 from hvdtrain.models.fingerprint import fingerprint
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
@@ -130,7 +130,7 @@ class Calculator(ase_calculator.Calculator):
         """Make the parts that are not copied or pickled with a calculator."""
         self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
         self._neighbours = VerletList(self._potential.cutoff)
-        self._replays = Replays(self._potential)
+        self._cuda_graphs = CudaGraphs(self._potential)
         self._shared_atoms = SharedAtoms(self._potential.cutoff, self.ranks) if self.ranks.size > 1 else None
 
     def _advice_on_splitting(self) -> tuple[str, str]:
@@ -140,7 +140,9 @@ class Calculator(ase_calculator.Calculator):
     def __getstate__(self) -> dict[str, Any]:
         if self.ranks.size > 1:
             raise TypeError("A distributed calculator belongs to its ranks, and cannot be copied. Make another.")
-        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours", "_replays")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours", "_cuda_graphs")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -257,12 +259,12 @@ class Calculator(ase_calculator.Calculator):
         pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         require_apart(pairs, np.arange(len(atoms)))
         graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs())
-        size = self._replays.size_for(graph)
+        size = self._cuda_graphs.size_for(graph)
         if size:
             graph = padded_graph(graph, size, self._potential.cutoff)
         volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
         key = (size, volumes is None, virials) if size else None
-        return self._replays.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
+        return self._cuda_graphs.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
 
     def _frame_inputs(self) -> Inputs:
         """Return what the model must know of a frame besides its atoms, which is the head if it has several."""

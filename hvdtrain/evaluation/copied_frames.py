@@ -19,7 +19,7 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import DataConfig, KeysConfig
 from hvdtrain.data.reading import formats
 from hvdtrain.data.reading.frames import RawFrame, split_numbers
-from hvdtrain.data.reading.labels import ELECTRONIC_STATE, PREDICTION_MARK
+from hvdtrain.data.reading.keys import ELECTRONIC_STATE, PREDICTION_MARK
 from hvdtrain.data.reading.sources import settings_for
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predictions_file import quoted

@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from hvdtrain.data.reading.labels import PREDICTION_MARK
+from hvdtrain.data.reading.keys import PREDICTION_MARK
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Prediction
 from hvdtrain.targets import DEFAULT_HEAD, STRESS, TARGETS, Target

@@ -46,7 +46,7 @@ class _Recording:
         return {name: tensor.clone() for name, tensor in self.results.items()}
 
 
-class Replays:
+class CudaGraphs:
     """The CUDA graphs of one potential, and the decisions to record, check, use or give up on them.
 
     A size is recorded in its second call and checked in its third, on other inputs than the recording saw. The sizes

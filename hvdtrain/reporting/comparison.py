@@ -10,7 +10,7 @@ from typing import Any
 from hvdtrain.config.loading import all_keys, is_section
 from hvdtrain.config.yaml_reader import read_yaml
 from hvdtrain.reporting.console import UNITS, table, thousandths
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import read_text
 from hvdtrain.training.folder.files import RunFolder
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _describe_run(folder: RunFolder) -> dict[str, Any]:
     status = folder.require_status()
     config = {}
     if folder.config.exists():
-        config, _ = read_yaml(folder.config.read_text(USER_TEXT), str(folder.config))
+        config, _ = read_yaml(read_text(folder.config), str(folder.config))
     return {
         "run": str(folder.path),
         "state": status.get("state"),

@@ -11,7 +11,7 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import Config, UnitsConfig
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reading.labels import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS
 from hvdtrain.data.run_warnings import warnings_about
 from hvdtrain.data.statistics import FITTED, HeadStatistics
 from hvdtrain.data.store.prepared import FrameSet

@@ -12,7 +12,7 @@ from hvdtrain.reporting.console import UNITS, thousandths
 from hvdtrain.reporting.model_info import explained_caveats
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import write_atomically
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import read_text
 from hvdtrain.training.folder.files import RunFolder
 
 _CURVES = "Loss and errors by epoch. Training uses the weights of each step, and validation their moving average."
@@ -58,7 +58,7 @@ def _body(folder: RunFolder, probes: Probes | str) -> Iterator[str]:
     yield markup.heading("Speed and balance")
     yield markup.figure(plots.speed(train), "Throughput, where the time went, and the balance between the ranks.")
     if folder.config.exists():
-        yield markup.folded("Config", folder.config.read_text(USER_TEXT)[:100_000])
+        yield markup.folded("Config", read_text(folder.config)[:100_000])
 
 
 def _by_head(record: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -4,33 +4,11 @@ Decoding follows the web's rule. Text is UTF-8 unless a byte order mark says UTF
 becomes U+FFFD, which does no harm in a comment.
 """
 
-import codecs
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import webencodings
-
-USER_TEXT = "hvdtrain_user_text"
-
-
-class _Decoder(codecs.IncrementalDecoder):
-    def __init__(self, errors: str = "replace") -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._decoder = webencodings.IncrementalDecoder("utf-8")
-
-    def decode(self, input: bytes, final: bool = False) -> str:  # type: ignore[override]
-        return self._decoder.decode(bytes(input), final)
-
-
-def _decode(content: bytes, errors: str = "replace") -> tuple[str, int]:
-    return _Decoder().decode(content, final=True), len(content)
-
-
-_CODEC = codecs.CodecInfo(codecs.utf_8_encode, _decode, incrementaldecoder=_Decoder, name=USER_TEXT)  # type: ignore[arg-type]
-codecs.register({USER_TEXT: _CODEC}.get)
 
 
 def decoded(content: bytes) -> str:

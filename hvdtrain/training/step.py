@@ -14,7 +14,7 @@ from hvdtrain.distributed.batchnorm import batch_norm_layers
 from hvdtrain.evaluation.loss import prediction_errors
 from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.geometry.padding import Size
-from hvdtrain.models.cuda_graphs import Replays
+from hvdtrain.models.cuda_graphs import CudaGraphs
 from hvdtrain.models.splitting import predict_batch
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.precision import full_float32
@@ -42,7 +42,7 @@ class Stepper:
         self._config, self._state = setup.config, setup.state
         self._ranks = ranks
         self._total_steps = total_steps
-        self._cuda_graphs = Replays(setup.state.model)
+        self._cuda_graphs = CudaGraphs(setup.state.model)
         self._shares = Shares(setup, ranks, self._cuda_graphs.size_for)
         layers = batch_norm_layers(setup.state.model).values()
         self._running_statistics = [buffer for layer in layers for buffer in layer.buffers()]

@@ -17,8 +17,6 @@ from hvdtrain.geometry.neighbours import cell_volume
 from hvdtrain.runtime.errors import FrameError
 from hvdtrain.targets import STRESS, TARGETS
 
-__all__ = ["CONVENTIONAL_KEYS", "ELECTRONIC_STATE", "PREDICTION_MARK", "Labeller"]
-
 _MOST_STATES = 20  # different charges, or spins, that the notes count
 _LARGEST_COORDINATE = 1e8
 _ATOMIC_NUMBERS = frozenset(range(1, 119))

@@ -11,7 +11,7 @@ from pathlib import Path
 from hvdtrain.deploy.lammps.library import Lammps
 from hvdtrain.deploy.lammps.refusals import SCREENED
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import read_text
 
 _ANSWER, _JUMP = "hvdtrain_answer", "hvdtrain_jump"  # LAMMPS variables
 _MOST_OPEN_FILES = 16  # as in LAMMPS
@@ -34,7 +34,7 @@ class _File:
 
     def __init__(self, path: Path) -> None:
         try:
-            text = re.sub(r"&[ \t]*\n", "", path.read_text(USER_TEXT))
+            text = re.sub(r"&[ \t]*\n", "", read_text(path))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         self.path = path

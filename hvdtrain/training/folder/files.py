@@ -6,7 +6,7 @@ from typing import Any
 
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.formats import Format, NewerVersionError
-from hvdtrain.runtime.text import USER_TEXT
+from hvdtrain.runtime.text import read_text
 
 # The version is in status.json, and migrations are given that file's content.
 RUN_FOLDER = Format("hvdtrain-run-folder")
@@ -59,7 +59,7 @@ class RunFolder:
         return errors
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics.read_text(USER_TEXT) if self.metrics.exists() else ""
+        text = read_text(self.metrics) if self.metrics.exists() else ""
         try:
             return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]  # a live run may be in mid-line
         except ValueError as error:
@@ -68,6 +68,6 @@ class RunFolder:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(USER_TEXT))
+        return json.loads(read_text(path))
     except (OSError, ValueError):
         return {}

@@ -10,10 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from unittest import mock
 
 import psutil
 
@@ -161,3 +162,16 @@ def records(run: Path, split: str) -> list[dict[str, Any]]:
     """Return that split's lines of the run's metrics.jsonl."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [record for record in lines if record["split"] == split]
+
+
+def after_each_update(callback: Callable[[], None]) -> AbstractContextManager[Any]:
+    """A context in which hvdtrain's trainer calls `callback` whenever it has updated its weights."""
+    from hvdtrain.training.optim.update import Update
+
+    real_apply = Update.apply
+
+    def apply(*arguments: Any) -> None:
+        real_apply(*arguments)
+        callback()
+
+    return mock.patch.object(Update, "apply", apply)

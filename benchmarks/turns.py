@@ -20,21 +20,21 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hvdtrain
-from benchmarks.harness import Config, Job, Options, memory, spread, write_config
+from benchmarks.harness import Config, Job, Options, after_each_update, memory, spread, write_config
 
 Tick = Callable[[], None]
 _MOST_WARM_UP_STEPS = 5
 
 
 def tick_after_updates(tick: Tick) -> None:
-    """Make every step of a torch optimizer a step of the benchmark, whichever trainer takes it."""
+    """Make every step of a torch optimizer a step of the benchmark, for another package's trainer."""
     register_optimizer_step_post_hook(lambda *_: tick())
 
 
 def train(config: Config, tick: Tick) -> None:
     """Run hvdtrain's trainer as it always runs, so that a step includes the preparation of its batch."""
-    tick_after_updates(tick)
-    hvdtrain.train(config)
+    with after_each_update(tick):
+        hvdtrain.train(config)
 
 
 class Program(NamedTuple):

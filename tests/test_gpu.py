@@ -9,6 +9,7 @@ import platform
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -17,10 +18,10 @@ import torch
 from ase import Atoms, units
 from ase.md.verlet import VelocityVerlet
 from safetensors.numpy import load_file
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hvdtrain
 from hvdtrain import cli
+from hvdtrain.training.optim.update import Update
 from tests import harness
 
 DEVICE = os.environ.get("HVDTRAIN_TEST_DEVICE", "cuda")
@@ -62,16 +63,15 @@ def train(config, signal_after=None):
     """Return the state in which the run ends, and the gradient of each step that this process took."""
     gradients = []
 
-    def after_step(optimizer, *_):
-        parameters = []
-        for group in optimizer.param_groups:
-            parameters += group["params"]
-        assert {parameter.device.type for parameter in parameters} == {DEVICE}
-        gradients.append(torch.cat([parameter.grad.flatten() for parameter in parameters]).cpu().numpy())
+    def apply(update, gradient, *arguments):
+        real_apply(update, gradient, *arguments)
+        assert gradient.device.type == DEVICE
+        gradients.append(gradient.cpu().numpy().copy())
         if len(gradients) == signal_after:
             signal.raise_signal(signal.SIGUSR1)
 
-    with register_optimizer_step_post_hook(after_step):
+    real_apply = Update.apply
+    with mock.patch.object(Update, "apply", apply):
         return hvdtrain.train(config).state, gradients
 
 

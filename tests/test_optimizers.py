@@ -8,7 +8,7 @@ from hvdtrain.config.schema import OptimizerConfig
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training.optim import soap
 from hvdtrain.training.optim.muon import orthogonalise
-from hvdtrain.training.optim.optimizers import build_optimizer
+from hvdtrain.training.optim.update import build_optimizer
 from hvdtrain.training.optim.weights import FlatWeights
 
 SHAPES = {
@@ -38,8 +38,8 @@ def test_muon_equals_nesterov_momentum_through_an_svd_and_adamw_for_the_rest():
     means, squares = dict.fromkeys(SHAPES, 0.0), dict.fromkeys(SHAPES, 0.0)
     for step in range(1, 8):
         gradients = {name: random.normal(size=shape) for name, shape in SHAPES.items()}
-        weights.flat.grad = weights.join({name: torch.tensor(value) for name, value in gradients.items()})
-        optimizer.step()
+        flat = weights.join({name: torch.tensor(value) for name, value in gradients.items()})
+        optimizer.step(flat, 0.03)
         for name, gradient in gradients.items():
             means[name] = 0.9 * means[name] + 0.1 * gradient
             squares[name] = 0.999 * squares[name] + 0.001 * gradient**2
@@ -98,8 +98,8 @@ def test_soap_equals_adam_in_each_tensors_eigenbases():
     weights = FlatWeights(model.named_parameters())
     optimizer = build_optimizer(OptimizerConfig(name="soap", lr=0.03, weight_decay=0.2), weights, SingleProcess())
     for step in range(45):
-        weights.flat.grad = weights.join({name: torch.tensor(values[step]) for name, values in gradients.items()})
-        optimizer.step()
+        flat = weights.join({name: torch.tensor(values[step]) for name, values in gradients.items()})
+        optimizer.step(flat, 0.03)
     for name, shape in as_rotated.items():
         expected = soap_by_hand(first[name].reshape(shape), gradients[name], 0.03, 0.2)
         np.testing.assert_allclose(model[name].detach().reshape(shape), expected, rtol=0, atol=1e-8, err_msg=name)

@@ -13,10 +13,9 @@ import ase.io
 import numpy as np
 import psutil
 from ase.build import bulk
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hvdtrain
-from benchmarks.harness import Job, Options, spread, write_config
+from benchmarks.harness import Job, Options, after_each_update, spread, write_config
 from hvdtrain.data.store.cache import DataCache
 
 
@@ -129,7 +128,7 @@ def _run_rank() -> None:
         report_file.write_text(json.dumps(report))
         trainer.gather(None)
 
-    with mock.patch.object(DataCache, "open", timed_open), register_optimizer_step_post_hook(after_step):
+    with mock.patch.object(DataCache, "open", timed_open), after_each_update(after_step):
         trainer.train()
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from ase import Atoms
 from torch import profiler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hvdtrain
-from benchmarks.harness import Options, spread
+from benchmarks.harness import Options, after_each_update, spread
 from benchmarks.turns import finished_time
 from hvdtrain import cli
 
@@ -100,5 +99,5 @@ def _train(batch: list[Atoms], kernels: str, steps: int, after_step: Callable[[]
         "loss": {"stress": 10.0},
         "training": {"batch_size": len(batch), "epochs": 1},
     }
-    with register_optimizer_step_post_hook(lambda *_: after_step()):
+    with after_each_update(after_step):
         hvdtrain.train(config)

@@ -80,7 +80,9 @@ class Metrics:
 
     def merged(self, ranks: Ranks) -> dict[str, Sums]:
         """Each grouping's sums over all ranks' frames so far. This is what a checkpoint keeps."""
-        local = {name: [self._frames[name].tolist(), self._sums[name].tolist()] for name in self._groups}
+        local: dict[str, Any] = {
+            name: [self._frames[name].tolist(), self._sums[name].tolist()] for name in self._groups
+        }
         by_rank = ranks.gather(local, time_limit=self._loss is not None)
         merged = {}
         for grouping in self._groups:

@@ -16,7 +16,7 @@ _PATCHES = Path(__file__).with_name("patches")
 
 def patches(nccl: bool) -> list[Path]:
     """Return the patch files for this kind of build. Each begins with its reason."""
-    names = ["use-the-chosen-interface", "sleep-while-idle", "listen-on-loopback"]
+    names = ["use-the-chosen-interface", "sleep-while-idle", "trust-in-gloo", "listen-on-loopback"]
     if nccl:
         names.append("open-the-driver")
     else:

@@ -61,7 +61,7 @@ def _error_rows(title: str, records: Sequence[dict[str, Any] | None]) -> list[li
 
 def _describe_run(folder: RunFolder) -> dict[str, Any]:
     status = folder.require_status()
-    config = {}
+    config: dict[str, Any] = {}
     if folder.config.exists():
         config, _ = read_yaml(read_text(folder.config), str(folder.config))
     return {

@@ -75,7 +75,7 @@ def require_same_defaults(config: Config, ranks: Ranks) -> None:
 
 def _binding_values(config: Config) -> dict[str, Any]:
     """The values that all ranks must share, by dotted key."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in values_by_key(config).items():
         if is_among(key, _MAY_DIFFER):
             continue

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from hvdtrain.config.loading import default_values, with_defaults, with_values
 from hvdtrain.config.schema import Config
@@ -39,7 +40,7 @@ def set_up_resumed_run(config: Config, checkpoint: Checkpoint, ranks: Ranks, hea
     dataset = load_dataset(config, ranks, heartbeat, recipe.elements, seen_before, checkpoint["kept_for_test"])
     require_same_data(checkpoint, config, dataset)
     # The factory that is imported is always the one that the config names, and never one that a file names.
-    recipe = Recipe(**checkpoint["recipe"] | {"name": config.model.name})
+    recipe = replace(recipe, name=config.model.name)
     model = recipe.build(config.seed, for_loading=True)
     return set_up(config, dataset, recipe, model, history, ranks, checkpoint)
 

@@ -11,7 +11,6 @@ from hvdtrain.data.inherited_settings import inheritable
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.runtime.imports import paused_collector
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.caveats import caveats_of_run
 from hvdtrain.training.fine_tuning.freezing import freeze, keep_absent_elements
@@ -85,8 +84,7 @@ def set_up(
     require_same_result_on_all_ranks(model.network, config)
     freeze(model, config.model.freeze)
     ranks.distribute(model.to(ranks.device))
-    with paused_collector():  # the first optimizer imports torch's compiler
-        state = TrainingState(config, recipe, model, ranks)
+    state = TrainingState(config, recipe, model, ranks)
     if snapshot is not None:
         state.restore(snapshot)
     keep_absent_elements(state, dataset.statistics.elements)

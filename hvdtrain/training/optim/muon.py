@@ -9,7 +9,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from hvdtrain.training.optim.weights import FlatWeights
+from hvdtrain.training.optim.optimizer import Optimizer
 
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -17,18 +17,11 @@ _ITERATIONS = 5
 _UPDATE_RMS = 0.4  # about that of Adam's updates, so that one learning rate suits both kinds of parameter
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(Optimizer):
     """Takes AdamW's step, but replaces that of each weight matrix by its orthogonalised momentum."""
 
-    def __init__(self, weights: FlatWeights, lr: float, weight_decay: float) -> None:
-        super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
-        self._weights = weights
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        assert self._weights.flat.grad is not None
-        flat, gradient, group = self._weights.flat, self._weights.flat.grad, self.param_groups[0]
-        state = self.state[flat]
+    def step(self, gradient: Tensor, learning_rate: float) -> None:
+        flat, state = self._flat, self._state
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(flat), exp_avg_sq=torch.zeros_like(flat))
         state["step"] += 1
@@ -38,7 +31,7 @@ class Muon(torch.optim.Optimizer):
         update = (mean / (1 - _MOMENTUM ** state["step"])).div_(spread)
 
         self._replace_for_matrices(update, nesterov=gradient.lerp(mean, _MOMENTUM))
-        flat.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+        flat.mul_(1 - learning_rate * self._weight_decay).sub_(update, alpha=learning_rate)
 
     def _replace_for_matrices(self, update: Tensor, nesterov: Tensor) -> None:
         updates, directions = self._weights.split(update), self._weights.split(nesterov)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.training.optim.optimizer import Optimizer
 from hvdtrain.training.optim.weights import FlatWeights
 
 MOMENTUM = 0.95  # of both moments and of the covariances
@@ -33,54 +35,60 @@ def axes_of(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(axes)
 
 
-class Soap(torch.optim.Optimizer):
+class Soap(Optimizer):
     """The SOAP optimizer. Tensors with equal axes form a group, and share their products.
 
     The moments are kept in the rotated bases.
     """
 
-    def __init__(self, weights: FlatWeights, lr: float, weight_decay: float, ranks: Ranks) -> None:
-        super().__init__([weights.flat], {"lr": lr, "weight_decay": weight_decay})
-        self._flat, self._ranks, by_axes = weights.flat, ranks, defaultdict(list)
-        for _, places in sorted(weights.split(torch.arange(len(weights.flat))).items()):
-            by_axes[axes_of(places.shape)].append(places.flatten())
-        self._shapes = [(len(members), *axes) for axes, members in by_axes.items()]
-        self._order = torch.cat([places for members in by_axes.values() for places in members]).to(weights.flat.device)
+    def __init__(self, weights: FlatWeights, weight_decay: float, ranks: Ranks) -> None:
+        super().__init__(weights, weight_decay)
+        self._ranks = ranks
+        groups = defaultdict(list)  # for each shape, where its tensors' entries are in the flat weights
+        for _, places in sorted(weights.split(torch.arange(len(self._flat))).items()):
+            groups[axes_of(places.shape)].append(places.flatten())
+        self._shapes = [(len(members), *axes) for axes, members in groups.items()]
+        self._order = torch.cat(list(chain.from_iterable(groups.values()))).to(self._flat.device)
         self._inverse_order = self._order.argsort()
-        # Each axis that has a basis, as its group and its place in that group's shape.
-        self._axes = [
-            (group, axis)
-            for group, shape in enumerate(self._shapes)
-            for axis in range(1, len(shape))
-            if shape[axis] <= _LONGEST_ROTATED
-        ]
+        self._axes: list[tuple[int, int]] = []  # each that has a basis, as its group and its place in that shape
+        for group, shape in enumerate(self._shapes):
+            self._axes += [(group, axis) for axis in range(1, len(shape)) if shape[axis] <= _LONGEST_ROTATED]
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        flat, group = self._flat, self.param_groups[0]
-        assert flat.grad is not None
-        state = self.state[flat] = self.state[flat] or self._first_state()
+    def step(self, gradient: Tensor, learning_rate: float) -> None:
+        if not self._state:
+            self._state = self._first_state()
+        state = self._state
         state["step"] += 1
-        step, gradient = state["step"], flat.grad.index_select(0, self._order)
-        blocks = self._split(gradient)
-        for (number, axis), covariance in zip(self._axes, state["covariances"], strict=True):
-            rows = blocks[number].movedim(axis, -1).reshape(len(covariance), -1, covariance.shape[1])
-            covariance.baddbmm_(rows.mT, rows, beta=MOMENTUM, alpha=1 - MOMENTUM)
+        step = state["step"]
+        gradient = gradient.index_select(0, self._order)
+        self._add_to_covariances(gradient)
 
-        rotated, (mean, square) = self._rotate(gradient, state["bases"]), state["moments"]
+        # Adam's step, in the rotated bases.
+        rotated = self._rotate(gradient, state["bases"])
+        mean, square = state["moments"]
         mean.lerp_(rotated, 1 - MOMENTUM)
         square.mul_(MOMENTUM).addcmul_(rotated, rotated, value=1 - MOMENTUM)
         correction = 1 - MOMENTUM**step
         ratio = mean / square.sqrt().add_(1e-8 * math.sqrt(correction))
         update = self._rotate(ratio, [basis.mT for basis in state["bases"]]).index_select(0, self._inverse_order)
-        flat.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] / math.sqrt(correction))
+        self._flat.mul_(1 - learning_rate * self._weight_decay)
+        self._flat.sub_(update, alpha=learning_rate / math.sqrt(correction))
 
-        if step % STEPS_PER_REFRESH == 0 or (step < STEPS_PER_REFRESH and step.bit_count() == 1):
-            old, state["bases"] = state["bases"], self._refreshed(state["covariances"], state["bases"])
-            mean.copy_(self._rotate(mean, [a.mT @ b for a, b in zip(old, state["bases"], strict=True)]))
+        is_early_power_of_two = step < STEPS_PER_REFRESH and step.bit_count() == 1
+        if step % STEPS_PER_REFRESH == 0 or is_early_power_of_two:
+            old_bases = state["bases"]
+            state["bases"] = self._refreshed(state["covariances"], old_bases)
+            old_to_new = [old.mT @ new for old, new in zip(old_bases, state["bases"], strict=True)]
+            mean.copy_(self._rotate(mean, old_to_new))
+
+    def _add_to_covariances(self, gradient: Tensor) -> None:
+        blocks = self._split(gradient)
+        for (group, axis), covariance in zip(self._axes, self._state["covariances"], strict=True):
+            rows = blocks[group].movedim(axis, -1).reshape(len(covariance), -1, covariance.shape[1])
+            covariance.baddbmm_(rows.mT, rows, beta=MOMENTUM, alpha=1 - MOMENTUM)
 
     def _first_state(self) -> dict[str, Any]:
-        flat = self._flat.detach()
+        flat = self._flat
         sizes = [(self._shapes[group][0], self._shapes[group][axis]) for group, axis in self._axes]
         return {
             "step": 0,
@@ -96,10 +104,10 @@ class Soap(torch.optim.Optimizer):
     def _rotate(self, values: Tensor, bases: Iterable[Tensor]) -> Tensor:
         """All tensors in these bases. Each product takes the first axis and leaves it last, which saves copies."""
         blocks, by_axis = self._split(values), dict(zip(self._axes, bases, strict=True))
-        for number, shape in enumerate(self._shapes):
+        for group, shape in enumerate(self._shapes):
             for axis in range(1, len(shape)):
-                block = blocks[number].reshape(shape[0], shape[axis], -1).mT
-                blocks[number] = torch.bmm(block, by_axis[number, axis]) if (number, axis) in by_axis else block
+                block = blocks[group].reshape(shape[0], shape[axis], -1).mT
+                blocks[group] = torch.bmm(block, by_axis[group, axis]) if (group, axis) in by_axis else block
         return torch.cat([block.reshape(-1) for block in blocks])
 
     def _refreshed(self, covariances: Sequence[Tensor], bases: Sequence[Tensor]) -> list[Tensor]:

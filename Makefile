@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint setup peers lammps
+.PHONY: demo test test-all lint setup peers lammps
 
 # The demo trains on DFT frames of acetylacetone. It downloads them unless HVDTRAIN_DATA has them.
 HVDTRAIN_DATA ?= ../shared/data
@@ -16,8 +16,14 @@ demo: setup
 	done
 	cd demo && horovodrun --gloo -np 2 hvdtrain ../configs/molecule.yaml output="$$PWD/run" training.budget=1m
 
+PYTEST = env -u PYTHONDONTWRITEBYTECODE .venv/bin/pytest --numprocesses auto --dist loadfile
+
 test: setup
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
+
+# Adds the tests that are slow, or that need SLURM, Spark, Triton or the peer packages.
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import sys
@@ -14,12 +15,17 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
-    """A private cache, this Python's commands first on the path, and one thread, since tests run side by side."""
+    """A private cache that keeps its kernels, this Python's commands first on the path, and one thread."""
     root = tmp_path_factory.getbasetemp()
-    torch.set_num_threads(1)
+    cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    cache.mkdir(exist_ok=True)
+    kernels = Path(os.environ.get("HVDTRAIN_TEST_CACHE", ROOT / "build/test-cache")).absolute() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # another worker was first
+        (cache / "kernels").symlink_to(kernels)
+    torch.set_num_threads(1)  # since tests run side by side
     with pytest.MonkeyPatch.context() as patch:
-        private = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
-        patch.setenv("HVDTRAIN_CACHE", os.environ.get("HVDTRAIN_TEST_CACHE", str(private)))  # to keep compiled kernels
+        patch.setenv("HVDTRAIN_CACHE", str(cache))
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -54,6 +60,14 @@ def real_data():
     if not os.environ.get("HVDTRAIN_DATA"):
         pytest.skip("HVDTRAIN_DATA does not name the folder of real data")
     return Path(os.environ["HVDTRAIN_DATA"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever needs a cluster or MACE's environment is left to `make test-all`."""
+    for item in items:
+        if {"slurm", "mace_python"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.hookimpl(wrapper=True)

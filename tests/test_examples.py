@@ -24,6 +24,7 @@ def printed_errors(job):
     ("name", "packages"),
     [("lstm", []), ("pyg_batchnorm", ["torch_geometric"]), ("nequip_trainer", ["nequip", "torch_ema"])],
 )
+@pytest.mark.full
 def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_path, name, packages):
     harness.require(*packages)
     example = ROOT / f"examples/{name}.py"
@@ -36,6 +37,7 @@ def test_an_example_gives_the_same_weights_and_metrics_alone_and_on_2_ranks(tmp_
     harness.assert_close(load_file(tmp_path / "together"), load_file(tmp_path / "alone"))
 
 
+@pytest.mark.full
 def test_two_spark_executors_equal_one_process(sample_data, tmp_path, unbroken):
     harness.require("pyspark", "pyarrow", "pandas")
     if not shutil.which("java"):

@@ -9,6 +9,8 @@ from tests import harness
 from tests.programs.runs import scenarios
 
 RANK_COUNTS = [1, 2, 3, 4]
+# SOAP magnifies rounding errors more than Adam does.
+TOLERANCES = {"float32": 2e-5, "soap": 1e-6, "shipped_defaults": 1e-6, "shipped_defaults_in_float32": 5e-3}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def launches(sample_data, tmp_path_factory):
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
-    tolerance = {"float32": 2e-5, "soap": 1e-6}.get(scenario, harness.TOLERANCE)
+    tolerance = TOLERANCES.get(scenario, harness.TOLERANCE)
     harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario, tolerance)
 
 

@@ -19,7 +19,10 @@ def test_a_new_per_atom_label_is_trained_on(tmp_path):
     for atoms in frames[1:]:  # synthetic: gold draws charge from copper
         gold = atoms.symbols == "Au"
         atoms.arrays["REF_q"] = gold.mean() - gold
-    data = {"train": str(samples.write(tmp_path / "a.xyz", frames)), "validation": "a.xyz", "test": []}
+    samples.write(tmp_path / "a.xyz", frames)
+    for atoms in frames:  # the same structures, but no frame may be in two splits
+        atoms.positions += 0.5
+    data = {"train": str(samples.write(tmp_path / "moved.xyz", frames)), "validation": "a.xyz", "test": []}
     loss = {"energy": 0, "forces": 0, "stress": 0, "charges": 1}
     config = samples.config("", "run", data=data, loss=loss, training={"epochs": 20})
     (tmp_path / "c.yaml").write_text(json.dumps(config))

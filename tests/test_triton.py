@@ -8,7 +8,10 @@ import torch
 from hvdtrain.models.nequip import NequIP
 from tests import harness
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton: run `make peers`")
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton: run `make peers`"),
+]
 
 
 def test_the_interpreted_kernels_equal_plain_torch_up_to_second_derivatives():

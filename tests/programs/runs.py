@@ -17,7 +17,14 @@ from tests import samples
 
 def scenarios(data, output):
     three = {"train": f"{data}/three.xyz", "validation": 0}
+    shipped = {
+        "loss": {"kind": "huber"},
+        "optimizer": {"name": "soap", "lr": 0.035},
+        "training": {"clip_norm": 0.05, "epochs": 5},
+    }
     return {
+        "shipped_defaults": shipped,
+        "shipped_defaults_in_float32": shipped | {"dtype": "float32"},
         "mixed": {},
         "micro_batches": {"training": {"max_edges": 60}},
         "three_frames": {"data": three, "loss": {"stress": 0}, "training": {"batch_size": 10, "epochs": 30}},

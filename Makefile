@@ -73,7 +73,7 @@ lammps: .venv-lammps/ready
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-lammps" --channel conda-forge 'lammps=2025.07.22=cpu*nompi*'
 	touch $@
 
-# docs/gpu.md explains these two. Neither needs `setup`.
+# docs/install.md explains these two. Neither needs `setup`.
 .PHONY: gpu-bundle gpu-check
 
 gpu-bundle:

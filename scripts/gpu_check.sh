@@ -1,6 +1,6 @@
 #!/bin/bash
 # What `make gpu-check` runs: the tests marked `gpu` and two benchmarks, from the bundle, each under a time limit.
-# Start it in the root of the clone. docs/gpu.md explains the variables.
+# Start it in the root of the clone. docs/install.md explains the variables.
 set -u
 
 all_parts="environment horovod kernels-float32 kernels-float64 resume calculator other-tests speed profile"

@@ -24,6 +24,8 @@ from tests import harness, samples
 from tests.conftest import ROOT
 from tests.programs.peer_files import SYMBOLS, crystal
 
+pytestmark = pytest.mark.full
+
 MADE = {
     "sevennet": ["default.pth", "base.pth", "mixed.pth", "flash.pth", "parity.pth", "modal.pth", "22May2024.pth"],
     "sevenn-0.11": ["mf-ompa.pth"],

@@ -83,6 +83,7 @@ def test_a_drift_is_reported_and_a_collapse_ends_the_trial():
     ]
 
 
+@pytest.mark.full
 def test_the_manuals_recipes_give_emts_properties_of_copper(run, tmp_path, monkeypatch):
     harness.require("phonopy")
     section = (ROOT / "docs/using-a-model.md").read_text().partition("## Properties")[2]

@@ -283,6 +283,7 @@ def test_plain_torch_never_reads_a_value_back_from_its_device():
     ("layers", "l_max", "parity", "radial_hidden"),
     [(2, 0, True, []), (1, 2, False, [7]), (5, 1, True, [7, 7]), (3, 2, False, [7]), (3, 3, True, [7])],
 )
+@pytest.mark.full
 def test_converted_weights_predict_what_nequip_predicts(layers, l_max, parity, radial_hidden):
     pytest.importorskip("nequip")
     from benchmarks.nequip_peer import build_peer, copy_weights, peer_batch

@@ -44,6 +44,7 @@ def test_the_report_of_a_live_run(unbroken, tmp_path, lines):
     assert main(["report", str(tmp_path)]) == 2
 
 
+@pytest.mark.full
 def test_three_ranks_stopped_and_resumed_log_one_run(sample_data, tmp_path, monkeypatch):
     harness.require("wandb", "tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -11,6 +11,8 @@ import hvdtrain
 from tests import samples
 
 ROOT = Path(__file__).parents[1]
+# These fixtures need a cluster, LAMMPS or MACE's environment, or start ranks that take long.
+SLOW_FIXTURES = {"slurm", "lammps", "outcome", "serial", "mace_python", "split", "three_ranks", "two_gpus"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -64,9 +66,9 @@ def real_data():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Whatever needs a cluster or MACE's environment is left to `make test-all`."""
+    """A test that uses a slow fixture is left to `make test-all`."""
     for item in items:
-        if {"slurm", "mace_python"} & set(item.fixturenames):
+        if SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.full)
 
 

@@ -86,6 +86,7 @@ def test_the_strange_frames_are_picked_once_each_and_keep_their_info(runs, pool,
         np.testing.assert_equal(atoms.info, frames[number].info)
 
 
+@pytest.mark.full
 def test_three_ranks_pick_the_same_frames(runs, pool, tmp_path):
     options = ["--set", "training.max_edges=1000"]
     select(runs, pool, 30, tmp_path / "one.xyz", *options)
@@ -245,6 +246,7 @@ def run_commands(script):
             assert main(line.split("\t")[:-1]) == 0
 
 
+@pytest.mark.full
 def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     samples.write("first.xyz", copper_gold_frames(12, 0))
@@ -260,6 +262,7 @@ def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypa
         assert len({records[-1]["loss"] for records in members}) == 3
 
 
+@pytest.mark.full
 def test_two_ranks_give_the_same_spread_and_say_once_that_the_core_acted(runs, tmp_path):
     job = harness.python_job(2, "tests.programs.squeezed_md", tmp_path, *runs[:2]).finish()
     assert job.stderr.count("The repulsive core has acted") == 2  # once by ASE's calculator, and once by LAMMPS's

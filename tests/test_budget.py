@@ -28,6 +28,7 @@ def epochs_take(monkeypatch):
     return set_seconds
 
 
+@pytest.mark.full
 def test_two_ranks_agree_on_the_epochs_and_end_as_a_run_that_was_given_them(sample_data, tmp_path):
     sections = {"optimizer": {"lr": 0.002}, "model": samples.TINY_MODEL}
     config = samples.config(sample_data, tmp_path / "two", training={"budget": "8s"}, **sections)

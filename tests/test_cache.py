@@ -60,6 +60,7 @@ def test_a_damaged_store_is_rebuilt_and_nothing_is_written_beside_the_data(sampl
         load(sample_data / "seven.xyz", cache=table / "below-a-file")
 
 
+@pytest.mark.full
 def test_four_ranks_and_a_second_job_on_a_cold_cache_with_one_killed(tmp_path):
     frames = samples.mixed_frames(300, seed=2)
     for place, atoms in enumerate(frames):

@@ -15,6 +15,7 @@ from hvdtrain.runtime.errors import InputError
 from tests import harness
 
 
+@pytest.mark.full
 def test_init_then_two_ranks(tmp_path):
     assert main(["init", str(tmp_path)]) == 0
     job = harness.Job(2, "hvdtrain", "config.yaml", "training.epochs=8", cwd=tmp_path).finish()
@@ -33,6 +34,7 @@ def test_init_overwrites_nothing(tmp_path, capsys):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.full
 def test_doctor_tries_a_collective(capsys):
     assert main(["doctor"]) == 0
     assert "two-rank allreduce gave the right sum" in capsys.readouterr().out
@@ -56,6 +58,7 @@ def with_nccl(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.mark.full
 def test_the_install_tries_nccl_on_a_gpu_or_says_that_it_has_not(with_nccl, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert main(["install-horovod"]) == 0

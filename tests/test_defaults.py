@@ -118,6 +118,7 @@ def test_a_resumed_run_keeps_what_was_chosen(tmp_path, monkeypatch):
     assert harness.status(tmp_path / "run")["epoch"] == 2
 
 
+@pytest.mark.full
 def test_rank_counts_and_a_restart_agree_over_100_steps(tmp_path):
     data = {"train": str(samples.write(tmp_path / "a.xyz", copper_gold_frames(55, seed=0)))}
     config = {"output": str(tmp_path / "one"), "dtype": "float64", "device": "cpu", "data": data}

@@ -55,6 +55,7 @@ def test_errors_by_file_type_and_element_equal_numpy(unbroken, files, capsys):
     assert f"{1000 * scores['forces_rmse']:.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_predictions_are_in_input_order_and_the_same_on_three_ranks(unbroken, files, tmp_path, capsys):
     arguments = [unbroken / "model.safetensors", files / "a.xyz", files / "b.xyz", "--set=training.max_edges=200"]
     alone = evaluate(capsys, *arguments, "--predictions", tmp_path / "1.xyz")

@@ -31,12 +31,14 @@ def test_four_tasks_without_horovod_are_refused_before_anything_is_written(confi
     assert not (config.parent / "run").exists()
 
 
+@pytest.mark.full
 def test_four_tasks_with_a_horovod_of_size_1_are_refused(config):
     job = command_after("import horovod.torch as hvd; hvd.init()", config, env=FOUR_TASKS).finish(2)
     assert "srun started 4 tasks, but Horovod reports a size of 1" in job.stderr
     assert not (config.parent / "run").exists()
 
 
+@pytest.mark.full
 def test_plain_hvdtrain_in_a_batch_script_runs_even_without_horovod(config):
     batch_script = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_NPROCS": "4"}
     command_after("sys.modules['horovod'] = None", config, env=batch_script).finish()
@@ -49,6 +51,7 @@ def test_an_interactive_slurm_shell_is_no_launch(shell):
     assert detect_launch(FOUR_TASKS | shell) is None
 
 
+@pytest.mark.full
 def test_a_rank_that_raises_while_another_is_busy_ends_the_job_with_the_cause_first(config):
     job = harness.python_job(3, "tests.programs.troubled", "raise", config).finish(1)
     assert time.time() - float(re.search(r"raised at (\S+)", job.stdout)[1]) < 30  # the busy rank needs 600
@@ -71,6 +74,7 @@ def test_wrong_input_is_reported_once_by_several_ranks(config, override, message
     ("trouble", "message"),
     [("die", "Another rank has failed, was killed"), ("hang", "one of them is frozen"), ("freeze", "cluster.timeout")],
 )
+@pytest.mark.full
 def test_a_dead_or_frozen_rank_ends_the_job(config, trouble, message):
     job = harness.python_job(2, "tests.programs.troubled", trouble, config, "cluster.timeout=6s").finish(1, timeout=120)
     assert message in job.stderr and "<stderr>:Traceback" not in job.raw_stderr
@@ -79,6 +83,7 @@ def test_a_dead_or_frozen_rank_ends_the_job(config, trouble, message):
     harness.wait_until(lambda: not job.processes(), timeout=15)
 
 
+@pytest.mark.full
 def test_out_of_memory_names_max_edges(config):
     job = harness.python_job(None, "tests.programs.troubled", "memory", config).finish(1)
     assert "Set training.max_edges" in job.stderr and "Traceback" not in job.stderr

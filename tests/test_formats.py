@@ -283,6 +283,7 @@ def independent_reading(path):
     return result
 
 
+@pytest.mark.full
 def test_every_real_file_equals_an_independent_reading(real_data):
     paths = [path for path in sorted(real_data.glob("*/*")) if path.parent.name != "licences"]
     assert len(paths) >= 18

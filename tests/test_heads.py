@@ -102,6 +102,7 @@ def test_one_head_has_no_metrics_of_its_own_and_evaluates_frames_of_another_if_a
     assert "Frames of the head pbe are evaluated with the head default" in caplog.text
 
 
+@pytest.mark.full
 def test_commands_take_a_head(run, capsys, monkeypatch):
     assert main(["evaluate", str(run), str(run.parent / "valid-a.xyz"), "--json", "--head", ODD]) == 0
     assert_has(json.loads(capsys.readouterr().out), numpy_errors(run, (ODD, "valid-a.xyz")))

@@ -50,6 +50,7 @@ def test_a_huge_override_gets_one_short_line(override):
     assert len(str(error.value)) < 500 and "\n" not in str(error.value)
 
 
+@pytest.mark.full
 def test_escape_sequences_in_names_are_shown_as_text(tmp_path, capsys):
     frames = copper_gold_frames(12, seed=0)
     for atoms in frames:

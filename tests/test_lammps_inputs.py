@@ -250,6 +250,7 @@ def test_the_version_that_is_asked_for_admits_the_tested_one(outcome):
     assert datetime.strptime(asked, "%d %b %Y") <= datetime.strptime(tested, "%d %b %Y")
 
 
+@pytest.mark.full
 def test_the_command_finds_and_loads_condas_library_and_keeps_its_runtimes_to_itself(
     model, atoms, tmp_path, monkeypatch
 ):

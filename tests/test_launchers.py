@@ -36,6 +36,7 @@ def config(sample_data, tmp_path):
     return write
 
 
+@pytest.mark.full
 def test_mpirun(config, tmp_path, unbroken):
     if not shutil.which("mpirun"):
         pytest.skip("needs Open MPI's mpirun")
@@ -43,6 +44,7 @@ def test_mpirun(config, tmp_path, unbroken):
     harness.assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.full
 def test_torchrun_past_a_stale_address_file_with_a_server_that_is_gone_once_ranks_have_met(config, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -64,6 +66,7 @@ def test_torchrun_past_a_stale_address_file_with_a_server_that_is_gone_once_rank
 
 
 @pytest.mark.parametrize("launcher", ["horovodrun", "ranks of one node"])
+@pytest.mark.full
 def test_a_job_on_one_machine_listens_on_loopback_only(launcher, tmp_path):
     """Rank 1 holds back, so that the rendezvous server and rank 0's Gloo are caught while they listen."""
     program = [sys.executable, "-m", "tests.programs.held_back", tmp_path / "go"]
@@ -271,6 +274,7 @@ def test_doctor_has_a_row_for_each_rank_under_srun(slurm):
     assert re.findall(rf"(?m)^(\d) +{re.escape(socket.gethostname())} +(?:cpu|cuda)", output) == ["0", "1", "2"]
 
 
+@pytest.mark.full
 def test_the_chosen_interface_is_used_although_the_host_name_has_no_address():
     if os.geteuid() or harness.Job(None, "unshare", "--uts", "true").finish(None).process.returncode:
         pytest.skip("needs root, to change the host name in a namespace")

@@ -62,6 +62,7 @@ def test_fused_kernels_give_plain_torchs_parameter_gradients(changes):
     assert_close(gradients("fused"), gradients("torch"), 1e-12)
 
 
+@pytest.mark.full
 def test_it_learns_and_gives_the_same_run_on_1_and_2_ranks(sample_data, tmp_path):
     # With one edge at most, a frame without edges goes alone.
     sections = {"model": MACE, "optimizer": {"lr": 0.01}, "training": {"max_edges": 1}}

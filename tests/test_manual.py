@@ -273,6 +273,7 @@ def scratch(readers_files, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.full
 def test_the_examples_of_a_page_run(page, scratch, monkeypatch):
     reader = Reader(monkeypatch, starts_ranks=page.name == "README.md")
     blocks = blocks_of(page)

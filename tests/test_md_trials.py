@@ -30,6 +30,7 @@ def top_of_report(run, *options):
     return (run / "report.html").read_text().split("</style>")[1].partition("<table>")[0]
 
 
+@pytest.mark.full
 def test_a_sound_model_passes(run):
     assert "found nothing against MD" in top_of_report(run)
     assert re.findall("<h2>(Hot MD|Compression|Dimers)", (run / "report.html").read_text()) == [

@@ -119,6 +119,7 @@ def test_nccl_gets_an_exact_interface_and_completes_before_it_says_so(results):
     assert results[0]["environment"] == ["=lo", None]
 
 
+@pytest.mark.full
 def test_torchruns_default_of_one_thread_gives_way_to_a_share_of_the_cores():
     options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = harness.Job(None, "torchrun", *options, "-m", "tests.programs.many_cores", env={"OMP_NUM_THREADS": None})
@@ -126,6 +127,7 @@ def test_torchruns_default_of_one_thread_gives_way_to_a_share_of_the_cores():
     assert job.stderr.count("No optimizer was passed to distribute()") == 1  # at the end of a run of one step
 
 
+@pytest.mark.full
 def test_one_thread_that_the_user_gave_torchrun_stays():
     code = "from hvdtrain.distributed.threads import *; use_threads(2); print(torch.get_num_threads())"
     launcher = f'TORCHELASTIC_RUN_ID=1 "$0" -c "{code}"; exit $?'

@@ -13,6 +13,7 @@ from hvdtrain.reporting import loggers
 from tests import harness, samples
 
 
+@pytest.mark.full
 def test_the_report_is_self_contained_and_keeps_users_text_as_text(sample_data, tmp_path):
     frames = samples.mixed_frames(900, seed=4)
     for place, atoms in enumerate(frames):
@@ -34,6 +35,7 @@ def test_the_report_is_self_contained_and_keeps_users_text_as_text(sample_data, 
 
 
 @pytest.mark.parametrize("lines", [0, 1, 3])
+@pytest.mark.full
 def test_the_report_of_a_live_run(unbroken, tmp_path, lines):
     run = shutil.copytree(unbroken, tmp_path / "run")
     (run / "validation.json").unlink()

@@ -65,6 +65,7 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.full
 def test_stops_seen_by_one_rank_on_2_1_and_3_ranks(config_file, run, train, unbroken):
     launches = {
         2: {"SIGTERM@2": "2 SIGTERM", "STOP@4": "4 STOP file"},
@@ -79,6 +80,7 @@ def test_stops_seen_by_one_rank_on_2_1_and_3_ranks(config_file, run, train, unbr
     harness.assert_same_run(run, unbroken)
 
 
+@pytest.mark.full
 def test_sigterm_to_horovodrun_saves_within_its_five_seconds(config_file, run):
     job = harness.Job(2, "hvdtrain", config_file(training={"epochs": 100_000}))
     harness.wait_until(lambda: harness.status(run).get("epoch"))
@@ -89,6 +91,7 @@ def test_sigterm_to_horovodrun_saves_within_its_five_seconds(config_file, run):
     assert harness.last_checkpoint(run)["position"]["step"] == status["step"]
 
 
+@pytest.mark.full
 def test_that_grace_holds_where_the_shell_becomes_the_rank(config_file, run):
     """As it does wherever /bin/sh is bash. This is the code with which horovodrun starts and ends a rank."""
     command = f"exec env HOROVOD_RANK=0 HOROVOD_SIZE=1 hvdtrain {config_file(training={'epochs': 100_000})}"
@@ -213,6 +216,7 @@ def test_another_cutoff_or_other_data_is_refused_but_data_may_move(train, run, s
     assert train(until=5, data={"train": tmp_path / "moved.xyz"}).step == 5
 
 
+@pytest.mark.full
 def test_a_live_runs_folder_is_refused_and_a_killed_ones_is_not(config_file, train, run):
     forever = {"training": {"epochs": 100_000}}
     job = harness.Job(None, sys.executable, "-m", "hvdtrain", config_file(**forever))
@@ -333,6 +337,7 @@ def test_a_run_does_not_resume_on_labels_that_are_now_read_differently(train, mo
         train()
 
 
+@pytest.mark.full
 def test_with_rank_0_frozen_another_rank_records_the_failure(config_file, run):
     job = harness.python_job(2, "tests.programs.troubled", "freeze 0", config_file(), "cluster.timeout=6s")
     job.finish(1, timeout=120)

@@ -1,5 +1,7 @@
 """The number of ranks changes how long a run takes, and nothing else."""
 
+import functools
+
 import ase.io
 import numpy as np
 import pytest
@@ -8,35 +10,36 @@ import hvdtrain
 from tests import harness
 from tests.programs.runs import scenarios
 
-RANK_COUNTS = [1, 2, 3, 4]
+ONE, THREE, FOUR = (pytest.param(ranks, marks=pytest.mark.full) for ranks in (1, 3, 4))
+RANK_COUNTS = [ONE, 2, THREE, FOUR]
 # SOAP magnifies rounding errors more than Adam does.
 TOLERANCES = {"float32": 2e-5, "soap": 1e-6, "shipped_defaults": 1e-6, "shipped_defaults_in_float32": 5e-3}
 
 
 @pytest.fixture(scope="module")
 def launches(sample_data, tmp_path_factory):
-    """By rank count, the finished job, whose `output` holds a run folder for each scenario."""
+    """Gives the finished job of a rank count, whose `output` holds a run folder for each scenario."""
     root = tmp_path_factory.mktemp("launches")
 
-    def start(ranks, **env):
-        job = harness.python_job(ranks, "tests.programs.runs", sample_data, root / str(ranks), env=env)
+    @functools.cache
+    def launch(ranks):
+        environment = {"LATE_START": "45"} if ranks == 3 else {}
+        job = harness.python_job(ranks, "tests.programs.runs", sample_data, root / str(ranks), env=environment)
         job.output = root / str(ranks)
-        return job
+        return job.finish()
 
-    late = start(2, LATE_START="45")  # it sleeps while the others run
-    jobs = {ranks: start(ranks).finish() for ranks in (None, 1, 3, 4)}
-    return jobs | {2: late.finish()}
+    return launch
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
     tolerance = TOLERANCES.get(scenario, harness.TOLERANCE)
-    harness.assert_same_run(launches[ranks].output / scenario, launches[None].output / scenario, tolerance)
+    harness.assert_same_run(launches(ranks).output / scenario, launches(None).output / scenario, tolerance)
 
 
 def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):
-    state = harness.last_checkpoint(launches[None].output / "clipped")["optimizer"]
+    state = harness.last_checkpoint(launches(None).output / "clipped")["optimizer"]
     assert all(values.max() < harness.TOLERANCE for values in state["exp_avg_sq"].values())
     changed = state | {"exp_avg_sq": {name: 1.0001 * values for name, values in state["exp_avg_sq"].items()}}
     with pytest.raises(AssertionError, match="exp_avg_sq"):
@@ -45,20 +48,21 @@ def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):
 
 def test_the_compared_runs_are_long_enough_and_learn(launches):
     for scenario in ("mixed", "three_frames", "float32", "soap"):
-        train = harness.records(launches[None].output / scenario, "train")
+        train = harness.records(launches(None).output / scenario, "train")
         assert train[-1]["step"] >= 30
         assert train[-1]["loss"] < train[0]["loss"]
 
 
+@pytest.mark.full
 def test_micro_batches_do_not_change_the_result(launches):
-    harness.assert_same_run(launches[3].output / "micro_batches", launches[None].output / "mixed")
+    harness.assert_same_run(launches(3).output / "micro_batches", launches(None).output / "mixed")
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 def test_every_frame_counts_once(launches, ranks):
-    counts = {(r["split"], r["frames"]) for r in harness.records(launches[ranks].output / "mixed")}
+    counts = {(r["split"], r["frames"]) for r in harness.records(launches(ranks).output / "mixed")}
     assert counts == {("train", 23), ("validation", 7), ("test", 1)}
-    assert {r["frames"] for r in harness.records(launches[ranks].output / "three_frames", "train")} == {3}
+    assert {r["frames"] for r in harness.records(launches(ranks).output / "three_frames", "train")} == {3}
 
 
 def numpy_metrics(model, path, weights):
@@ -84,19 +88,20 @@ def numpy_metrics(model, path, weights):
     return result | {"elements": {symbol: summary("forces", values) for symbol, values in by_element.items()}}
 
 
-@pytest.mark.parametrize("ranks", [None, 3, 4])
+@pytest.mark.parametrize("ranks", [None, 2, THREE, FOUR])
 @pytest.mark.parametrize(("split", "file"), [("validation", "seven.xyz"), ("test", "one.xyz")])
 def test_metrics_equal_numpy_on_the_saved_model(launches, sample_data, ranks, split, file):
     """In seven.xyz one frame has lithium and one has stress, so only one rank sees each."""
-    run = launches[ranks].output / "mixed"
+    run = launches(ranks).output / "mixed"
     best = min(harness.records(run, split), key=lambda record: record["loss"])
     expected = numpy_metrics(run, sample_data / file, {"energy": 2, "forces": 1, "stress": 3})
     assert ("Li" in expected["elements"]) == (expected["stress_rmse"] is not None) == (split == "validation")
     harness.assert_close({key: best[key] for key in expected}, expected)
 
 
+@pytest.mark.full
 def test_plateau_and_early_stopping_follow_the_validation_loss(launches):
-    run = launches[4].output / "plateau"
+    run = launches(4).output / "plateau"
     losses = [record["loss"] for record in harness.records(run, "validation")]
     assert len(losses) == np.argmin(losses) + 1 + 3 < 60
     stalls = [loss >= min(losses[:epoch], default=np.inf) for epoch, loss in enumerate(losses)]
@@ -104,24 +109,25 @@ def test_plateau_and_early_stopping_follow_the_validation_loss(launches):
     assert [record["lr"] for record in harness.records(run, "train")] == pytest.approx(expected)
 
 
+@pytest.mark.full
 def test_a_stretched_dimer_has_finite_energy_and_no_force(launches, sample_data):
     """On three ranks it is all that one rank gets."""
     atoms = ase.io.read(sample_data / "three.xyz", 2)
-    atoms.calc = hvdtrain.Calculator(launches[3].output / "three_frames", device="cpu")
+    atoms.calc = hvdtrain.Calculator(launches(3).output / "three_frames", device="cpu")
     assert np.isfinite(atoms.get_potential_energy())
     assert not atoms.get_forces().any()
 
 
-@pytest.mark.parametrize("ranks", [None, 3])
+@pytest.mark.parametrize("ranks", [None, 2, THREE])
 def test_a_nan_on_one_rank_skips_the_step_and_names_the_frame(launches, sample_data, ranks):
     frame = [len(atoms) for atoms in ase.io.read(sample_data / "train.xyz", ":")].index(64)
-    assert launches[ranks].stderr.count(f"infinite in {sample_data}/train.xyz, frame {frame}.") == 6
-    assert all(r["frames"] in (19, 20) for r in harness.records(launches[ranks].output / "one_bad_frame", "train"))
+    assert launches(ranks).stderr.count(f"infinite in {sample_data}/train.xyz, frame {frame}.") == 6
+    assert all(r["frames"] in (19, 20) for r in harness.records(launches(ranks).output / "one_bad_frame", "train"))
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
 def test_persistent_nan_fails_on_all_ranks_with_the_last_good_checkpoint(launches, ranks):
-    output = launches[ranks].output
+    output = launches(ranks).output
     for rank in range(ranks):
         assert "10 steps in a row" in (output / f"diverged.{rank}").read_text()
     assert harness.status(output / "diverged")["state"] == "failed"
@@ -130,15 +136,17 @@ def test_persistent_nan_fails_on_all_ranks_with_the_last_good_checkpoint(launche
     assert all(tensor.isfinite().all() for tensor in checkpoint["weights"].values())
 
 
+@pytest.mark.full
 def test_a_rank_0_that_starts_45_seconds_late_is_waited_for(launches):
-    assert harness.status(launches[2].output / "mixed")["state"] == "finished"
+    assert harness.status(launches(3).output / "mixed")["state"] == "finished"
 
 
+@pytest.mark.full
 def test_only_rank_0_prints_and_without_a_progress_bar(launches):
-    output = launches[4].raw_stdout + launches[4].raw_stderr
+    output = launches(4).raw_stdout + launches(4).raw_stderr
     assert {line[:3] for line in output.splitlines()} == {"[0]"}
     assert "%|" not in output
 
 
 def test_horovod_is_only_imported_for_several_ranks(launches):
-    assert [(launches[n].output / "imported_horovod").read_text() for n in (None, 2)] == ["False", "True"]
+    assert [(launches(n).output / "imported_horovod").read_text() for n in (None, 2)] == ["False", "True"]

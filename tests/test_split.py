@@ -102,6 +102,7 @@ def test_a_factorys_model_is_refused_with_the_reason(sample_data, tmp_path):
         hvdtrain.Calculator(model, "cpu", trust_code=True, distributed=True)
 
 
+@pytest.mark.full
 def test_a_rank_that_is_killed_while_the_other_waits_for_its_features_ends_the_job(alone, sample_data, tmp_path):
     config = split_jobs.config(sample_data, tmp_path / "run")
     config["training"]["split_above"] = 1

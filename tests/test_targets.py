@@ -13,6 +13,7 @@ from hvdtrain.targets import HEAD, INPUTS, FrameInput
 from tests import harness, samples
 
 
+@pytest.mark.full
 def test_a_new_per_atom_label_is_trained_on(tmp_path):
     random = np.random.RandomState(0)
     frames = [samples.labelled(samples.crystal(random), random) for _ in range(20)]

@@ -144,7 +144,7 @@ def test_training_frames_in_a_validation_file_are_not_validated_on(tmp_path):
     train, validation = samples.write(tmp_path / "a.xyz", frames[:8]), samples.write(tmp_path / "b.xyz", frames[5:])
     dataset = load(train, validation=str(validation))
     assert (len(dataset.train), dataset.validation.rows.tolist()) == (8, [3, 4, 5, 6])
-    assert dataset.taken_out == {"train": 0, "validation": 3}
+    assert dataset.taken_out == {"train": 0, "validation": 3, "test": 0}
 
 
 def test_a_frame_that_was_trained_on_never_moves_to_validation(tmp_path):

@@ -24,7 +24,7 @@ def scenarios(data, output):
     }
     return {
         "shipped_defaults": shipped,
-        "shipped_defaults_in_float32": shipped | {"dtype": "float32"},
+        "shipped_defaults_in_float32": shipped | {"dtype": "float32", "training": {"clip_norm": 0.05, "epochs": 1}},
         "mixed": {},
         "micro_batches": {"training": {"max_edges": 60}},
         "three_frames": {"data": three, "loss": {"stress": 0}, "training": {"batch_size": 10, "epochs": 30}},

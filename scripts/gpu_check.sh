@@ -51,7 +51,8 @@ run_part() {
         kernels-*) gpu_tests tests/test_gpu.py -k "kernels and ${1#kernels-}" ;;
         resume | calculator) gpu_tests tests/test_gpu.py -k "$1" ;;
         # Only these files, because the others import packages that are not in the bundle.
-        other-tests) gpu_tests $(grep -rl --include='test_*.py' '^@pytest.mark.gpu' tests) ;;
+        other-tests) mapfile -t files < <(grep -rl --include='test_*.py' '^@pytest.mark.gpu' tests) &&
+            gpu_tests "${files[@]}" ;;
         speed) python -m benchmarks.speed kernels --device "$device" ;;
         profile) python -m benchmarks.speed profile --device "$device" --output "$work/runs" &&
             cp "$work"/runs/profile/trace-*.json.gz "$out" ;;
@@ -65,6 +66,7 @@ record_outcome() {
     local part=$1 result=$2
     {
         printf '\n## %s: %s\n\nOn %s, %s, in %d s. ' "$part" "$result" "$device" "$(date '+%F %R %Z')" "$SECONDS"
+        # shellcheck disable=SC2016  # the backticks are Markdown's
         printf 'The end of `%s.log`:\n\n```text\n%s\n```\n' "$part" "$(tail -n 60 "$out/$part.log")"
     } > "$work/outcomes/$part.md"
     {

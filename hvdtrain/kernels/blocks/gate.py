@@ -28,6 +28,7 @@ class Gate(Block):
 
     The source's even scalars hold the result's scalars and then the gates of each irrep of a higher degree. With
     `norm`, the source is first divided by its root mean square and multiplied by a weight for each atom and channel.
+    The mean square is the mean over the irreps of each one's sum of squares, divided by (2l + 1)².
     """
 
     gain: float

@@ -13,7 +13,8 @@ from tests.programs.runs import scenarios
 ONE, THREE, FOUR = (pytest.param(ranks, marks=pytest.mark.full) for ranks in (1, 3, 4))
 RANK_COUNTS = [ONE, 2, THREE, FOUR]
 # SOAP magnifies rounding errors more than Adam does.
-TOLERANCES = {"float32": 2e-5, "soap": 1e-6, "shipped_defaults": 1e-6, "shipped_defaults_in_float32": 5e-3}
+TOLERANCES = {"float32": 2e-5, "soap": 1e-6, "shipped_defaults": 1e-6}
+SHIPPED = "shipped_defaults_in_float32"
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +33,20 @@ def launches(sample_data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS)
-@pytest.mark.parametrize("scenario", [*scenarios("", ""), "one_bad_frame"])
+@pytest.mark.parametrize("scenario", [name for name in (*scenarios("", ""), "one_bad_frame") if name != SHIPPED])
 def test_weights_ema_and_metrics_equal_those_without_a_launcher(launches, ranks, scenario):
     tolerance = TOLERANCES.get(scenario, harness.TOLERANCE)
     harness.assert_same_run(launches(ranks).output / scenario, launches(None).output / scenario, tolerance)
+
+
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
+def test_the_shipped_defaults_agree_in_float32(launches, ranks):
+    """SOAP's state is left out, because float32 barely determines the eigenvectors of nearly equal eigenvalues."""
+    run, reference = launches(ranks).output / SHIPPED, launches(None).output / SHIPPED
+    harness.assert_close(harness.records(run), harness.records(reference), 5e-4, "metrics")
+    ours, theirs = harness.last_checkpoint(run), harness.last_checkpoint(reference)
+    for part in ("weights", "ema", "schedule", "position"):
+        harness.assert_close(ours[part], theirs[part], 5e-4, part)
 
 
 def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):

@@ -77,6 +77,23 @@ def test_one_short_trajectory_gives_its_end(md, tmp_path):
     assert load(samples.write(tmp_path / "a.xyz", md[:30]), validation=0.1).validation.rows.tolist() == [27, 28, 29]
 
 
+@pytest.mark.parametrize("lengths", [(1, 21), (45, 5), (20, 20), (30, 30, 30)])
+@pytest.mark.parametrize("others", [0, 150])
+def test_validation_never_takes_most_of_a_few_short_trajectories(md, tmp_path, lengths, others):
+    """The same holds if they are one config_type among many other frames."""
+    random = np.random.RandomState(0)
+    for number, length in enumerate(lengths):
+        steps = [atoms.copy() for atoms in md[50 * number :][:length]]
+        for atoms in steps:
+            atoms.info["config_type"] = "md"
+        samples.write(tmp_path / f"{number}.xyz", steps)
+    if others:
+        samples.write(tmp_path / "others.xyz", [samples.labelled(rattled(random), random) for _ in range(others)])
+    for seed in range(25):
+        held = load(f"{tmp_path}/*.xyz", validation=0.1, split_seed=seed).validation.rows
+        assert 0 < np.count_nonzero(held < sum(lengths)) <= 0.4 * sum(lengths)
+
+
 def test_a_relaxation_stays_on_one_side(tmp_path):
     files = [str(samples.write(tmp_path / f"{seed}.xyz", relaxation(seed))) for seed in range(8)]
     for seed in range(5):

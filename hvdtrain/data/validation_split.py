@@ -17,6 +17,7 @@ _SHORTEST_BLOCK = 10  # steps
 _MOST_BLOCKS = 30  # of one trajectory
 _FEWEST_FOR_BOTH_SIDES = 5  # frames of one config_type and head
 _MOST_GROUPS = 100  # with more, config_type names single structures and not kinds of them
+_LARGEST_EXCESS = 1 / 3  # of the frames that training should keep, the share that whole blocks may take from it
 
 
 def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarray | None = None) -> np.ndarray:
@@ -30,6 +31,8 @@ def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarra
     for group in groups:
         must_train[group[draws[group].argmax()]] = True
     is_spare = ~np.isin(blocks, blocks[must_train])
+    for group in [*groups, np.arange(len(frames))]:
+        is_spare[_beyond_the_limit(group[is_spare[group]], len(group), blocks, draws, fraction)] = False
     if trained_on is not None:
         must_train |= trained_on
     identities = frames.column("identity")
@@ -105,6 +108,22 @@ def _groups_by_size(frames: FrameSet, fraction: float) -> Iterator[np.ndarray]:
     for octave, count in enumerate(np.bincount(octaves)):
         if count >= max(_FEWEST_FOR_BOTH_SIDES, 0.5 / fraction):
             yield np.flatnonzero(octaves == octave)
+
+
+def _beyond_the_limit(
+    spare: np.ndarray, group_size: int, blocks: np.ndarray, draws: np.ndarray, fraction: float
+) -> np.ndarray:
+    """Return those of a group's spare frames whose blocks would give validation far more than its fraction."""
+    limit = group_size * (fraction + _LARGEST_EXCESS * (1 - fraction))
+    _, firsts, block_of_frame, lengths = np.unique(
+        blocks[spare], return_index=True, return_inverse=True, return_counts=True
+    )
+    is_beyond = lengths > limit
+    order = np.argsort(draws[spare[firsts]], kind="stable")
+    order = order[~is_beyond[order]]
+    is_beyond[order] = np.cumsum(lengths[order]) > limit
+    is_beyond &= lengths > 1  # single frames even out by themselves
+    return spare[is_beyond[block_of_frame]]
 
 
 def _closest_block(

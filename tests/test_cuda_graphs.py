@@ -1,4 +1,4 @@
-"""Padding and the decisions around CUDA graphs, on the CPU, with a recorder that replays on the same buffers."""
+"""Padding and the decisions around CUDA graphs, on the CPU, with a recorder that replays operations."""
 
 import logging
 from types import SimpleNamespace
@@ -13,29 +13,12 @@ from hvdtrain.evaluation.loss import Loss
 from hvdtrain.geometry import padding
 from hvdtrain.geometry.padding import Size, Sizes
 from hvdtrain.models import cuda_graphs
+from hvdtrain.models.repulsive_core import RepulsiveCore
+from hvdtrain.training.optim import recording
+from hvdtrain.training.step import Stepper
 from tests import harness, samples
-
-
-class Recorder:
-    """As in a shared pool, a replay spoils the results of all other recordings."""
-
-    def __init__(self, device):
-        self.pool = []
-
-    @staticmethod
-    def works_on(device):
-        return True
-
-    def record(self, work):
-        def replay():
-            for tensor in self.pool:
-                tensor.fill_(torch.nan)
-            for name, values in work().items():
-                results[name].copy_(values)
-
-        results = {name: torch.full_like(values, torch.nan) for name, values in work().items()}
-        self.pool += results.values()
-        return replay, results
+from tests.programs.pretend_gpus import pretend_gpus
+from tests.replaying import Recorder
 
 
 class StaleRecorder(Recorder):
@@ -46,6 +29,11 @@ class StaleRecorder(Recorder):
 class FailingRecorder(Recorder):
     def record(self, work):
         raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.fixture(autouse=True)
+def core_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(RepulsiveCore, "is_idle", lambda self, graph: False)
 
 
 @pytest.fixture
@@ -74,17 +62,79 @@ def trajectory(calculator, steps=6):
 
 @pytest.mark.parametrize(
     "sections",
-    [{}, {"training": {"max_edges": 400}, "model": {"zbl": True, "radial_knots": None}}],
-    ids=["whole batches", "micro-batches"],
+    [
+        {"optimizer": {"name": "soap", "lr": 0.01, "weight_decay": 0.1}, "training": {"clip_norm": 0.05}},
+        {"optimizer": {"name": "muon", "lr": 0.01, "relative": True}},
+        {"training": {"max_edges": 400}, "model": {"zbl": True, "radial_knots": None}},
+    ],
+    ids=["soap", "muon", "adam in micro-batches"],
 )
-def test_padded_and_replayed_steps_give_the_same_run(sample_data, tmp_path, monkeypatch, made, sections):
+def test_padded_and_replayed_steps_give_the_same_run(sample_data, tmp_path, monkeypatch, caplog, made, sections):
     """One frame has stress, so most batches have none."""
     sections = sections | {"training": sections.get("training", {}) | {"epochs": 4}}
     hvdtrain.train(samples.config(sample_data, tmp_path / "plain", **sections))
     monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
+    monkeypatch.setattr(recording, "Recorder", Recorder)
     hvdtrain.train(samples.config(sample_data, tmp_path / "replayed", **sections))
     harness.assert_same_run(tmp_path / "replayed", tmp_path / "plain")
-    assert made[0].count == 0 and made[1].count > 5
+    plain_steps, plain_validation, steps, validation = (graphs.count for graphs in made)
+    assert plain_steps == plain_validation == 0
+    assert steps > 5
+    assert validation > 0
+    assert "plain launches" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.tensor([1.0]), lambda x: x.numpy()],
+    ids=["item", "mask", "upload", "download"],
+)
+def test_the_recorder_refuses_what_needs_the_host(work):
+    values = torch.ones(3)
+    with pytest.raises(RuntimeError, match="not permitted"):
+        Recorder("cpu").record(lambda: {"result": work(values)})
+
+
+def test_a_replay_reads_tensors_anew_and_keeps_python_values():
+    values, factor = torch.ones(2), [2]
+    replay, results = Recorder("cpu").record(lambda: {"result": values * factor[0]})
+    values += 1
+    factor[0] = 5
+    replay()
+    assert results["result"].tolist() == [4, 4]
+
+
+def test_an_update_that_cannot_be_replayed_is_announced_and_still_done(monkeypatch, caplog):
+    monkeypatch.setattr(recording, "Recorder", Recorder)
+    values = torch.ones(2)
+    recorded = recording.RecordedWork(values.device, lambda: [values])
+
+    def double():
+        values.add_(values[0].item())
+
+    for _ in range(3):
+        recorded.run(double, key="double")
+    assert values.tolist() == [8, 8]
+    assert caplog.text.count("plain launches") == 1
+
+
+def test_the_host_waits_for_a_gpu_once_in_a_step(sample_data, tmp_path, monkeypatch):
+    real_step, waits_by_step = Stepper.step, []
+
+    def step(*arguments):
+        waits.clear()
+        result = real_step(*arguments)
+        waits_by_step.append(list(waits))
+        return result
+
+    monkeypatch.setattr(Stepper, "step", step)
+    monkeypatch.setattr(recording.Recorder, "works_on", lambda device: False)
+    sections = {"model": {"kernels": "torch"}, "optimizer": {"name": "soap"}, "device": "cuda"}
+    sections["training"] = {"epochs": 2, "clip_norm": 0.05, "max_edges": 400}
+    torch.optim.SGD([torch.zeros(1)])  # torch's compiler is imported on first use, and would ask the GPUs
+    with pretend_gpus(1) as waits:
+        hvdtrain.train(samples.config(sample_data, tmp_path, **sections))
+    assert waits_by_step == [["download"]] * 12
 
 
 def test_a_replayed_force_call_gives_the_same_results(unbroken, monkeypatch):

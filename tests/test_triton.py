@@ -1,6 +1,7 @@
 """The Triton kernels in the interpreter, compiled for a GPU, and on a GPU if there is one."""
 
 import importlib.util
+import json
 
 import pytest
 import torch
@@ -19,13 +20,13 @@ def test_the_interpreted_kernels_equal_plain_torch_up_to_second_derivatives():
     assert job.finish().stdout.count("agrees") == 5
 
 
-def test_every_kernel_of_the_default_model_compiles_for_sm_90(tmp_path):
-    job = harness.python_job(
-        None, "tests.programs.triton_check", "compile", 90, env={"TRITON_CACHE_DIR": str(tmp_path)}
-    )
+def test_every_kernel_of_the_default_model_compiles_for_sm_90_as_it_is_launched_and_spills_nothing(tmp_path):
+    job = harness.python_job(None, "tests.programs.triton_check", "nequip", 90, env={"TRITON_CACHE_DIR": str(tmp_path)})
+    kernels = [json.loads(line) for line in job.finish().stdout.splitlines()]
     # The geometry and the spline's matrix; four phases of the gate, the convolution and both mixes of three distinct
-    # layers; and five kernels for each of two self-connections.
-    assert job.finish().stdout.count("compiled") == 3 + 1 + 4 * 4 * 3 + 5 * 2
+    # layers; and five kernels for each of two self-connections. The forces need no adjoint of the first mix.
+    assert len({kernel["name"] for kernel in kernels}) == 3 + 1 + 4 * 4 * 3 + 5 * 2 - 1
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
 
 
 @pytest.mark.gpu

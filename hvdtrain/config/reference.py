@@ -26,6 +26,8 @@ def _row(key: str, field: FieldInfo) -> str:
     meaning = " ".join(str(field.description).split())
     if field.is_required():
         default = "required"
+    elif isinstance(field.json_schema_extra, dict):
+        default = f"`{field.json_schema_extra['typed_as']}`"
     elif "[follows the data]" in meaning:  # the schema's value is replaced before a run starts
         default = "from the data"
     else:

@@ -291,13 +291,23 @@ class OptimizerConfig(Section):
     """The update rule. `muon` takes Muon for the weight matrices and AdamW for the rest. For an imported model or one
     of your own, the default is `adam`."""
     lr: float = Field(default=0.035, gt=0)
-    """The highest learning rate. For `adam` and `adamw` the default is 0.03, and for `muon` 0.01."""
+    """The highest learning rate. For `adam` and `adamw` the default is 0.03, and for `muon` 0.01. Unless you set it, it
+    [follows the batch](training.md#the-batch)."""
     relative: Switch = False
     """Multiplies each tensor's learning rate by the root mean square of its weights. That suits a model from another
     package, whose tensors differ in size."""
     weight_decay: float = Field(default=0.0, ge=0)
     """An L2 penalty for `adam`; decoupled decay otherwise. Unless you set it, it
     [follows the data](training.md#the-defaults) for `soap`, and is 0 for the others."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] | None = None
+    """How much of the running means of the gradient and of its square each step keeps. Null is `[0.95, 0.95]` for
+    `soap` and `[0.9, 0.999]` for the others. Unless you set it, it [follows the batch](training.md#the-batch)."""
+    refresh_every: Count = 10
+    """Steps after which `soap` refreshes its bases. Unless you set it, it
+    [follows the batch](training.md#the-batch)."""
+    blocks: Count = 64
+    """A tensor with over 32,768 weights is cut into blocks of about the model's size divided by this, so that ranks can
+    share its update. `soap` and `muon` treat each block on its own. With 1, no tensor is cut."""
 
 
 class ScheduleConfig(Section):
@@ -356,11 +366,12 @@ class LoggingConfig(Section):
 class TrainingConfig(Section):
     """The batches, the length of the run, and its checkpoints."""
 
-    batch_size: Count = 10
-    """Frames per optimizer step, over all ranks. With under 40 training frames, the default is a quarter of them."""
+    batch_size: int = Field(default=10, json_schema_extra={"typed_as": "auto"})
+    """Frames per optimizer step, over all ranks. `auto` [grows with the training frames](training.md#the-batch), and
+    never depends on the ranks."""
     max_edges: Count | None = None
     """Cuts a rank's share into micro-batches of at most this many edges. It saves memory and does not
-    change the result."""
+    change the result. Unless you set it, it [follows the batch](training.md#the-batch)."""
     split_above: Count | None = None
     """Frames with more edges are each [split over all ranks](clusters.md#large-structures). It saves memory and does
     not change the result."""
@@ -371,7 +382,8 @@ class TrainingConfig(Section):
     patience: Count | None = None
     """Ends the run after this many epochs without a better validation loss."""
     ema_decay: float | None = Field(default=0.99, ge=0, lt=1)
-    """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none."""
+    """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none. Unless you set
+    it, it [follows the batch](training.md#the-batch)."""
     clip_norm: float | None = Field(default=0.05, gt=0)
     """Largest norm of a step's whole gradient; null for no limit. The default is so low that it evens out
     the early steps, which Adam would otherwise remember for long."""
@@ -381,6 +393,22 @@ class TrainingConfig(Section):
     """How many of the newest checkpoints are kept."""
     max_time: Duration | None = None
     """Saves and stops this long after the command started. The same command resumes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, value: Any) -> Any:
+        batch_size = value.get("batch_size") if isinstance(value, dict) else None
+        if isinstance(batch_size, str) and batch_size.strip().lower() == "auto":
+            return {key: setting for key, setting in value.items() if key != "batch_size"}
+        return value
+
+    @field_validator("batch_size", mode="plain")
+    @classmethod
+    def _frames(cls, value: Any) -> int:
+        frames = values.whole_number(value)
+        if type(frames) is not int or frames < 1:
+            raise ValueError("must be auto, or a whole number of 1 or more")
+        return frames
 
     @field_validator("checkpoint_every", mode="plain")
     @classmethod

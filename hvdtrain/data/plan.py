@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from hvdtrain.data.store.prepared import FrameSet
-from hvdtrain.distributed.sampler import assign_by_cost, epoch_order
+from hvdtrain.distributed.sampler import epoch_order
 from hvdtrain.geometry.regions import EDGES_PER_ATOM
-
-_STEPS_SIMULATED = 200
 
 
 def steps_per_epoch(frames: FrameSet, batch_size: int) -> int:
@@ -44,14 +41,3 @@ def micro_batches(frames: FrameSet, max_edges: int | None) -> Iterator[FrameSet]
         stop = max(start + 1, int(np.searchsorted(edges_before, limit, side="right")) - 1)
         yield frames[start:stop]
         start = stop
-
-
-def balance(frames: FrameSet, batch_size: int, seed: int, ranks: int) -> float:
-    """A rank's mean work divided by the busiest rank's, in the first steps of a run. At 1, no rank ever waits."""
-    total = busiest = 0.0
-    for batch in islice(global_batches(frames, batch_size, seed, epoch=0), _STEPS_SIMULATED):
-        frame_costs = costs(batch)
-        loads = np.bincount(assign_by_cost(frame_costs, ranks), frame_costs)
-        total += loads.sum()
-        busiest += loads.max()
-    return total / ranks / busiest

@@ -9,6 +9,7 @@ of other processes. On the way there:
 3. `devices` and `threads` give the rank its GPU and its share of the cores.
 
 The `Engine` has the collectives, which are the calls that all ranks make together, and puts a time limit on them.
+Those of a step are `direct`. `gpu_watch` limits their time on a GPU, and `hosts` names a host that is lost.
 `HorovodRanks` builds the `Ranks` protocol from those, with `batchnorm` and `runstats` for statistics over all ranks'
 samples. `sampler` divides a batch among the ranks, and `failures` ends a job so that the cause is shown once.
 

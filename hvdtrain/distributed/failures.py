@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from hvdtrain.distributed.engine import Engine, RankLostError, is_lost_rank
+from hvdtrain.distributed.engine import LOST_RANK, Engine, RankLostError, gpu_failure_message, is_lost_rank
 from hvdtrain.distributed.launchers import is_first_rank
 from hvdtrain.runtime.errors import ExplainedError, show
 
@@ -64,17 +64,10 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     reason = " ".join(str(error).split()).rstrip(".")
     if _GPU_ERROR.search(reason):
-        return (
-            f"An exchange between GPUs failed: {reason}. If another rank gave a cause, that is above. The same "
-            "command resumes, and with NCCL_DEBUG=WARN set, NCCL gives its reasons."
-        )
-    message = (
-        "Another rank has failed, was killed, or has not answered within cluster.timeout. If it gave a "
-        "cause, that is above. Run the same command to resume."
-    )
+        return gpu_failure_message(reason)
     if reason.startswith(_GENERIC_HOROVOD_ERROR):
-        return message
-    return f"{message} Horovod said: {reason}."
+        return LOST_RANK
+    return f"{LOST_RANK} Horovod said: {reason}."
 
 
 def _show_once(engine: Engine, error: ExplainedError) -> None:

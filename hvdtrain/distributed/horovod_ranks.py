@@ -3,7 +3,7 @@
 import logging
 import math
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,13 +14,14 @@ import hvdtrain
 from hvdtrain.distributed import batchnorm, devices, runstats, threads
 from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine, start
 from hvdtrain.distributed.failures import abandoning_lost_ranks
+from hvdtrain.distributed.hosts import HostConnections
 from hvdtrain.distributed.launchers import detect_launch
 from hvdtrain.distributed.sampler import assign_by_cost
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.agreement import require_equal
 from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.formats import Format
-from hvdtrain.runtime.ranks import Ranks, SingleProcess
+from hvdtrain.runtime.ranks import Ranks, SingleProcess, beside
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def join_ranks(
     cores = usable_cores()
     gpu = devices.gpu_identity(local_device)
     # A plain dict, so that even a rank with another version of hvdtrain can read it.
-    peers = engine.gather({"host": host, "cores": cores, "gpu": gpu, "version": hvdtrain.__version__})
+    report = {"host": host, "cores": cores, "gpu": gpu, "version": hvdtrain.__version__}
+    peers = engine.gather(report | {"patched": engine.direct.is_built})
 
     versions = [{"the version of hvdtrain": peer.get("version", "an earlier one")} for peer in peers]
     require_equal(versions, "Install the same version on every host.")
@@ -56,10 +58,27 @@ def join_ranks(
     gpus = [peer["gpu"] for peer in peers]
     devices.refuse_shared_gpus(gpus)
     engine.gpu = _gpu_for_collectives(engine, local_device, all_have_gpus=all(gpus))
+    _choose_collectives(engine, [peer["host"] for peer in peers if not peer["patched"]])
+    if any(peer["host"] != host for peer in peers):
+        engine.hosts = HostConnections(engine.gather)
 
     cores_of_local_ranks = [peer["cores"] for peer in peers if peer["host"] == host]
     threads.use_threads(threads.thread_share(cores, cores_of_local_ranks))
     return HorovodRanks(engine, local_device)
+
+
+def _choose_collectives(engine: Engine, unpatched_hosts: list[str]) -> None:
+    """Use direct collectives if every host's Horovod has them."""
+    if unpatched_hosts:
+        log.warning(
+            "Horovod on %s lacks hvdtrain's patches, so every step waits longer for the other ranks, and a lost host "
+            "is noticed only after cluster.timeout. Run `hvdtrain install-horovod`.",
+            ", ".join(dict.fromkeys(unpatched_hosts)),
+        )
+        return
+    if not engine.direct.works_on_host and engine.gpu is None:
+        log.info("Horovod runs on MPI, where it negotiates every sum. For small steps, its Gloo build is quicker.")
+    engine.use_direct_collectives(on_host=engine.direct.works_on_host)
 
 
 def _gpu_for_collectives(engine: Engine, device: torch.device, all_have_gpus: bool) -> torch.device | None:
@@ -99,27 +118,26 @@ class HorovodRanks(Ranks):
         with abandoning_lost_ranks():
             return self.engine.sum(tensor, f"hvdtrain.sum.{tensor.dtype}.{tensor.numel()}")
 
-    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        row_shape = rows.shape[1:]
-        width = math.prod(row_shape)
+    def fill_in(self, rows: torch.Tensor, counts: Sequence[int]) -> None:
+        width = math.prod(rows.shape[1:])
         with abandoning_lost_ranks():
-            values, value_counts = self.engine.all_to_all(rows.flatten(), [count * width for count in counts])
-        received_rows = values.view(len(values) // width, *row_shape)
-        return received_rows, [count // width for count in value_counts]
+            self.engine.fill_in(rows.view(-1), [count * width for count in counts])
 
-    def sum_gradient(
-        self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
-    ) -> tuple[torch.Tensor, list[float]]:
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int], arriving: Sequence[int]) -> torch.Tensor:
+        width = math.prod(rows.shape[1:])
+        value_counts = [count * width for count in counts]
+        with abandoning_lost_ranks():
+            values = self.engine.all_to_all(rows.flatten(), value_counts, [count * width for count in arriving])
+        return values.view(sum(arriving), *rows.shape[1:])
+
+    def sum_gradient(self, gradient: torch.Tensor, flags: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor]:
         engine = self.engine
         batchnorm.wait_for_running_ranks(engine)
         engine.sums_gradients = True
-        joined = torch.cat([gradient, gradient.new_tensor(flags)])
-        handle = engine.start_sum(joined, f"hvdtrain.gradient.{joined.dtype}.{len(joined)}")
-        if meanwhile is not None:
-            meanwhile()
+        joined = torch.cat([gradient, beside(gradient, flags)])
         with abandoning_lost_ranks():
-            total = engine.wait(handle, engine.timeout)
-        return total[: len(gradient)].to(gradient.device), total[len(gradient) :].tolist()
+            total = engine.sum(joined, f"hvdtrain.gradient.{joined.dtype}.{len(joined)}", in_place=True)
+        return total[: len(gradient)], total[len(gradient) :]
 
     def broadcast(self, state: T) -> T:
         # As a gather, so that the ranks hear of it if the writer fails before it gets here.

@@ -82,7 +82,8 @@ class Halo:
                 lent.append(_atoms_near(box, fractions, structure.pbc, reach))
         index = torch.from_numpy(np.concatenate(lent))
         lent_counts = [len(atoms) for atoms in lent]
-        _, borrowed_counts = self._ranks.all_to_all(index, lent_counts)
+        one_each = [1] * self._ranks.size
+        borrowed_counts = self._ranks.all_to_all(torch.tensor(lent_counts, device="cpu"), one_each, one_each).tolist()
         exchange = Exchange(self._ranks, len(fractions), index, lent_counts, borrowed_counts)
         self._kept = structure, exchange
         return exchange

@@ -1,5 +1,6 @@
-"""Horovod's source package, with the few lines changed that no setting can reach."""
+"""Horovod's source package, with the changes that no setting can make."""
 
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -12,11 +13,13 @@ HOROVOD = "horovod==0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 _PATCHES = Path(__file__).with_name("patches")
+DIRECT_COLLECTIVES = _PATCHES / "direct_collectives.h"
 
 
 def patches(nccl: bool) -> list[Path]:
     """Return the patch files for this kind of build. Each begins with its reason."""
-    names = ["use-the-chosen-interface", "sleep-while-idle", "trust-in-gloo", "listen-on-loopback"]
+    names = ["use-the-chosen-interface", "trust-in-gloo", "listen-on-loopback"]
+    names += ["sleep-while-idle", "call-directly", "watch-the-connections"]
     if nccl:
         names.append("open-the-driver")
     else:
@@ -40,6 +43,7 @@ def fetch(scratch: Path, nccl: bool) -> Path:
     source = scratch / archive.name.removesuffix(".tar.gz")
     for patch in patches(nccl):
         _apply(patch, source)
+    shutil.copy(DIRECT_COLLECTIVES, source / "horovod" / "common")
     return source
 
 

@@ -76,7 +76,7 @@ def _switches(nccl: bool, mpi: bool) -> dict[str, str]:
 
 def _build_name(switches: dict[str, str], nccl: bool, mpi: bool) -> str:
     """Return the name of a build's folder in the cache, which differs whenever a wheel could not be reused."""
-    patches = [patch.read_text() for patch in horovod_source.patches(nccl)]
+    patches = [patch.read_text() for patch in [*horovod_source.patches(nccl), horovod_source.DIRECT_COLLECTIVES]]
     mpi_identity = build_tools.mpi_identity() if mpi else False
     choices = [switches, patches, mpi_identity]
     facts = [horovod_source.SHA256, _COMPILER_FLAGS, choices, torch.version.git_version, platform.libc_ver()]

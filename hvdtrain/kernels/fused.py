@@ -1,7 +1,7 @@
 """What the C and the Triton kernels each provide, so that `passes` can run a program on either."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -65,6 +65,10 @@ class FusedKernels(ABC):
     @abstractmethod
     def suits(self, tensor: Tensor) -> bool:
         """Return whether a tensor has these kernels' dtype and device. With others, they would read wrong memory."""
+
+    def compile_ahead(self, work: Callable[[], object]) -> list[Any]:
+        """Compile side by side the kernels that `work` would launch, and return them. Here that is already done."""
+        return []
 
     def product(self, left: Tensor, right: Tensor, scale: float, out: Tensor | None = None) -> Tensor:
         """Return `scale * left @ right`, in `out` if that is given."""

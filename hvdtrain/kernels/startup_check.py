@@ -47,14 +47,19 @@ def check_against_reference(
     # Tensors that were made in inference mode cannot take part in a gradient, but their copies can.
     trial = _Trial(kernels, {degrees: tensor.clone() for degrees, tensor in coefficients.items()}, device)
     expected = trial.plain(training)
-    try:
+    if training:
+        expected = expected[:2] + expected  # the energies and the forces are compared for both runs
+
+    def run_fused() -> list[_Result]:
         with torch.no_grad():
-            actual = trial.fused(training=False)
-        if training:
-            actual += trial.fused(training=True)
-            expected = expected[:2] + expected  # the energies and the forces are compared for both runs
+            results = trial.fused(training=False)
+        return results + trial.fused(training=True) if training else results
+
+    try:
+        kernels.compile_ahead(run_fused)
+        actual = run_fused()
         fused_values = [result.values.cpu() for result in actual]  # a GPU reports its errors late
-    except Exception as failure:  # Triton compiles on the first call, and has errors of many kinds
+    except Exception as failure:  # Triton has errors of many kinds
         raise KernelsUnavailable(f"They failed: {_both_ends(failure)}. Set `kernels: torch`.") from failure
 
     for fused, (quantity, plain) in zip(fused_values, expected, strict=True):

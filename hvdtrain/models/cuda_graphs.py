@@ -11,14 +11,12 @@ from torch import Tensor
 
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.padding import Size, Sizes
-from hvdtrain.models.cuda_recorder import Recorder, Results
+from hvdtrain.models.cuda_recorder import Recorder, Results, require_same_results
 from hvdtrain.models.potential import Potential
 
 log = logging.getLogger(__name__)
 
 _NO_MEMORY = "they leave too little memory"
-# Relative to a result's largest value, and absolute. Atomic additions round differently in every call.
-_TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 
 
 class Inputs(Protocol):
@@ -117,11 +115,7 @@ class CudaGraphs:
         """Trust the recording if it gives the `expected` results, and raise an error if it does not."""
         if not all(values.isfinite().all() for values in expected.values()):
             return  # that proves nothing either way, so the next call is compared
-        relative, absolute = _TOLERANCES[next(self._potential.parameters()).dtype]
-        for name, values in recording.run(_tensors(inputs)).items():
-            error = float((values - expected[name]).abs().max())
-            if not error <= relative * float(expected[name].abs().max()) + absolute:
-                raise ArithmeticError(f"a replay differs from the plain call by {error:.1e} in the {name}")
+        require_same_results(recording.run(_tensors(inputs)), expected, next(self._potential.parameters()).dtype)
         if not any(other.trusted for other in self._recordings.values()):
             log.info("CUDA graphs match the plain call, and are used.")
         recording.trusted = True

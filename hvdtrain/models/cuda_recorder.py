@@ -9,6 +9,8 @@ from torch import Tensor
 Results = dict[str, Tensor]
 
 _one_capture = threading.Lock()  # torch allows one at a time in a process
+# Relative to a result's largest value, and absolute. Atomic additions round differently in every call.
+_TOLERANCES = {torch.float32: (1e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 
 
 class Recorder:
@@ -35,3 +37,12 @@ class Recorder:
                 with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                     results = work()
         return graph.replay, results
+
+
+def require_same_results(replayed: Results, expected: Results, dtype: torch.dtype) -> None:
+    """Raise an error unless a replay has given the results of the plain call, as far as `dtype` allows."""
+    relative, absolute = _TOLERANCES[dtype]
+    for name, values in replayed.items():
+        error = float((values - expected[name]).abs().max())
+        if not error <= relative * float(expected[name].abs().max()) + absolute:
+            raise ArithmeticError(f"a replay differs from the plain call by {error:.1e} in the {name}")

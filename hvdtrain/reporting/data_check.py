@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import plan, run_warnings
+from hvdtrain.data import run_warnings
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.speed_up import SpeedUp
 from hvdtrain.data.statistics import HeadStatistics, Statistics
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.reporting.console import table
 from hvdtrain.reporting.data_summary import keys_taken, log_dataset, replay_summary, split_summary
+from hvdtrain.runtime.text import counted
 
 log = logging.getLogger(__name__)
 
 _MOST_FRAMES_NAMED = 10
-_POOR_BALANCE = 0.8
 
 
 def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -> dict[str, dict[str, Any]]:
@@ -38,12 +39,14 @@ def check_report(dataset: Dataset, config: Config, rank_counts: Sequence[int]) -
         }
     references = {head: _references(statistics) for head, statistics in dataset.statistics.heads.items()}
     first_head = next(iter(references))
-    batch_size = config.training.batch_size
+    speed_up = SpeedUp(dataset.train, config)
     report["train"] |= references[first_head] | {
         "keys": keys_taken(dataset),
         "references_by_head": references,
         "replay": replay_summary(dataset) if dataset.replay else None,
-        "balance": {ranks: plan.balance(dataset.train, batch_size, config.seed, ranks) for ranks in rank_counts},
+        "batch_size": config.training.batch_size,
+        "balance": {ranks: speed_up.balance(ranks) for ranks in rank_counts},
+        "useful_ranks": speed_up.useful_ranks(),
     }
     return report
 
@@ -60,8 +63,9 @@ def log_report(report: dict[str, dict[str, Any]], dataset: Dataset, config: Conf
             log.info("In %s, with %s:\n  %s", name, problem, "\n  ".join(frames["first"]))
     balance = report["train"]["balance"]
     shares = ", ".join(f"{share:.0%} on {ranks} ranks" for ranks, share in balance.items())
-    advice = " A larger training.batch_size balances better." if min(balance.values()) < _POOR_BALANCE else ""
-    log.info("With batches of %d, ranks would be busy %s.%s", config.training.batch_size, shares, advice)
+    log.info("With batches of %d, ranks would be busy %s.", config.training.batch_size, shares)
+    useful_ranks = counted(report["train"]["useful_ranks"], "rank")
+    log.info("Up to %s would pay. More need a larger training.batch_size.", useful_ranks)
 
 
 def _split_row(name: str, split: dict[str, Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.data.speed_up import SpeedUp
 from hvdtrain.kernels.choosing import summarise_ranks
 from hvdtrain.reporting.console import error_lines
 from hvdtrain.reporting.data_summary import log_dataset
@@ -51,6 +52,7 @@ class TrainingLog(Observer):
             weights.device.type,
             torch.get_num_threads(),
         )
+        _log_useful_ranks(run)
         if run.resumed:
             log.info("Resuming after step %d, in epoch %d.", position.step, position.epoch + 1)
 
@@ -91,6 +93,16 @@ class TrainingLog(Observer):
         if self._progress is not None:
             self._progress.close()
             self._progress = None
+
+
+def _log_useful_ranks(run: RunStart) -> None:
+    ranks = len(run.kernels)
+    useful_ranks = SpeedUp(run.dataset.train, run.config).useful_ranks()
+    estimate = f"With batches of {run.config.training.batch_size}, up to {counted(useful_ranks, 'rank')} would pay"
+    if ranks > useful_ranks:
+        log.warning("%s, and this run has %d. Use fewer, or start with a larger training.batch_size.", estimate, ranks)
+    else:
+        log.info("%s.", estimate)
 
 
 def advice(timing: dict[str, float]) -> str | None:

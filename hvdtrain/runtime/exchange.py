@@ -46,9 +46,8 @@ class _Exchanging(torch.autograd.Function):
         ctx.fetching = fetching
         lent = exchange.lent.to(rows.device)
         if fetching:
-            copies, _ = exchange.ranks.all_to_all(rows.index_select(0, lent), exchange.lent_counts)
-            return copies
-        returned, _ = exchange.ranks.all_to_all(rows, exchange.borrowed_counts)
+            return exchange.ranks.all_to_all(rows.index_select(0, lent), exchange.lent_counts, exchange.borrowed_counts)
+        returned = exchange.ranks.all_to_all(rows, exchange.borrowed_counts, exchange.lent_counts)
         return rows.new_zeros(exchange.owned, *rows.shape[1:]).index_add_(0, lent, returned)
 
     @staticmethod

@@ -27,8 +27,11 @@ class Ranks(Protocol):
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum of all processes' tensors, on the device of this one's."""
 
-    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        """Send the first `counts[0]` rows to process 0, and so on. Return the rows that arrive and their counts."""
+    def fill_in(self, rows: torch.Tensor, counts: Sequence[int]) -> None:
+        """Overwrite the first `counts[0]` rows of a contiguous tensor with those of process 0, and so on."""
+
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int], arriving: Sequence[int]) -> torch.Tensor:
+        """Send the first `counts[0]` rows to process 0, and so on. Return those that arrive, as many as `arriving`."""
 
     def broadcast(self, state: T) -> T:
         """Return the writer's nested tensors and plain values. What it has on a GPU arrives on this one's GPU."""
@@ -39,10 +42,8 @@ class Ranks(Protocol):
     def distribute(self, *objects: Any) -> None:
         """Give the objects the writer's state, and make the batch normalisation of modules span the ranks."""
 
-    def sum_gradient(
-        self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
-    ) -> tuple[torch.Tensor, list[float]]:
-        """Return the sums of a flat gradient and of some flags, from one collective. `meanwhile` fills the wait."""
+    def sum_gradient(self, gradient: torch.Tensor, flags: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the sums of a flat gradient and of some flags, from one collective and on the gradient's device."""
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         """Return the statistics over the samples of all processes."""
@@ -67,8 +68,11 @@ class SingleProcess(Ranks):
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
-    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        return rows.clone(), list(counts)
+    def fill_in(self, rows: torch.Tensor, counts: Sequence[int]) -> None:
+        pass
+
+    def all_to_all(self, rows: torch.Tensor, counts: Sequence[int], arriving: Sequence[int]) -> torch.Tensor:
+        return rows.clone()
 
     def broadcast(self, state: T) -> T:
         return state
@@ -79,13 +83,16 @@ class SingleProcess(Ranks):
     def distribute(self, *objects: Any) -> None:
         pass
 
-    def sum_gradient(
-        self, gradient: torch.Tensor, flags: Sequence[float], meanwhile: Callable[[], object] | None = None
-    ) -> tuple[torch.Tensor, list[float]]:
-        return gradient, list(flags)
+    def sum_gradient(self, gradient: torch.Tensor, flags: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor]:
+        return gradient, beside(gradient, flags)
 
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         return stats
+
+
+def beside(tensor: torch.Tensor, numbers: Sequence[float]) -> torch.Tensor:
+    """Return numbers with a tensor's dtype and device. Unlike `new_tensor`, this does not wait for a GPU."""
+    return torch.tensor(numbers, dtype=tensor.dtype, device="cpu").to(tensor.device, non_blocking=True)
 
 
 def on_writer(ranks: Ranks, work: Callable[[], T]) -> T:

@@ -1,6 +1,5 @@
 """Turning training.budget into a number of epochs, by timing a few steps and then undoing them."""
 
-import copy
 import logging
 import statistics
 import time
@@ -14,7 +13,6 @@ from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.runtime.text import counted
 from hvdtrain.training import defaults
 from hvdtrain.training.folder.layout import Budget
-from hvdtrain.training.optim.soap import STEPS_PER_REFRESH
 from hvdtrain.training.scoring import Scorer
 from hvdtrain.training.setup import Setup
 from hvdtrain.training.step import Stepper
@@ -25,6 +23,7 @@ log = logging.getLogger(__name__)
 _TIMED_SHARE = 0.04  # of the budget
 _LONGEST_TIMING = 120.0  # seconds
 _FEWEST_STEPS = 6
+_STEPS_PER_RUN = 10
 _PLANNED_SHARE = 0.94  # the rest is for the timing and for checkpoints
 _FRAMES_TO_TIME_VALIDATION = 100
 _SECONDS_FOR_FILES = 0.03  # with which an epoch ends
@@ -34,7 +33,7 @@ def fitted_to_budget(setup: Setup, ranks: Ranks, stops: StopRequests) -> Setup:
     """A new run with as many epochs as fill its budget. Start-up does not count."""
     training = setup.config.training
     duration = str(training.budget)
-    before = copy.deepcopy(setup.state.snapshot(ranks))
+    before = setup.state.snapshot(ranks)
     per_epoch, for_tests = _timed(setup, ranks, stops, min(_TIMED_SHARE * seconds(duration), _LONGEST_TIMING))
     setup.state.restore(before)
 
@@ -101,8 +100,8 @@ def _step_times(setup: Setup, ranks: Ranks, stops: StopRequests, duration: float
 def typical_step(times: list[float]) -> float:
     """The usual seconds of a step, without the outliers that compiling and a busy machine make.
 
-    Steps differ by their frames, and every tenth has more to do, so the median is taken over runs of ten.
+    Steps differ by their frames, and some refresh the optimizer, so the median is taken over runs of ten.
     """
-    length = min(STEPS_PER_REFRESH, len(times) // 3)
+    length = min(_STEPS_PER_RUN, len(times) // 3)
     starts = range(0, len(times) - length + 1, length)
     return statistics.median_low(sum(times[start : start + length]) for start in starts) / length

@@ -18,6 +18,7 @@ from hvdtrain.models.recipe import find_architecture
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.targets import FORCES, STRESS
+from hvdtrain.training import batch_defaults
 from hvdtrain.training.origin import began_elsewhere
 
 Defaults = dict[str, Any]
@@ -28,7 +29,6 @@ _FINE_TUNING_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.01
 _IMPORTED_RATES = _FINE_TUNING_RATES | {"soap": 0.005}
 _REPLAY_RATE = 0.002
 
-_FEWEST_STEPS_PER_EPOCH = 4
 _LONGEST_WARMUP = 0.2  # of all steps
 
 
@@ -51,20 +51,23 @@ def for_reading(base: SavedModel) -> Defaults:
 
 def for_the_data(config: Config, dataset: Dataset, base: SavedModel | None) -> Defaults:
     """The defaults that follow from the training frames, for the keys that the config leaves out."""
+    is_built_in = not find_architecture(config.model.name).runs_users_code
+    batch = _left_out_by(config, {"training.batch_size": batch_defaults.batch_size(len(dataset.train), is_built_in)})
+    config = with_defaults(config, batch)
     if base is None:
-        values = _core_of_a_new_model(config) | _optimizer(config, dataset, _RATES) | _loss(config, dataset)
+        values = _core_of_a_new_model(config) | _optimizer_of_a_new_model(config, dataset) | _loss(config, dataset)
     elif began_elsewhere(base.origin):
         values = _for_an_imported_model(config, dataset)
-    else:
-        values = _optimizer(config, dataset, _FINE_TUNING_RATES) | _loss(config, dataset)
+    else:  # a model forgets more at a higher rate, so this one does not rise with the batch
+        values = _optimizer(config, dataset, _FINE_TUNING_RATES[config.optimizer.name]) | _loss(config, dataset)
     if base is not None:
         values["model.repulsive_core"] = base.recipe.core
     if not dataset.train.has(STRESS).any():
         del values["loss.stress"]
-    largest_batch = max(1, len(dataset.train) // _FEWEST_STEPS_PER_EPOCH)
-    if largest_batch < config.training.batch_size:
-        values["training.batch_size"] = largest_batch
-    values = _left_out_by(config, values)
+    if is_built_in:  # a user's network may have batch normalisation, which micro-batches would change
+        values |= batch_defaults.memory_limit(config, dataset.train)
+    values |= batch_defaults.memories(with_defaults(config, values))
+    values = batch | _left_out_by(config, values)
     if not config.training.budget:  # or the epochs are not yet known
         values |= for_the_length(with_defaults(config, values), dataset.train)
     return values
@@ -95,10 +98,15 @@ def _core_of_a_new_model(config: Config) -> Defaults:
     return {}
 
 
-def _optimizer(config: Config, dataset: Dataset, rates: dict[str, float]) -> Defaults:
-    values = {"optimizer.lr": rates[config.optimizer.name]}
-    if config.optimizer.name == "soap":  # with more frames, an epoch still shrinks the weights by the same share
-        values["optimizer.weight_decay"] = _rounded(1 / max(len(dataset.train), 500))
+def _optimizer_of_a_new_model(config: Config, dataset: Dataset) -> Defaults:
+    return _optimizer(config, dataset, _RATES[config.optimizer.name], batch_defaults.rate_factor(config))
+
+
+def _optimizer(config: Config, dataset: Dataset, usual_rate: float, rate_factor: float = 1.0) -> Defaults:
+    values = {"optimizer.lr": _rounded(usual_rate * rate_factor)}
+    if config.optimizer.name == "soap":  # whatever the frames and the batch, an epoch shrinks the weights alike
+        usual_decay = 1 / max(len(dataset.train), 500)
+        values["optimizer.weight_decay"] = _rounded(usual_decay * batch_defaults.growth(config) / rate_factor)
     return values
 
 

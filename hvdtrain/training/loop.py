@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +112,14 @@ class Loop:
         for observer in self._observers:
             observer.measured_start(records)
 
-    def _save(self, closing_records: Sequence[Record] = ()) -> None:
+    def _save(self, closing_records: Sequence[Record] = (), in_background: bool = False) -> None:
         snapshot = self._state.snapshot(self._ranks)
-        self._writer.save_checkpoint(snapshot, self._identity, self._config.training.keep_checkpoints, closing_records)
+        keep = self._config.training.keep_checkpoints
+        write = partial(self._writer.save_checkpoint, snapshot, self._identity, keep, closing_records)
+        if in_background:
+            self._writer.in_background(write)
+        else:
+            write()
         self._last_save = time.monotonic()
 
     def _train_epoch(self) -> None:
@@ -126,7 +132,7 @@ class Loop:
             if reason_to_stop:
                 raise Interruption(reason_to_stop)
             if checkpoint_is_due and not step.skipped:  # or failing steps would push out the last good checkpoints
-                self._save()
+                self._save(in_background=True)
                 self._state.stopwatch.lap("update")
 
     def _flags(self) -> list[bool]:
@@ -149,11 +155,11 @@ class Loop:
                 records.append(self._validate(epoch))
             else:
                 state.best_weights = state.copy_of_weights()
-                self._writer.write_model(self.best_model())
         loss = records[-1]["loss"]
-        self._writer.append_metrics(records)
-        self._writer.write_status("running", epoch, state.position.step)
-        self._announce(records, best=is_validated and state.position.is_best(loss))
+        is_best = is_validated and state.position.is_best(loss)
+        model = self.best_model() if is_best or not is_validated else None
+        self._writer.in_background(partial(self._write_epoch, records, model, state.validation))
+        self._announce(records, best=is_best)
 
         state.position.end_epoch(loss)
         state.schedule.after_epoch(state.position.stale_epochs)
@@ -164,7 +170,7 @@ class Loop:
         state.start_epoch()
 
     def _validate(self, epoch: int) -> Record:
-        """The validation record of the model's present weights, which are saved if they are the best so far."""
+        """The validation record of the model's present weights, which are kept if they are the best so far."""
         state, frames = self._state, self._dataset.validation
         metrics = Metrics(state.recipe, state.loss, frames.store)
         sample = ParitySample(frames)
@@ -173,9 +179,15 @@ class Loop:
             state.best_weights = state.copy_of_weights()
             details = metrics.breakdown(self._ranks) | {"epoch": epoch, "parity": sample.points(self._ranks)}
             state.validation = json.dumps(details)
-            self._writer.write_validation(state.validation)
-            self._writer.write_model(self.best_model())
         return record
+
+    def _write_epoch(self, records: Sequence[Record], model: SavedModel | None, validation: str | None) -> None:
+        """Log an epoch, and write its model if it has given a new one."""
+        if model is not None and validation is not None:
+            self._writer.write_validation(validation)
+        self._writer.write_model(model)
+        self._writer.append_metrics(records)
+        self._writer.write_status("running", records[0]["epoch"], records[0]["step"])
 
     def _second_stage_is_due(self) -> bool:
         start, epochs = self._config.second_stage.start, self._config.training.epochs

@@ -1,14 +1,22 @@
 """Measuring the errors of a run's model on validation or test frames."""
 
 import time
+from functools import partial
 from typing import Any
 
+import torch
+
 from hvdtrain.data import plan
+from hvdtrain.data.batches import Batch, built_ahead
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.loss import prediction_errors
+from hvdtrain.evaluation.memory import explained_memory
 from hvdtrain.evaluation.metrics import Metrics
 from hvdtrain.evaluation.parity import ParitySample
-from hvdtrain.evaluation.predicting import edges_per_batch, predict
+from hvdtrain.evaluation.predicting import edges_per_batch
+from hvdtrain.geometry.padding import Size
+from hvdtrain.models.cuda_graphs import CudaGraphs
+from hvdtrain.models.splitting import predict_batch
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.training.setup import Setup
 from hvdtrain.training.stopping import StopRequests, interrupt_if_any
@@ -22,6 +30,7 @@ class Scorer:
         self._ranks = ranks
         self._stops = stops
         self._build = setup.state.recipe.batch_builder(ranks, setup.config.training.split_above)
+        self._cuda_graphs = CudaGraphs(setup.state.model)
         self._edges_per_batch = edges_per_batch(ranks.device, setup.config.training.max_edges)
 
     def record(
@@ -45,11 +54,21 @@ class Scorer:
         return heading | metrics.record(self._ranks)
 
     def _add_errors(self, batches: list[FrameSet], metrics: Metrics, sample: ParitySample | None) -> None:
-        for batch, prediction in predict(self._state.model, batches, self._build):
-            errors = prediction_errors(prediction, batch).cpu().numpy()
-            metrics.add(errors, batch)
-            if sample is not None:
-                sample.add(errors, batch)
+        self._state.model.eval()
+        build = partial(self._build, size_for=self._cuda_graphs.size_for)
+        for batch in built_ahead(build, batches, self._build.threads):
+            graph_key = (Size.of(batch.graph), *batch.targets) if batch.is_padded else None
+            with explained_memory([batch.frames], self._ranks.device):
+                padded_errors = self._cuda_graphs.call(self._errors, batch, graph_key)["errors"]
+            errors = batch.without_padding(padded_errors).cpu().numpy()
+            if batch.counts_here:
+                metrics.add(errors, batch)
+                if sample is not None:
+                    sample.add(errors, batch)
             if self._stops.urgent_reason():  # a long validation must not use up the grace period
                 break
         interrupt_if_any(self._ranks.gather(self._stops.urgent_reason(), time_limit=True))
+
+    @torch.no_grad()
+    def _errors(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return {"errors": prediction_errors(predict_batch(self._state.model, batch), batch)}

@@ -1,7 +1,6 @@
 """A rank's share of each step: which frames of the global batch it takes, built into micro-batches."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 
 import numpy as np
 
@@ -16,24 +15,6 @@ from hvdtrain.training.setup import Setup
 Share = list[Batch]  # the micro-batches of one rank in one step; there may be none
 
 
-class Lookahead:
-    """An iterable of shares, whose next one can be fetched early, while there is nothing else to do."""
-
-    def __init__(self, shares: Iterator[Share]) -> None:
-        self._shares = shares
-        self._fetched: list[Share] = []  # at most one
-
-    def fetch(self) -> None:
-        if not self._fetched:
-            self._fetched = list(islice(self._shares, 1))
-
-    def __iter__(self) -> Iterator[Share]:
-        self.fetch()
-        while self._fetched:
-            yield self._fetched.pop()
-            self.fetch()
-
-
 class Shares:
     """Builds this rank's share of each step. The ranks need not talk, since each works out the same plan."""
 
@@ -43,16 +24,16 @@ class Shares:
         self._padded_size = padded_size
         self._build = setup.state.recipe.batch_builder(ranks, setup.config.training.split_above)
 
-    def rest_of_epoch(self) -> Lookahead:
+    def rest_of_epoch(self) -> Iterator[Share]:
         """The shares of the steps that are left of the present epoch."""
         config, position = self._config, self._state.position
         batches = plan.global_batches(
             self._dataset.train, config.training.batch_size, config.seed, position.epoch, skip=position.batch
         )
         steps = enumerate(batches, start=position.step)
-        if self._ranks.device.type == "cpu":  # a thread would only take the model's core, so the waits are used
-            return Lookahead(self.of_step(*step) for step in steps)
-        return Lookahead(built_ahead(lambda step: self.of_step(*step), steps, self._build.threads))
+        if self._ranks.device.type == "cpu":  # a thread would only take the model's core
+            return (self.of_step(*step) for step in steps)
+        return built_ahead(lambda step: self.of_step(*step), steps, self._build.threads)
 
     def of_step(self, step: int, frames: FrameSet) -> Share:
         """This rank's share of a global batch, and of the frames that are replayed in that step."""

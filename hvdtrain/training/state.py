@@ -17,7 +17,6 @@ from hvdtrain.training import timing
 from hvdtrain.training.folder.layout import StateSnapshot
 from hvdtrain.training.optim.schedule import Schedule
 from hvdtrain.training.optim.update import Update
-from hvdtrain.training.optim.weights import FlatWeights
 
 
 @dataclass
@@ -59,8 +58,8 @@ class TrainingState:
         self.recipe = recipe
         self.model = model
         self.logger_id = uuid.uuid4().hex[:12]  # by which W&B continues a resumed run
-        self.weights = FlatWeights(model.named_parameters())
-        self.update = Update(self.weights, config, ranks)
+        self.update = Update(model.named_parameters(), config, ranks)
+        self.weights = self.update.weights
         self.schedule = Schedule(config.schedule)
         self.position = Position()
         self.best_weights: dict[str, Tensor] | None = None
@@ -95,11 +94,11 @@ class TrainingState:
             self.model.load_state_dict(current)
 
     def snapshot(self, ranks: Ranks) -> StateSnapshot:
-        """This state for a checkpoint. Every rank must ask for it, because their running errors are merged."""
+        """A copy of this state, for a checkpoint. Every rank must ask for it, because their shares of it are merged."""
         update = self.update.state_dict()
         return StateSnapshot(
             recipe=asdict(self.recipe),
-            weights=self.model.state_dict(),
+            weights=self.copy_of_weights(),
             ema=update["ema"],
             optimizer=update["optimizer"],
             schedule=self.schedule.state_dict(),

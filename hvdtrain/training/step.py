@@ -51,10 +51,9 @@ class Stepper:
         """Take the steps that are left of the present epoch, one for each result that is asked for."""
         self._state.model.train()
         self._state.stopwatch.restart()
-        shares = self._shares.rest_of_epoch()
-        for batches in shares:
+        for batches in self._shares.rest_of_epoch():
             with explained_memory([batch.frames for batch in batches], self._ranks.device):
-                result = self.step(batches, flags, shares.fetch)
+                result = self.step(batches, flags)
             yield result
 
     def learning_rate(self, step: int) -> float:
@@ -66,27 +65,27 @@ class Stepper:
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
     @full_float32()
-    def step(self, batches: Sequence[Batch], flags: Flags, meanwhile: Callable[[], object] | None = None) -> StepResult:
-        """Take one step on this rank's micro-batches. `meanwhile` fills the wait for the other ranks' gradients."""
+    def step(self, batches: Sequence[Batch], flags: Flags) -> StepResult:
+        """Take one step on this rank's micro-batches. The host waits for a GPU only once, between sum and update."""
         state = self._state
         state.stopwatch.lap("data")
         statistics_before = [buffer.clone() for buffer in self._running_statistics]
-        gradient, errors = self._gradient(batches)
-        local_norm = torch.linalg.vector_norm(gradient)  # shows later whether a NaN came from this rank
-        if gradient.is_cuda:  # the collective waits for the gradient anyway, and this books the time where it belongs
-            torch.cuda.current_stream().synchronize()
+        local_gradient, errors = self._gradient(batches)
         state.stopwatch.lap("compute")
-        gradient, flag_sums = self._ranks.sum_gradient(gradient, flags(), meanwhile)
+        gradient, flag_sums = self._ranks.sum_gradient(local_gradient, flags())
         state.stopwatch.lap("waiting")
 
-        norm, host_errors = _on_host(torch.linalg.vector_norm(gradient), errors)
+        (norm,), host_flags, *host_errors = _on_host([torch.linalg.vector_norm(gradient)[None], flag_sums, *errors])
+        state.stopwatch.lap("compute" if gradient.is_cuda else "update")  # a GPU has only now done its work
         skipped = not math.isfinite(norm)
         if skipped:
             for buffer, before in zip(self._running_statistics, statistics_before, strict=True):
                 buffer.copy_(before)
-            self._note_skipped(batches, host_errors, is_to_blame=not local_norm.isfinite())
+            self._note_skipped(
+                batches, host_errors, is_to_blame=not torch.linalg.vector_norm(local_gradient).isfinite()
+            )
         else:
-            state.update.apply(gradient, norm, self.learning_rate(state.position.step))
+            state.update.apply(gradient, float(norm), self.learning_rate(state.position.step))
             state.position.skipped_in_a_row = 0
             for batch, batch_errors in zip(batches, host_errors, strict=True):
                 if batch.counts_here:
@@ -94,7 +93,7 @@ class Stepper:
         state.position.step += 1
         state.position.batch += 1
         state.stopwatch.lap("update")
-        return StepResult(flag_sums, skipped)
+        return StepResult(host_flags.tolist(), skipped)
 
     @torch.enable_grad()  # under a caller's no_grad, every gradient would silently be zero
     def _gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, list[Tensor]]:
@@ -135,11 +134,10 @@ class Stepper:
             )
 
 
-def _on_host(norm: Tensor, errors: Sequence[Tensor]) -> tuple[float, list[np.ndarray]]:
+def _on_host(vectors: Sequence[Tensor]) -> list[np.ndarray]:
     """A step's results, brought from the device in a single transfer."""
-    joined = torch.cat([norm[None], *errors]).cpu()
-    host_norm, *host_errors = joined.split([1, *map(len, errors)])
-    return host_norm.item(), [part.numpy() for part in host_errors]
+    joined = torch.cat(list(vectors)).cpu()
+    return [part.numpy() for part in joined.split([len(vector) for vector in vectors])]
 
 
 def _suspects(batch: Batch, errors: np.ndarray) -> list[str]:

@@ -64,9 +64,7 @@ def _grace_under_horovodrun() -> Iterator[None]:
 class StopRequests:
     """The requests to stop that this process has seen. Ranks exchange `flags`, so that all stop at the same step."""
 
-    def __init__(
-        self, stop_file_exists: Callable[[], bool | None], max_time: float | None, job_time: float | None
-    ) -> None:
+    def __init__(self, stop_file_exists: Callable[[], bool], max_time: float | None, job_time: float | None) -> None:
         """`max_time` and `job_time` are the seconds from now after which to stop."""
         self._stop_file_exists = stop_file_exists
         self._last_look = -math.inf

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _MAY_CROSS = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__"}
+_READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "unique", "new_tensor"}
 
 
 def _device(tensor):
@@ -26,6 +27,10 @@ def _place(result, device):
 
 
 class _Mode(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.waits = []  # the calls in which the host would have waited for a GPU
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
         if name == "__get__":
@@ -37,6 +42,8 @@ class _Mode(TorchFunctionMode):
         on_host = any(tensor.dim() and _device(tensor) == CPU for tensor in tensors)
         if gpus and (name == "numpy" or ((len(gpus) > 1 or on_host) and name not in _MAY_CROSS)):
             raise RuntimeError(f"{name} got tensors on {sorted({str(_device(tensor)) for tensor in tensors})}")
+        if gpus and (name in _READ_VALUES or (name == "copy_" and on_host and not kwargs.get("non_blocking"))):
+            self.waits.append(name)
         device = _device(tensors[0]) if name in _MAY_CROSS else next(iter(gpus), CPU)
         if isinstance(kwargs.get("device"), str | torch.device):
             device, kwargs["device"] = torch.device(kwargs["device"]), CPU
@@ -62,6 +69,8 @@ class _Mode(TorchFunctionMode):
                 dtype = option
             elif isinstance(option, str | torch.device):
                 device = torch.device(option)
+        if device != _device(tensor) and not kwargs.get("non_blocking"):
+            self.waits.append("download" if device == CPU else "upload")
         copy = device != _device(tensor) or kwargs.get("copy", False)
         layout = kwargs.get("memory_format", torch.preserve_format)
         return _place(tensor.to(dtype, copy=copy, memory_format=layout), device)
@@ -69,6 +78,7 @@ class _Mode(TorchFunctionMode):
 
 @contextlib.contextmanager
 def pretend_gpus(count):
+    """Yields a list that gains an entry whenever the host would wait for a GPU."""
     cuda = {
         "device_count": lambda: count,
         "init": lambda: None,
@@ -77,5 +87,6 @@ def pretend_gpus(count):
         "device": lambda device: contextlib.nullcontext(),
         "current_stream": lambda: SimpleNamespace(synchronize=lambda: None),
     }
-    with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(Tensor, "pin_memory", lambda self: self), _Mode():
-        yield
+    unpinned = mock.patch.object(Tensor, "pin_memory", lambda self: self)
+    with mock.patch.multiple(torch.cuda, **cuda), unpinned, _Mode() as mode:
+        yield mode.waits

@@ -71,13 +71,23 @@ class _Walk:
         self._before_walk = Printer("u")
         self._in_walk = Printer()
         self._atom_sums: dict[str, str] = {}  # the name of each, by the address where it is stored after the walk
-        self._geometry_terms: dict[str, list[str]] = defaultdict(list)  # by their address in the first copy
+        self._geometry_terms: dict[int, list[str]] = defaultdict(list)  # by position
         for loop in loops:
             self._add_path(loop, phase)
-        for address, terms in self._geometry_terms.items():
-            in_copy = f"{address} + {geometry_copy * self._harmonics} * pairs"
-            total = f"tl.load({in_copy}, near & is_first, 0) + tl.sum({' + '.join(terms)}, 1, keep_dims=True)"
-            self._in_walk.lines.append(f"tl.store({in_copy}, {total}, near & is_first)")
+        if self._geometry_terms:
+            self._in_walk.lines += self._add_to_geometry(f"geometry_{phase}", geometry_copy)
+
+    def _add_to_geometry(self, array: str, copy: int) -> list[str]:
+        """Return the statements that add to a pair's adjoints. They are stored together, since each store is slow."""
+        sums = []
+        for position, terms in self._geometry_terms.items():
+            sums.append(f"tl.where(position == {position}, tl.sum({' + '.join(terms)}, 1, keep_dims=True), 0)")
+        return [
+            f"position = tl.arange(0, {lanes(self._harmonics)})[None, :]",
+            f"adjoints = {array} + (pair + {copy} * pairs) * {self._harmonics} + position",
+            f"kept = near & is_first & (position < {self._harmonics})",
+            f"tl.store(adjoints, tl.load(adjoints, kept, 0) + {' + '.join(sums)}, kept)",
+        ]
 
     def lines(self, adds: bool) -> Iterator[str]:
         """Yield the function's body. With `adds`, the atom's sums are added to what an earlier group stored."""
@@ -121,10 +131,11 @@ class _Walk:
                 if name == "geometry" and value == 0:
                     continue
                 text = f"tl.where(live, {name_value(value)}, 0)"
-                address = self._address(loop, name, phase, position)
                 if name == "geometry":
-                    self._geometry_terms[address].append(text)
-                elif name == "table_gradient":
+                    self._geometry_terms[position].append(text)
+                    continue
+                address = self._address(loop, name, phase, position)
+                if name == "table_gradient":
                     self._in_walk.lines.append(f"tl.store({address}, {text}, present & used & is_first)")
                 else:
                     total = self._atom_sums.setdefault(address, f"s{len(self._atom_sums)}")

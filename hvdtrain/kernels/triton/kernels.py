@@ -4,13 +4,14 @@ import hashlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +23,14 @@ from hvdtrain.kernels.triton.convolution import PAIRS_PER_INSTANCE
 from hvdtrain.kernels.triton.linear import TABLE_TILE, TILE, mix_shape
 from hvdtrain.kernels.triton.printer import lanes
 from hvdtrain.kernels.triton.source import ITEMS_PER_INSTANCE, module_source
+from hvdtrain.runtime.cores import usable_cores
 from hvdtrain.runtime.errors import ExplainedError
 from hvdtrain.runtime.files import FileLock, cache_folder, explained_write, write_atomically
 
-_compiled_variants: set[tuple[Any, ...]] = set()
+ATOMS_PER_SHARE = 64  # in the gradient of a self-connection
+_MOST_PARTIAL_TABLES = 256
+
+_launched_variants: set[tuple[Any, ...]] = set()
 
 
 @dataclass
@@ -41,6 +46,7 @@ class TritonKernels(FusedKernels):
     """The fused kernels on a CUDA GPU."""
 
     gradient_by_pair = True
+    _noted_launches: "dict[tuple[Any, ...], _Launch] | None" = None  # while `compile_ahead` collects them
 
     def _load(self) -> None:
         super()._load()
@@ -65,17 +71,27 @@ class TritonKernels(FusedKernels):
     def connect(self, kernel: ConnectionKernel, species: Tensor, arrays: Sequence[Tensor]) -> None:
         atoms = len(species)
         tables = arrays[1::3]
-        height = max(table.shape[1] for table in tables)
-        width = max(table.shape[2] for table in tables)
         wanted = kernel.products[0].wanted
-        grid: tuple[int, ...]
-        if wanted is Factor.OUTPUTS:
-            grid = atoms, _tiles(width, TILE)
-        elif wanted is Factor.INPUTS:
-            grid = atoms, _tiles(height, TILE)
-        else:
-            grid = len(tables[0]), _tiles(height, TABLE_TILE), _tiles(width, TABLE_TILE)
-        self._launch(kernel.name, grid, atoms, [species, *arrays])
+        if wanted is Factor.TABLES:
+            self._table_gradients(kernel, species, arrays)
+            return
+        columns = max(table.shape[2 if wanted is Factor.OUTPUTS else 1] for table in tables)
+        self._launch(kernel.name, (atoms, _tiles(columns, TILE)), atoms, [species, *arrays])
+
+    def _table_gradients(self, kernel: ConnectionKernel, species: Tensor, arrays: Sequence[Tensor]) -> None:
+        """Few species alone would leave most of a GPU idle, so many atoms are shared out too."""
+        atoms = len(species)
+        tables = arrays[1::3]
+        kinds = len(tables[0])
+        shares = max(1, min(atoms // ATOMS_PER_SHARE, _MOST_PARTIAL_TABLES // kinds))
+        tiles = max(_tiles(table.shape[1], TABLE_TILE) * _tiles(table.shape[2], TABLE_TILE) for table in tables)
+        launched = list(arrays)
+        if shares > 1:
+            launched[1::3] = [table.new_empty(shares, *table.shape) for table in tables]
+        self._launch(kernel.name, (kinds, shares, tiles), atoms, [species, *launched])
+        if shares > 1:
+            for table, by_share in zip(tables, launched[1::3], strict=True):
+                torch.sum(by_share, 0, out=table)
 
     def run_rows(self, kernel: RowKernel, rows: int, arrays: Sequence[Tensor]) -> None:
         items = rows * max(loop.channels for loop in kernel.loops)
@@ -108,14 +124,52 @@ class TritonKernels(FusedKernels):
             self._launch("spline_matrix", grid, pairs, [geometry, indexed.spline_matrix])
         return indexed.spline_matrix.T @ gradient
 
+    def compile_ahead(self, work: Callable[[], object]) -> list[Any]:
+        launches = self._noted_launches = {}
+        try:
+            work()
+        finally:
+            self._noted_launches = None
+        with _locked_cache(), ThreadPoolExecutor(len(usable_cores())) as pool:
+            return list(pool.map(_Launch.compile, launches.values()))
+
     def _launch(self, name: str, grid: tuple[int, ...], count: int, arrays: Sequence[Tensor], warps: int = 4) -> None:
         if 0 in grid:
             return
-        function = getattr(self.module, name)
-        device = arrays[0].device
-        on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-        with on_device, _locked_if_new(function, device, arrays):
-            function[grid](count, *arrays, num_warps=warps)
+        launch = _Launch(getattr(self.module, name), grid, count, arrays, warps)
+        if self._noted_launches is None:
+            launch.run()
+        else:
+            self._noted_launches[launch.variant()] = launch
+
+
+class _Launch(NamedTuple):
+    """One call of a Triton function."""
+
+    function: Any
+    grid: tuple[int, ...]
+    size: int  # the atoms, pairs or rows
+    arrays: Sequence[Tensor]
+    warps: int
+
+    def variant(self) -> tuple[Any, ...]:
+        """Triton compiles again for each pattern of aligned arrays, which may first occur long after the start."""
+        alignments = [array.data_ptr() % 16 == 0 for array in self.arrays]
+        return id(self.function), self.arrays[0].device, *alignments
+
+    def compile(self) -> Any:
+        with self._on_device():
+            return self.function.warmup(self.size, *self.arrays, grid=self.grid, num_warps=self.warps)
+
+    def run(self) -> None:
+        variant = self.variant()
+        with self._on_device(), nullcontext() if variant in _launched_variants else _locked_cache():
+            self.function[self.grid](self.size, *self.arrays, num_warps=self.warps)
+        _launched_variants.add(variant)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        device = self.arrays[0].device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _tiles(count: int, tile: int) -> int:
@@ -123,24 +177,12 @@ def _tiles(count: int, tile: int) -> int:
     return (count + tile - 1) // tile
 
 
-@contextmanager
-def _locked_if_new(function: Any, device: torch.device, arrays: Sequence[Tensor]) -> Iterator[None]:
-    """Hold a lock on Triton's cache during a launch that may compile.
-
-    Triton compiles on a first launch, and takes no lock: on NFS, ranks replace the files that others are reading.
-    """
-    # It compiles again for each pattern of aligned arrays, which may first occur long after the start.
-    alignments = [array.data_ptr() % 16 == 0 for array in arrays]
-    variant = (id(function), device, *alignments)
-    if variant in _compiled_variants:
-        yield
-        return
+def _locked_cache() -> AbstractContextManager[Any]:
+    """Return a lock on Triton's cache. Triton takes none, and on NFS, ranks would replace files that others read."""
     home = os.environ.get("TRITON_HOME") or Path.home()
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "hvdtrain.lock") if os.access(folder, os.W_OK) else nullcontext():
-        yield
-    _compiled_variants.add(variant)
+    return FileLock(folder / "hvdtrain.lock") if os.access(folder, os.W_OK) else nullcontext()
 
 
 @cache

@@ -7,6 +7,7 @@ from hvdtrain.kernels.triton.printer import function_lines
 
 TILE = 32  # the rows or columns that an instance takes at a time
 TABLE_TILE = 16  # the same for a table's gradient, where the atoms are a third dimension
+_ATOM_TILE = 8  # more would not fit in the registers
 _FACTORS = [str(factor) for factor in Factor]
 
 
@@ -118,21 +119,23 @@ def _connection_body(product: Product) -> list[str]:
 
 
 def _table_gradient(components: int, height: int, width: int) -> list[str]:
-    """Return the tables' gradient, with an instance for each species and tile, which sums in a fixed order.
+    """Return the tables' gradient, with an instance for each species, share of the atoms and tile.
 
-    The inputs and outputs are stacks, which hold every atom twice.
+    Each share has tables of its own, so sums have a fixed order. The inputs and outputs hold every atom twice.
     """
+    tiles_across = -(-width // TABLE_TILE)
     in_height = f"is_species & (k[None, :] < {height})"
     in_width = f"is_species & (n[None, :] < {width})"
     return [
-        "wanted = tl.program_id(0).to(tl.int64)",
-        f"k = tl.program_id(1) * {TABLE_TILE} + tl.arange(0, {TABLE_TILE})",
-        f"n = tl.program_id(2) * {TABLE_TILE} + tl.arange(0, {TABLE_TILE})",
-        f"if (tl.program_id(1) * {TABLE_TILE} < {height}) & (tl.program_id(2) * {TABLE_TILE} < {width}):",
-        f"    total = tl.zeros(({TILE}, {TABLE_TILE}, {TABLE_TILE}), REAL)",
-        "    start = 0 * wanted",
+        "wanted, share = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)",
+        f"top = tl.program_id(2) // {tiles_across} * {TABLE_TILE}",
+        f"k = top + tl.arange(0, {TABLE_TILE})",
+        f"n = tl.program_id(2) % {tiles_across} * {TABLE_TILE} + tl.arange(0, {TABLE_TILE})",
+        f"if top < {height}:",
+        f"    total = tl.zeros(({_ATOM_TILE}, {TABLE_TILE}, {TABLE_TILE}), REAL)",
+        f"    start = share * {_ATOM_TILE}",
         "    while start < 2 * atoms:",
-        f"        atom = start + tl.arange(0, {TILE})[:, None]",
+        f"        atom = start + tl.arange(0, {_ATOM_TILE})[:, None]",
         "        is_species = tl.load(species + atom % atoms, atom < 2 * atoms, -1) == wanted",
         "        if tl.max(is_species.to(tl.int32)) > 0:",
         f"            for m in range({components}):",
@@ -140,7 +143,8 @@ def _table_gradient(components: int, height: int, width: int) -> list[str]:
         f"                left = tl.load(inputs + row * {height} + k[None, :], {in_height}, 0)",
         f"                right = tl.load(outputs + row * {width} + n[None, :], {in_width}, 0)",
         "                total += left[:, :, None] * right[:, None, :]",
-        f"        start += {TILE}",
-        f"    place = tables + wanted * {height * width} + k[:, None] * {width} + n[None, :]",
+        f"        start += tl.num_programs(1) * {_ATOM_TILE}",
+        f"    table = tables + (share * tl.num_programs(0) + wanted) * {height * width}",
+        f"    place = table + k[:, None] * {width} + n[None, :]",
         f"    tl.store(place, tl.sum(total, 0), (k[:, None] < {height}) & (n[None, :] < {width}))",
     ]

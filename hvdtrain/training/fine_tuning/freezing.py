@@ -31,11 +31,8 @@ def keep_absent_elements(state: TrainingState, present: Sequence[str]) -> None:
         return
     index = torch.tensor(absent, device=state.model.scale.device)
     axes = state.model.axes("elements") or {}
-    tables = [(table.data, axes[name]) for name, table in state.model.named_parameters() if name in axes]
-    first_values = [table.index_select(axis, index) for table, axis in tables]
-
-    def restore() -> None:
-        for (table, axis), values in zip(tables, first_values, strict=True):
-            table.index_copy_(axis, index, values)
-
-    state.update.after_each_step(restore)
+    is_held = {}
+    for name, table in state.model.named_parameters():
+        if name in axes:
+            is_held[name] = torch.zeros_like(table, dtype=torch.bool).index_fill_(axes[name], index, True)
+    state.update.hold(is_held)

@@ -71,10 +71,11 @@ def _from_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_3(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 reads and splits data by other rules, has a floor for each pair of elements, and records caveats."""
+    """Version 4 reads and splits data by other rules, cuts large tensors into blocks, has a floor for each pair of
+    elements, and records caveats."""
     best, fine_tuned = state["best_weights"], state["fine_tuned"]
     return state | {
-        "defaults": state["defaults"] | {"data.old_rules": True, "model.preset": None},
+        "defaults": state["defaults"] | {"data.old_rules": True, "model.preset": None, "optimizer.blocks": 1},
         "seen_before": {"fingerprints": np.zeros(0, np.int32), "old_files": []},
         "kept_for_test": np.zeros(0, np.int64),
         # A run finds the caveats of its own frames again, but not those of the model that it started from.

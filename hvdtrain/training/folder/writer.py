@@ -6,6 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -17,6 +18,7 @@ from hvdtrain.runtime.errors import ExplainedError, InputError
 from hvdtrain.runtime.files import PARTIAL_SUFFIX, FileLock, explained_write, flush_to_disk, write_atomically
 from hvdtrain.runtime.formats import NewerVersionError
 from hvdtrain.runtime.ranks import Ranks, on_writer
+from hvdtrain.training.folder.background import Background
 from hvdtrain.training.folder.checkpoints import Checkpoints
 from hvdtrain.training.folder.files import RUN_FOLDER, RunFolder
 from hvdtrain.training.folder.layout import Checkpoint, RunIdentity, StateSnapshot
@@ -30,12 +32,16 @@ _LOCK_WAIT = 6  # seconds; the ranks of a killed horovodrun live on for five
 
 
 def _writer_only(method: Callable[Concatenate["RunWriter", P], T]) -> Callable[Concatenate["RunWriter", P], T | None]:
-    """Make a method do nothing on the other ranks, and fail on the writer if the folder is no longer this job's."""
+    """Make a method do nothing on the other ranks, and fail on the writer if the folder is no longer this job's.
+
+    It comes after any writes in the background, so the files always change in the order of the calls.
+    """
 
     @functools.wraps(method)
     def guarded(self: "RunWriter", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         if not self._ranks.is_writer:
             return None
+        self._background.finish()
         self._require_ownership()
         return method(self, *args, **kwargs)
 
@@ -53,6 +59,7 @@ class RunWriter:
         self._lock: FileLock | None = None
         self._earlier_status: dict[str, Any] = {}
         self._job: str | None = None
+        self._background = Background()
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The checkpoint to resume from, on every rank. No folder is created, so a wrong config leaves nothing."""
@@ -71,9 +78,18 @@ class RunWriter:
             self._lock.release()
             self._lock = None
 
-    @_writer_only
     def stop_requested(self) -> bool:
+        """Whether the STOP file is there. A run asks this often, so it hears here of a write that has failed."""
+        if not self._ranks.is_writer:
+            return False
+        self._background.raise_failure()
+        self._require_ownership()
         return self.folder.stop_file.exists()
+
+    @_writer_only
+    def in_background(self, writes: Callable[[], None]) -> None:
+        """Make some calls of this writer while the training goes on. Nothing that they write may change meanwhile."""
+        self._background.start(writes)
 
     @_writer_only
     def write_config(self, config: Config) -> None:
@@ -91,6 +107,8 @@ class RunWriter:
 
     def write_failure(self, epoch: int, step: int, reason: str, lost_rank: bool) -> None:
         """Record a failure in status.json. A rank that is lost may be the writer, so the next one then stands in."""
+        with suppress(ExplainedError):  # the first failure is the one to record
+            self._background.finish()
         stands_in = lost_rank and self._ranks.rank == 1 and self.folder.read_status().get("state") == "running"
         if (self._ranks.is_writer or stands_in) and self._owns_folder():
             self._write_status("failed", epoch, step, reason)

@@ -1,49 +1,38 @@
-"""Muon (Jordan et al., 2024) over the flat weights: orthogonalised momentum for matrices, AdamW for the rest.
+"""Muon (Jordan et al., 2024): orthogonalised momentum for matrices, and AdamW for the rest.
 
 torch.optim.Muon works in bfloat16, whose rounding would make the result depend on the number of ranks.
 """
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hvdtrain.training.optim.optimizer import Optimizer
+from hvdtrain.training.optim.adam import Adam
+from hvdtrain.training.optim.blocks import Axes
 
-_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.999
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _UPDATE_RMS = 0.4  # about that of Adam's updates, so that one learning rate suits both kinds of parameter
 
 
-class Muon(Optimizer):
+class Muon(Adam):
     """Takes AdamW's step, but replaces that of each weight matrix by its orthogonalised momentum."""
 
-    def step(self, gradient: Tensor, learning_rate: float) -> None:
-        flat, state = self._flat, self._state
-        if not state:
-            state.update(step=0, exp_avg=torch.zeros_like(flat), exp_avg_sq=torch.zeros_like(flat))
-        state["step"] += 1
-        mean = state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM)
-        square = state["exp_avg_sq"].lerp_(gradient.square(), 1 - _SQUARES_MOMENTUM)
-        spread = (square / (1 - _SQUARES_MOMENTUM ** state["step"])).sqrt_().add_(1e-8)
-        update = (mean / (1 - _MOMENTUM ** state["step"])).div_(spread)
+    @staticmethod
+    def axes_of(name: str, shape: Sequence[int]) -> Axes:
+        if len(shape) > 1 and min(shape) > 1 and "embed" not in name:
+            return math.prod(shape[:-1]), shape[-1]
+        return ()
 
-        self._replace_for_matrices(update, nesterov=gradient.lerp(mean, _MOMENTUM))
-        flat.mul_(1 - learning_rate * self._weight_decay).sub_(update, alpha=learning_rate)
-
-    def _replace_for_matrices(self, update: Tensor, nesterov: Tensor) -> None:
-        updates, directions = self._weights.split(update), self._weights.split(nesterov)
-        names_by_shape = defaultdict(list)
-        for name, tensor in updates.items():
-            if tensor.dim() > 1 and min(tensor.shape) > 1 and "embed" not in name:
-                names_by_shape[tensor.flatten(0, -2).shape].append(name)
-        for shape, names in names_by_shape.items():  # equal shapes share their products
-            matrices = torch.stack([directions[name].flatten(0, -2) for name in names])
-            size = _UPDATE_RMS * math.sqrt(max(shape))
-            for name, matrix in zip(names, orthogonalise(matrices) * size, strict=True):
-                updates[name].copy_(matrix.reshape(updates[name].shape))
+    def direction(self, gradient: Tensor, corrections: Tensor) -> Tensor:
+        direction = super().direction(gradient, corrections)
+        nesterov = gradient.lerp_(self._mean, self._beta_of_mean)
+        pairs = zip(self._shard.by_stack(nesterov), self._shard.by_stack(direction), strict=True)
+        for (_, stack, matrices), (_, _, replaced) in pairs:
+            torch.mul(orthogonalise(matrices), _UPDATE_RMS * math.sqrt(max(stack.block.axes)), out=replaced)
+        return direction
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,127 +1,137 @@
-"""SOAP (Vyas et al., 2024) over the flat weights: Adam in the eigenbases of each tensor's gradient covariances."""
+"""SOAP (Vyas et al., 2024): Adam in the eigenbases of each block's gradient covariances."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.training.optim.optimizer import Optimizer
-from hvdtrain.training.optim.weights import FlatWeights
+from hvdtrain.config.schema import OptimizerConfig
+from hvdtrain.training.optim.adam import Adam
+from hvdtrain.training.optim.blocks import Axes
+from hvdtrain.training.optim.shard import Shard
 
-MOMENTUM = 0.95  # of both moments and of the covariances
-STEPS_PER_REFRESH = 10
 # A covariance is singular at first, so rounding would choose its basis, and the result would depend on the number of
 # ranks. This much of the mean eigenvalue, rising evenly to twice that along the diagonal, chooses instead.
 DAMPING = 1e-3
-LONGEST_AXIS = 128  # a basis costs the square of its length, so a longer axis counts as two
+_LONGEST_AXIS = 128  # a basis costs the square of its length, so a longer axis counts as two
 _LONGEST_ROTATED = 1024
 
 
-def axes_of(shape: Sequence[int]) -> tuple[int, ...]:
-    """The lengths of the axes along which a tensor of this shape is rotated."""
-    axes: list[int] = []
-    for length in shape:
-        if length == 1:
-            continue
-        # Channels come last, in blocks that are mostly a multiple of 32.
-        inner = max(n for n in range(1, max(32, math.isqrt(length)) + 1) if length % n == 0)
-        axes += [length // inner, inner] if length > LONGEST_AXIS and inner > 1 else [length]
-    return tuple(axes)
+class _Axis(NamedTuple):
+    """One axis of this rank's blocks in a stack. Both tensors are (blocks, length, length)."""
+
+    covariance: Tensor
+    basis: Tensor
+    blocks_by_rank: list[int]
 
 
-class Soap(Optimizer):
-    """The SOAP optimizer. Tensors with equal axes form a group, and share their products.
+class Soap(Adam):
+    """The SOAP optimizer. Its running means are kept in the rotated bases."""
 
-    The moments are kept in the rotated bases.
-    """
+    usual_betas = (0.95, 0.95)  # the second is also that of the covariances
 
-    def __init__(self, weights: FlatWeights, weight_decay: float, ranks: Ranks) -> None:
-        super().__init__(weights, weight_decay)
-        self._ranks = ranks
-        groups = defaultdict(list)  # for each shape, where its tensors' entries are in the flat weights
-        for _, places in sorted(weights.split(torch.arange(len(self._flat))).items()):
-            groups[axes_of(places.shape)].append(places.flatten())
-        self._shapes = [(len(members), *axes) for axes, members in groups.items()]
-        self._order = torch.cat(list(chain.from_iterable(groups.values()))).to(self._flat.device)
-        self._inverse_order = self._order.argsort()
-        self._axes: list[tuple[int, int]] = []  # each that has a basis, as its group and its place in that shape
-        for group, shape in enumerate(self._shapes):
-            self._axes += [(group, axis) for axis in range(1, len(shape)) if shape[axis] <= _LONGEST_ROTATED]
+    def __init__(self, shard: Shard, config: OptimizerConfig) -> None:
+        super().__init__(shard, config)
+        self._refresh_every = config.refresh_every
+        self._axes: dict[tuple[int, int], _Axis] = {}  # by the numbers of the stack and of the axis in it
+        for number, stack in enumerate(shard.stacks):
+            for place, length in enumerate(stack.block.axes):
+                if length <= _LONGEST_ROTATED:
+                    basis = shard.weights.new_ones(shard.count(stack), length).diag_embed()
+                    self._axes[number, place] = _Axis(torch.zeros_like(basis), basis, stack.blocks_by_rank)
+        self._own_axes = {key: axis for key, axis in self._axes.items() if len(axis.basis)}
+        self._bases = {key: axis.basis for key, axis in self._own_axes.items()}
+        self._inverse_bases = {key: basis.mT for key, basis in self._bases.items()}
 
-    def step(self, gradient: Tensor, learning_rate: float) -> None:
-        if not self._state:
-            self._state = self._first_state()
-        state = self._state
-        state["step"] += 1
-        step = state["step"]
-        gradient = gradient.index_select(0, self._order)
-        self._add_to_covariances(gradient)
+    @staticmethod
+    def axes_of(name: str, shape: Sequence[int]) -> Axes:
+        axes: list[int] = []
+        for length in shape:
+            if length == 1:
+                continue
+            # Channels come last, in groups that are mostly a multiple of 32.
+            inner = max(n for n in range(1, max(32, math.isqrt(length)) + 1) if length % n == 0)
+            axes += [length // inner, inner] if length > _LONGEST_AXIS and inner > 1 else [length]
+        return tuple(axes)
 
-        # Adam's step, in the rotated bases.
-        rotated = self._rotate(gradient, state["bases"])
-        mean, square = state["moments"]
-        mean.lerp_(rotated, 1 - MOMENTUM)
-        square.mul_(MOMENTUM).addcmul_(rotated, rotated, value=1 - MOMENTUM)
-        correction = 1 - MOMENTUM**step
-        ratio = mean / square.sqrt().add_(1e-8 * math.sqrt(correction))
-        update = self._rotate(ratio, [basis.mT for basis in state["bases"]]).index_select(0, self._inverse_order)
-        self._flat.mul_(1 - learning_rate * self._weight_decay)
-        self._flat.sub_(update, alpha=learning_rate / math.sqrt(correction))
+    def direction(self, gradient: Tensor, corrections: Tensor) -> Tensor:
+        self._rotate(gradient, self._bases, add_to_covariances=True)
+        direction = super().direction(gradient, corrections)
+        self._rotate(direction, self._inverse_bases)
+        return direction
 
-        is_early_power_of_two = step < STEPS_PER_REFRESH and step.bit_count() == 1
-        if step % STEPS_PER_REFRESH == 0 or is_early_power_of_two:
-            old_bases = state["bases"]
-            state["bases"] = self._refreshed(state["covariances"], old_bases)
-            old_to_new = [old.mT @ new for old, new in zip(old_bases, state["bases"], strict=True)]
-            mean.copy_(self._rotate(mean, old_to_new))
+    def refreshes_after(self, step: int) -> bool:
+        is_early_power_of_two = step < self._refresh_every and step.bit_count() == 1
+        return step % self._refresh_every == 0 or is_early_power_of_two
 
-    def _add_to_covariances(self, gradient: Tensor) -> None:
-        blocks = self._split(gradient)
-        for (group, axis), covariance in zip(self._axes, self._state["covariances"], strict=True):
-            rows = blocks[group].movedim(axis, -1).reshape(len(covariance), -1, covariance.shape[1])
-            covariance.baddbmm_(rows.mT, rows, beta=MOMENTUM, alpha=1 - MOMENTUM)
+    def refresh(self) -> None:
+        """Move the bases towards the eigenvectors by one step of orthogonal iteration, and take the mean along."""
+        old_to_new = {}
+        for key, axis in self._own_axes.items():
+            basis = _orthonormal(_damped(axis.covariance) @ axis.basis)
+            old_to_new[key] = axis.basis.mT @ basis
+            axis.basis.copy_(basis)
+        self._rotate(self._mean, old_to_new)
 
-    def _first_state(self) -> dict[str, Any]:
-        flat = self._flat
-        sizes = [(self._shapes[group][0], self._shapes[group][axis]) for group, axis in self._axes]
+    def tensors(self) -> list[Tensor]:
+        return [*super().tensors(), *self._bases.values(), *(axis.covariance for axis in self._own_axes.values())]
+
+    def state_dict(self) -> dict[str, Any]:
+        joined = self._shard.joined
         return {
-            "step": 0,
-            "moments": [torch.zeros_like(flat), torch.zeros_like(flat)],
-            "covariances": [flat.new_zeros(count, length, length) for count, length in sizes],
-            "bases": [flat.new_ones(count, length).diag_embed() for count, length in sizes],
+            "moments": [joined(self._mean), joined(self._square)],
+            "covariances": [joined(axis.covariance, axis.blocks_by_rank) for axis in self._axes.values()],
+            "bases": [joined(axis.basis, axis.blocks_by_rank) for axis in self._axes.values()],
         }
 
-    def _split(self, values: Tensor) -> list[Tensor]:
-        parts = values.split_with_sizes([math.prod(shape) for shape in self._shapes])
-        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        part_of = self._shard.part_of
+        for moment, saved in zip((self._mean, self._square), state["moments"], strict=True):
+            moment.copy_(part_of(saved))
+        for axis, covariance, basis in zip(self._axes.values(), state["covariances"], state["bases"], strict=True):
+            axis.covariance.copy_(part_of(covariance, axis.blocks_by_rank))
+            axis.basis.copy_(part_of(basis, axis.blocks_by_rank))
 
-    def _rotate(self, values: Tensor, bases: Iterable[Tensor]) -> Tensor:
-        """All tensors in these bases. Each product takes the first axis and leaves it last, which saves copies."""
-        blocks, by_axis = self._split(values), dict(zip(self._axes, bases, strict=True))
-        for group, shape in enumerate(self._shapes):
-            for axis in range(1, len(shape)):
-                block = blocks[group].reshape(shape[0], shape[axis], -1).mT
-                blocks[group] = torch.bmm(block, by_axis[group, axis]) if (group, axis) in by_axis else block
-        return torch.cat([block.reshape(-1) for block in blocks])
+    def _rotate(
+        self, values: Tensor, bases: Mapping[tuple[int, int], Tensor], add_to_covariances: bool = False
+    ) -> None:
+        """Bring all blocks into these bases. Each product takes the first axis and leaves it last, which saves copies.
 
-    def _refreshed(self, covariances: Sequence[Tensor], bases: Sequence[Tensor]) -> list[Tensor]:
-        """The bases after one step of orthogonal iteration. Each rank takes some, and adds zeros for the others."""
-        sizes = [basis.numel() for basis in bases]
-        joined = self._flat.new_zeros(sum(sizes))
-        for place in self._ranks.share(np.array([basis.numel() * basis.shape[1] for basis in bases])).tolist():
-            damped = covariances[place].clone()
-            diagonal = damped.diagonal(dim1=1, dim2=2)
-            ramp = torch.linspace(1, 2, diagonal.shape[1], dtype=damped.dtype, device=damped.device)
-            mean = diagonal.mean(1, keepdim=True).clamp(min=1e-30)
-            diagonal.add_(DAMPING * mean * ramp)
-            basis, triangle = torch.linalg.qr(damped / mean[:, None] @ bases[place])
-            signs = triangle.diagonal(dim1=1, dim2=2).sign()[:, None]  # which rounding would otherwise choose
-            joined.split(sizes)[place].copy_((basis * signs).reshape(-1))
-        parts = self._ranks.sum(joined).split(sizes)
-        return [part.view(basis.shape) for part, basis in zip(parts, bases, strict=True)]
+        An axis's covariance is the same however the other axes are rotated, so it is taken on the way.
+        """
+        for number, stack, blocks in self._shard.by_stack(values):
+            rotated = blocks
+            for place, length in enumerate(stack.block.axes):
+                rows = rotated.reshape(len(blocks), length, -1)
+                rotated = rows.mT
+                if (number, place) not in bases:
+                    continue
+                if add_to_covariances:
+                    beta = self._beta_of_square
+                    self._axes[number, place].covariance.baddbmm_(rows, rotated, beta=beta, alpha=1 - beta)
+                rotated = torch.bmm(rotated, bases[number, place])
+            blocks.copy_(rotated.reshape(blocks.shape))
+
+
+def _damped(covariance: Tensor) -> Tensor:
+    """Each covariance with its damping, divided by its mean eigenvalue."""
+    mean = covariance.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)
+    damped = covariance / mean[:, None, None]
+    ramp = torch.linspace(DAMPING, 2 * DAMPING, damped.shape[1], dtype=damped.dtype, device=damped.device)
+    damped.diagonal(dim1=1, dim2=2).add_(ramp)
+    return damped
+
+
+def _orthonormal(matrices: Tensor) -> Tensor:
+    """The Q of each matrix's QR decomposition in which R has a positive diagonal.
+
+    It comes from a Cholesky factor, which a GPU finds for all matrices at once. That squares the condition number, so
+    float32 needs the precision of float64, and float64 a second round.
+    """
+    columns = matrices.double()
+    for _ in range(2 if matrices.dtype == torch.float64 else 1):
+        lower = torch.linalg.cholesky_ex(columns.mT @ columns).L
+        columns = torch.linalg.solve_triangular(lower.mT, columns, upper=True, left=False)
+    return columns.to(matrices.dtype)

@@ -99,10 +99,14 @@ def memory(pid: int, field: str) -> int:
 class Job:
     """A command that runs in a folder, under horovodrun if it has several ranks. Leaving its context ends it."""
 
-    def __init__(self, command: Sequence[object], folder: Path, ranks: int = 1, threads: int = 1) -> None:
+    def __init__(
+        self, command: Sequence[object], folder: Path, ranks: int = 1, threads: int = 1, prefix: Sequence[str] = ()
+    ) -> None:
+        """`prefix` is a command that starts the launcher."""
         self.folder = folder
         if ranks > 1:
             command = [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np", ranks, *command]
+        command = [*prefix, *command]
         variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "PYTHONPATH": str(REPOSITORY)}
         with (folder / "log").open("w") as log:
             self._process = psutil.Popen(

@@ -61,6 +61,14 @@ def data_file(name: str, options: Options) -> Path:
     return write_frames(options.folder / Path(name).name, frame_texts(name, options))
 
 
+def mlearn_silicon(options: Options) -> Path:
+    return real_path("../benchmarks/mlearn") / options.size("Si_train.xyz.xz", quick="Si_test.xyz.xz")
+
+
+def nbmotaw(options: Options) -> Path:
+    return real_path("../benchmarks/nbmotaw") / options.size("train", quick="test/W_Test.json.gz")
+
+
 def sevennet_file() -> Path:
     package = util.find_spec("sevenn")
     if package is None:

@@ -14,7 +14,7 @@ from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
-from hvdtrain.training import defaults
+from hvdtrain.training import batch_defaults, defaults
 from hvdtrain.training.new_run import plan_new_run
 from tests import harness, samples
 
@@ -64,7 +64,7 @@ def test_keys_that_are_set_win_and_the_rate_follows_the_optimizer(tmp_path, capl
     config = settled(
         tmp_path, frames_with(1, 0.1, True), "optimizer.name=muon", "loss.stress=0", "model.radial_basis=9"
     )
-    assert config["optimizer"] == {"name": "muon", "lr": 0.01, "relative": False, "weight_decay": 0}
+    assert [config["optimizer"][key] for key in ("name", "lr", "weight_decay")] == ["muon", 0.01, 0]
     assert (config["loss"]["stress"], config["model"]["radial_basis"]) == (0, 9)
     assert "not learnt" in caplog.text
 
@@ -102,6 +102,58 @@ def test_a_preset_that_could_have_no_effect_is_refused(tmp_path, override):
 def test_the_batch_and_the_warm_up_fit_the_data(tmp_path, frames, epochs, batch, warmup):
     config = chosen(tmp_path, copper_gold_frames(frames, seed=0), f"training.epochs={epochs}")
     assert (config.training.batch_size, config.schedule.warmup_steps) == (batch, warmup)
+
+
+def dimers(count):
+    return [samples.labelled(samples.dimer(2 + n / count), np.random.RandomState(n)) for n in range(count)]
+
+
+def test_auto_is_the_default_batch_and_grows_with_the_frames(tmp_path):
+    sizes = [batch_defaults.batch_size(frames, is_built_in=True) for frames in range(1, 30_000, 37)]
+    assert sizes == sorted(sizes)
+    assert (sizes[0], sizes[-1]) == (1, 256)
+    frames = dimers(1000)
+    assert chosen(tmp_path, frames).training.batch_size == 32
+    assert chosen(tmp_path, frames, "training.batch_size=auto") == chosen(tmp_path, frames)
+    assert chosen(tmp_path, frames, "model.name=tests.programs.own_models:PairNetwork").training.batch_size == 10
+    with pytest.raises(hvdtrain.InputError, match=r"training\.batch_size must be auto, or a whole number"):
+        chosen(tmp_path, frames, "training.batch_size=large")
+
+
+def test_the_optimizer_follows_a_batch_that_the_user_sets_and_set_keys_win(tmp_path):
+    frames = dimers(500)
+    usual, large = (chosen(tmp_path, frames, f"training.batch_size={size}") for size in (10, 80))
+    assert (usual.optimizer.lr, usual.optimizer.betas, usual.optimizer.refresh_every) == (0.035, None, 10)
+    assert (large.optimizer.lr, large.optimizer.betas, large.optimizer.refresh_every) == (0.07, [0.9, 0.9], 1)
+    shrinkages = [c.optimizer.lr * c.optimizer.weight_decay / c.training.batch_size for c in (usual, large)]
+    assert shrinkages[0] == pytest.approx(shrinkages[1])
+    assert large.training.ema_decay < usual.training.ema_decay
+    assert chosen(tmp_path, frames, "training.batch_size=80", "optimizer.lr=0.001").optimizer.lr == 0.001
+
+
+def test_a_large_batch_is_cut_into_micro_batches(tmp_path):
+    frames = copper_gold_frames(60, seed=0)
+    assert chosen(tmp_path, frames).training.max_edges is None
+    assert chosen(tmp_path, frames, "training.batch_size=1000").training.max_edges == 100_000
+
+
+def test_check_gives_the_batch_and_the_ranks_that_would_pay(tmp_path, capsys):
+    """The frames are alike, so no more ranks than frames can pay, and large frames hide a step's fixed cost."""
+    random = np.random.RandomState(0)
+    frames = [samples.labelled(samples.crystal(random, (4, 4, 4)), random) for _ in range(24)]
+    data = {"train": str(samples.write(tmp_path / "a.xyz", frames)), "validation": 0}
+    (tmp_path / "c.yaml").write_text(json.dumps({"output": str(tmp_path / "run"), "data": data}))
+
+    def check(*overrides):
+        assert cli.main(["check", str(tmp_path / "c.yaml"), *overrides, "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)["train"]
+        return report["batch_size"], report["useful_ranks"]
+
+    assert check("training.batch_size=1") == (1, 1)
+    assert check("training.batch_size=1", "training.split_above=100")[1] > 1
+    batch_size, useful_ranks = check()
+    assert batch_size == 6
+    assert 6 <= useful_ranks < 10
 
 
 def test_the_huber_loss_of_an_imported_model_follows_the_data(tmp_path, unbroken):

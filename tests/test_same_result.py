@@ -1,13 +1,14 @@
 """The number of ranks changes how long a run takes, and nothing else."""
 
 import functools
+import json
 
 import ase.io
 import numpy as np
 import pytest
 
 import hvdtrain
-from tests import harness
+from tests import harness, samples
 from tests.programs.runs import scenarios
 
 ONE, THREE, FOUR = (pytest.param(ranks, marks=pytest.mark.full) for ranks in (1, 3, 4))
@@ -47,6 +48,21 @@ def test_the_shipped_defaults_agree_in_float32(launches, ranks):
     ours, theirs = harness.last_checkpoint(run), harness.last_checkpoint(reference)
     for part in ("weights", "ema", "schedule", "position"):
         harness.assert_close(ours[part], theirs[part], 5e-4, part)
+
+
+@pytest.mark.full
+def test_eight_ranks_agree_and_their_run_resumes_on_three(launches, sample_data, tmp_path):
+    config = samples.config(sample_data, tmp_path / "run", **scenarios(sample_data, "")["shipped_defaults"])
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    job = harness.python_job(8, "hvdtrain", tmp_path / "c.yaml")
+    harness.wait_until(lambda: (tmp_path / "run/model.safetensors").exists(), timeout=300)
+    (tmp_path / "run/STOP").touch()
+    assert "would pay, and this run has 8" in job.finish().stderr
+    assert harness.status(tmp_path / "run")["state"] == "stopped"
+    harness.python_job(3, "hvdtrain", tmp_path / "c.yaml").finish()
+    harness.assert_same_run(
+        tmp_path / "run", launches(None).output / "shipped_defaults", TOLERANCES["shipped_defaults"]
+    )
 
 
 def test_that_comparison_sees_a_small_change_in_tiny_moments(launches):

@@ -1,11 +1,13 @@
 """The test errors of trained models."""
 
-from benchmarks.accuracy import fine_tuning, materials, molecules
+from benchmarks.accuracy import batches, fine_tuning, materials, molecules
 from benchmarks.harness import run_parts
 
 PARTS = {
     "molecule": molecules.defaults,
     "molecule-mace": molecules.mace,
+    "batch-epochs": batches.equal_epochs,
+    "batch-time": batches.equal_errors,
     "tial": materials.tial,
     "mptrj": materials.mptrj,
     "core": materials.core,

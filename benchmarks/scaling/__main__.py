@@ -1,11 +1,12 @@
 """How speed and memory change with the number of ranks, frames and atoms."""
 
 from benchmarks.harness import run_parts
-from benchmarks.scaling import epochs, prepare, steps, structures
+from benchmarks.scaling import collectives, epochs, prepare, ranks, structures
 
 PARTS = {
     "epochs": epochs.whole_epochs,
-    "steps": steps.single_steps,
+    "ranks": ranks.many_ranks,
+    "collectives": collectives.beside_gloo,
     "prepare": prepare.prepare_data,
     "split-memory": structures.split_memory,
     "split-forces": structures.split_forces,

@@ -17,15 +17,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Job, Options, records, spread, start_training
-from benchmarks.inputs import ACAC, data_file, real_path
+from benchmarks.inputs import ACAC, data_file, mlearn_silicon, nbmotaw
 
 RANKS = 2
 
 
 def data_sets(options: Options) -> dict[str, Path]:
     return {
-        "mlearn Si": real_path("../benchmarks/mlearn") / options.size("Si_train.xyz.xz", quick="Si_test.xyz.xz"),
-        "NbMoTaW": real_path("../benchmarks/nbmotaw") / options.size("train", quick="test/W_Test.json.gz"),
+        "mlearn Si": mlearn_silicon(options),
+        "NbMoTaW": nbmotaw(options),
         "acetylacetone": data_file(ACAC, options),
     }
 

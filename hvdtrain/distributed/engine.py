@@ -153,9 +153,12 @@ class Engine:
             total = sent if in_place else sent.clone(memory_format=torch.contiguous_format)
             self._call_directly(self.direct.sum, total, name, timeout=self.timeout)
         else:
-            handle = self.hvd.allreduce_async(sent, name=f"{name}.{sent.device.type}", op=self.hvd.Sum)
-            total = self.wait(handle, self.timeout)
+            total = self.wait(self.start_sum(sent, name), self.timeout)
         return total.to(tensor.device)
+
+    def start_sum(self, tensor: Tensor, name: str) -> int:
+        """Begin a negotiated sum of a tensor that can be sent as it is, and return its handle for `wait`."""
+        return self.hvd.allreduce_async(tensor, name=f"{name}.{tensor.device.type}", op=self.hvd.Sum)
 
     def fill_in(self, values: Tensor, counts: Sequence[int]) -> None:
         """Overwrite each rank's count of a flat tensor's values with that rank's."""

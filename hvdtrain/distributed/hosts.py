@@ -16,7 +16,7 @@ class HostConnections:
         connections = _connections()
         addresses = sorted({connection.laddr.ip for connection in connections})
         reports = gather([socket.gethostname(), addresses])
-        self._host_of_address = {}
+        self._host_of_address: dict[str, str] = {}
         for host, its_addresses in reports:
             self._host_of_address |= {address: host for address in its_addresses if address not in addresses}
         self._at_first = self._counts(connections)

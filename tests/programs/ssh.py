@@ -1,4 +1,4 @@
-"""A stand-in for ssh between the hosts of tests/hosts.py: ssh.py FOLDER [OPTION VALUE]... HOST [OPTION VALUE]... COMMAND
+"""A stand-in for ssh between the hosts of hosts.py: ssh.py FOLDER [OPTION VALUE]... HOST [OPTION VALUE]... COMMAND
 
 As with the real one, ending it does not end the command, and it hears nothing of a host that is killed.
 """

@@ -35,9 +35,14 @@ class RecordedWork:
         before = _copies(tensors)
         work()
         expected = _copies(tensors)
+
+        def work_without_results() -> Results:
+            work()
+            return {}
+
         try:
             self._recorder = self._recorder or Recorder(self._device)
-            launch, _ = self._recorder.record(lambda: work() or {})
+            launch, _ = self._recorder.record(work_without_results)
             _overwrite(tensors, before)
             launch()
             require_same_results(tensors, expected, next(iter(tensors.values())).dtype)

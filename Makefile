@@ -42,8 +42,9 @@ setup: .venv/ready
 
 # What the examples and the comparisons need. Without it, their tests skip.
 OLD_PEERS = .venv-nequip-0.14/ready .venv-sevenn-0.11/ready .venv-sevenn-0.12/ready
+TRAINERS = .venv-nequip-0.6.2/ready .venv-schnetpack-2.2.0/ready
 
-peers: .venv-mace/ready $(OLD_PEERS)
+peers: .venv-mace/ready $(OLD_PEERS) $(TRAINERS)
 
 # mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
 .venv-mace/ready: .venv/ready
@@ -55,14 +56,21 @@ peers: .venv-mace/ready $(OLD_PEERS)
 	.venv-mace/bin/pip install --quiet --no-warn-conflicts mace-torch==0.3.17
 	touch $@
 
-# The releases that wrote the published models. Each environment holds one, with the e3nn of its time.
-$(OLD_PEERS): .venv-%/ready: .venv-mace/ready
+# Each of these environments holds one release of a package, with the e3nn of its time, and borrows the rest.
+# The old peers wrote the published models, and the trainers run on hvdtrain.
+$(OLD_PEERS): PACKAGES = $(subst -,==,$*).0 e3nn==0.5.6
+.venv-nequip-0.6.2/ready: PACKAGES = nequip==0.6.2 e3nn==0.5.6 numpy==2.3.5
+# SchNetPack asks for Python 3.12, and runs unchanged on 3.11.
+.venv-schnetpack-2.2.0/ready: PACKAGES = --ignore-requires-python schnetpack==2.2.0 colorlog dirsync fasteners \
+	hydra-colorlog markdown-it-py petname progressbar2 python-utils rich tensorboardX
+
+$(OLD_PEERS) $(TRAINERS): .venv-%/ready: .venv-mace/ready
 	rm -rf $(@D)
 	.venv/bin/python -m venv --without-pip $(@D)
 	site="$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')" && \
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$site/borrowed.pth" && \
-	.venv/bin/pip install --quiet --no-deps --target "$$site" $(subst -,==,$*).0 e3nn==0.5.6
+	.venv/bin/pip install --quiet --no-deps --target "$$site" $(PACKAGES)
 	touch $@
 
 # A recent LAMMPS, to test beside the system's. Without it, its tests skip.

@@ -44,10 +44,10 @@ second_stage:
 #   start: null                 # an epoch or a fraction; then also lr, energy, forces and stress
 
 training:
-#   batch_size: 10              # frames per step, over all ranks
+#   batch_size: auto            # frames per step, over all ranks; auto grows with the data
 #   epochs: 100
 #   budget: null                # a duration such as 30m, which sets the epochs
-#   max_edges: null             # lowers memory without changing the result
+#   max_edges: null             # lowers memory without changing the result; a large batch sets it
 #   patience: null              # end after this many epochs without a better loss
 #   checkpoint_every: 10m       # a duration, or a number of steps
 #   max_time: null              # save and stop after this long

@@ -1,5 +1,5 @@
 #!/bin/bash
-# CPU nodes. Keep training.batch_size at several frames per rank.
+# CPU nodes. `hvdtrain check config.yaml` says how many ranks would pay.
 # With hvdtrain's environment active:  sbatch cpu-nodes.sbatch config.yaml [KEY=VALUE ...]
 # Add your site's --account and --partition.
 #SBATCH --job-name=hvdtrain

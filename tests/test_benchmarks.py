@@ -10,6 +10,7 @@ from tests import harness
 PEERS = {
     "nequip": "nequip",
     "nequip-compiled": "nequip",
+    "nequip-ddp": "nequip",
     "nequip-epoch": "nequip",
     "sevennet": "sevenn",
     "fine-tuning": "sevenn",

@@ -102,6 +102,22 @@ def test_architectures_that_nvcc_does_not_know_are_left_out_unless_asked_for(tmp
         cuda_toolkit.toolkit_environment(tmp_path, "90,120")
 
 
+def test_condas_toolkit_is_given_to_the_build_in_the_usual_layout(tmp_path, monkeypatch):
+    conda = tmp_path / "conda"
+    for name in ("include/cuda_runtime.h", "lib/libcudart.so"):
+        (conda / "targets/x86_64-linux" / name).parent.mkdir(parents=True)
+        (conda / "targets/x86_64-linux" / name).touch()
+    (conda / "bin").mkdir()
+    harness.fake_command(conda / "bin", monkeypatch, "nvcc", "echo release 12.8 sm_90")
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setenv("CUDA_HOME", str(conda))
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path))
+    environment = cuda_toolkit.toolkit_environment(tmp_path, "90")
+    home = tmp_path / environment["HOROVOD_CUDA_HOME"]
+    assert (home / "include/cuda_runtime.h").exists() and (home / "lib64/libcudart.so").exists()
+    assert environment["HOROVOD_BUILD_CUDA_CC_LIST"] == "90"
+
+
 def test_doctor_notices_a_horovod_built_for_another_torch(capsys, monkeypatch):
     built_for = torch.__version__
     monkeypatch.setattr(torch, "__version__", "9.9.9")

@@ -26,7 +26,7 @@ from hvdtrain import cli
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.deploy.lammps.loading import find_library
-from tests import dft_samples, harness, samples
+from tests import dft_samples, harness, samples, trainers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -157,6 +157,8 @@ class Reader:
             "sbatch": self._sbatch,
             "make": self._make,
             "pip": self._pip,
+            "nequip-train": self._with_strategy,
+            "spktrain": self._with_strategy,
         }
         assert program in handlers, f"cannot run the command {program}"
         handlers[program](*arguments)
@@ -179,6 +181,8 @@ class Reader:
 
     def _python(self, *arguments):
         if arguments[0] != "-m":
+            if "import lightning" in Path(arguments[0]).read_text():
+                harness.require("lightning")
             runpy.run_path(arguments[0], run_name="__main__")
             return
         module = importlib.util.find_spec(arguments[1])
@@ -214,6 +218,10 @@ class Reader:
 
     def _make(self, target):
         assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE), f"no target {target}"
+
+    def _with_strategy(self, *arguments):
+        """tests/test_other_trainers.py runs these packages, with this very override."""
+        assert arguments[-1] == trainers.STRATEGY_OVERRIDE
 
     def _pip(self, *arguments):
         assert arguments == ("install", ".")

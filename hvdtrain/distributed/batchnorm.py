@@ -79,6 +79,8 @@ def forward(layer: _BatchNorm, input: Tensor) -> Tensor:
     values = input.double()  # or the variance would drown in the square of the mean
     samples = values.new_full((1,), input.numel() // layer.num_features)
     local_sums = torch.cat([samples, values.sum(sample_axes), values.square().sum(sample_axes)])
+    if _has_stand_in():
+        local_sums = 0 * local_sums
     moments = _moments(layer, _SumOverRanks.apply(local_sums, layer._hvdtrain_tag))
     _update_running_statistics(layer, moments)
 
@@ -90,6 +92,12 @@ def forward(layer: _BatchNorm, input: Tensor) -> Tensor:
     if layer.bias is not None:
         output = output + layer.bias.view(feature_shape)
     return output
+
+
+def _has_stand_in() -> bool:
+    """Return whether this rank's batch only stands in for an empty share, and so must not count."""
+    share = Engine.current.share if Engine.current else None
+    return share is not None and share.is_empty
 
 
 class _SumOverRanks(torch.autograd.Function):

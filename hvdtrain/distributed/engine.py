@@ -101,6 +101,8 @@ class Engine:
         self.gradient_sums: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()  # the mixin's
         self.sums_gradients = False  # whether any trainer has done so, or has distributed an optimizer
         self.divides_batches = False  # whether a user's training loop has taken its share of a batch
+        self.share: Any = None  # the mixin's Share of the batch that a user's loop is working on
+        self.is_averaging_due = False  # at the end of the present backward pass
 
     def use_direct_collectives(self, on_host: bool) -> None:
         """Stop negotiating collectives, on GPUs and perhaps on the host. All ranks must agree."""

@@ -147,6 +147,13 @@ class HorovodRanks(Ranks):
         content = self.engine.gather_bytes(b"")[0]
         return tensor_files.decode(content, MESSAGE, lambda tensor: tensor.to(self.device))
 
+    def gather_state(self, state: T, time_limit: bool = True) -> list[T]:
+        """Return every rank's nested tensors and plain values. What one has on a GPU arrives on this one's GPU."""
+        timeout = self.engine.timeout if time_limit else None
+        with abandoning_lost_ranks():
+            contents = self.engine.gather_bytes(tensor_files.encode(state, MESSAGE), timeout=timeout)
+        return [tensor_files.decode(content, MESSAGE, lambda tensor: tensor.to(self.device)) for content in contents]
+
     def broadcast_state(self, *objects: Any) -> None:
         if self.is_writer:
             self.broadcast([item.state_dict() for item in objects])
@@ -164,7 +171,6 @@ class HorovodRanks(Ranks):
     def merge_stats(self, stats: RunningStats) -> RunningStats:
         batchnorm.wait_for_running_ranks(self.engine)
         means, counts = runstats.get_state(stats)
-        contents = self.engine.gather_bytes(tensor_files.encode((means, counts), MESSAGE), timeout=self.engine.timeout)
-        states = [tensor_files.decode(content, MESSAGE) for content in contents]
+        states = self.gather_state((means, counts))
         device = means.device if means.is_cpu else self.device
         return runstats.with_state(stats, runstats.merge_states(states, device))

@@ -65,3 +65,10 @@ def mpi_identity() -> str:
     if wrapper is None:
         raise InputError("--mpi needs mpicxx, which was not found. Load an MPI module, or install libopenmpi-dev.")
     return output_of(wrapper, "-show")
+
+
+def write_script(path: Path, line: str) -> Path:
+    """Write a shell script of one line, and return its path."""
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+    return path

@@ -3,13 +3,14 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 from importlib import util
 from pathlib import Path
 
 import torch
 
-from hvdtrain.install.build_tools import output_of
+from hvdtrain.install.build_tools import output_of, write_script
 from hvdtrain.install.pip_calls import pip
 from hvdtrain.runtime.errors import InputError
 
@@ -41,6 +42,7 @@ def toolkit_environment(scratch: Path, architectures: str) -> dict[str, str]:
     """Return the variables that point the build at a toolkit and at NCCL. What is missing is put into `scratch`."""
     version = str(torch.version.cuda)
     home = _system_toolkit(version) or _toolkit_from_pypi(version, scratch)
+    home = _in_usual_layout(home, scratch)
     return {
         "CUDA_HOME": str(home),
         "HOROVOD_CUDA_HOME": str(home),
@@ -94,6 +96,21 @@ def _system_toolkit(version: str) -> Path | None:
         return None
     log.info("Using the CUDA compiler %s.", nvcc)
     return Path(nvcc).resolve().parents[1]
+
+
+def _in_usual_layout(home: Path, scratch: Path) -> Path:
+    """conda keeps a toolkit's headers and libraries only under `targets`, where Horovod's build does not look."""
+    headers = sorted(home.glob("targets/*/include/cuda_runtime.h"))
+    if not headers or (home / "include/cuda_runtime.h").exists():
+        return home
+    target = headers[0].parents[1]
+    usual = scratch / "toolkit"
+    (usual / "bin").mkdir(parents=True)
+    (usual / "include").symlink_to(target / "include")
+    (usual / "lib64").symlink_to(target / "lib")
+    # nvcc finds its parts by the path under which it was called, so a link would not do.
+    write_script(usual / "bin/nvcc", f'exec {shlex.quote(str(home / "bin/nvcc"))} "$@"')
+    return usual
 
 
 def _toolkit_from_pypi(version: str, scratch: Path) -> Path:

@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 from hvdtrain.install import build_tools, cuda_toolkit, horovod_source
+from hvdtrain.install.build_tools import write_script
 from hvdtrain.install.horovod_source import HOROVOD
 from hvdtrain.install.pip_calls import pip, pip_command
 from hvdtrain.runtime.cores import usable_cores
@@ -104,12 +105,12 @@ def _build_environment(scratch: Path, compiler: list[str], switches: dict[str, s
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
     environment |= switches
     # CXX, unlike a compiler launcher, is not replaced when Horovod finds ccache.
-    environment["CXX"] = str(_script(scratch / "c++", f'exec {shlex.join(compiler)} "$@" {_COMPILER_FLAGS}'))
+    environment["CXX"] = str(write_script(scratch / "c++", f'exec {shlex.join(compiler)} "$@" {_COMPILER_FLAGS}'))
     environment["HOROVOD_CMAKE"] = build_tools.cmake_path(scratch)
     environment["MAKEFLAGS"] = _make_flags(environment.get("MAKEFLAGS", ""))
     if nccl:
         # nvcc picks its own standard, and cannot parse headers that were preprocessed for another.
-        host_compiler = _script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
+        host_compiler = write_script(scratch / "g++", f'exec {shlex.join(compiler)} "$@"')
         environment |= cuda_toolkit.toolkit_environment(scratch, switches["HOROVOD_BUILD_CUDA_CC_LIST"])
         environment["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -ccbin {host_compiler}"
     return environment
@@ -152,13 +153,6 @@ def _run_build(command: list[str], environment: dict[str, str], log_file: Path) 
         excerpt = errors[:8] or lines[-8:]
         raise ExplainedError("\n".join([f"Horovod did not build. The whole log is {log_file}.", *excerpt]))
     log.info("Built in %.0f s.", time.monotonic() - started)
-
-
-def _script(path: Path, line: str) -> Path:
-    """Write a shell script of one line, and return its path."""
-    path.write_text(f"#!/bin/sh\n{line}\n")
-    path.chmod(0o755)
-    return path
 
 
 def _install_required_packages() -> None:

@@ -4,6 +4,7 @@ from torch import nn
 
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.batchnorm import batch_norm_layers
+from hvdtrain.distributed.dropout import dropout_layers
 from hvdtrain.runtime.errors import InputError
 
 
@@ -23,18 +24,10 @@ def require_same_result_on_all_ranks(network: nn.Module, config: Config) -> None
             )
     if config.data.old_rules:  # a run that began with dropout goes on with it
         return
-    for name, module in network.named_modules():
-        if _dropout_rate(module):
-            raise InputError(
-                f"The model has dropout in {name}. Its random masks would change with the number of ranks and with "
-                "every restart, and so would the result. Set its rate to 0; optimizer.weight_decay also counters "
-                "overfitting."
-            )
-
-
-def _dropout_rate(module: nn.Module) -> float:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.p
-    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-        return module.dropout
-    return 0.0
+    with_dropout = dropout_layers(network)
+    if with_dropout:
+        raise InputError(
+            f"The model has dropout in {with_dropout[0]}. Its random masks would change with the number of ranks and "
+            "with every restart, and so would the result. Set its rate to 0; optimizer.weight_decay also counters "
+            "overfitting."
+        )

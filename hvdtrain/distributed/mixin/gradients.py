@@ -1,7 +1,8 @@
 """When the gradients of a user's optimizer are summed over the ranks."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from hvdtrain.distributed.engine import Engine
 from hvdtrain.distributed.failures import abandoning_lost_ranks
 from hvdtrain.distributed.mixin.loop_checks import GradientWatch, gradient_norm
 from hvdtrain.distributed.mixin.reducer import HorovodReducer
+from hvdtrain.runtime.errors import InputError
 
 
 class GradientSum:
@@ -23,14 +25,16 @@ class GradientSum:
     again. A rank without samples cannot tell which of these the others did, so after an early sum the ranks ask each
     other whether another one is needed.
 
+    After `gather_batch`, every backward pass ends in `average`, and the step has nothing left to sum.
+
     The optimizer is passed to each call and never kept, so that it is freed when the user drops it.
     """
 
     def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
         parameters = _trainable_parameters(optimizer)
         self._engine = engine
-        self._name = engine.new_name("gradients")
-        self._reducer = HorovodReducer(engine, parameters, self._name)
+        self.name = engine.new_name("gradients")
+        self._reducer = HorovodReducer(engine, parameters, self.name)
         self._watch = GradientWatch(engine, parameters)
 
         # These describe an early sum, from `reduce` until the next step.
@@ -39,25 +43,67 @@ class GradientSum:
         self._backward_hooks: list[RemovableHandle] = []
         self._has_new_pass = False
 
+        self._is_averaged = False  # since the last step
+
         engine.sums_gradients = True
         optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+
+    def average(self, optimizer: Optimizer) -> None:
+        """Replace the gradients by their means over the ranks. What all ranks had before this pass stays as it is."""
+        self._sum(optimizer, flags=())
+        for parameter in _trainable_parameters(optimizer):
+            if parameter.grad is not None:
+                parameter.grad.detach().div_(self._engine.size)
+        self._is_averaged = True
 
     def reduce(self, optimizer: Optimizer, flags: Sequence[float] = ()) -> list[float]:
         """Sum the gradients now, unless they are a sum already. Return the sums of `flags` over the ranks."""
-        if self._has_early_sum and not self._needs_another_sum(optimizer, self._was_sum_replaced()):
+        if self._is_averaged:
+            self._require_equal_gradients(optimizer)
+        is_summed = self._has_early_sum and not self._needs_another_sum(optimizer, self._was_sum_replaced())
+        if self._is_averaged or is_summed:
             flags_by_rank = self._engine.gather(list(flags), self._engine.timeout)
             return np.sum(flags_by_rank, axis=0, dtype=float).tolist()
         flag_sums = self._sum(optimizer, flags)
         self._remember_early_sum(optimizer)
         return flag_sums
 
-    def _before_step(self, optimizer: Optimizer, args: tuple, keywords: dict) -> None:
-        step_arguments = [*args[1:], *keywords.values()]  # the first is the optimizer
-        if any(callable(argument) for argument in step_arguments):
-            raise TypeError("A distributed optimizer takes no closure. Call backward, then step().")
-        if not self._has_early_sum or self._needs_another_sum(optimizer):
+    def _before_step(self, optimizer: Optimizer, args: tuple, keywords: dict) -> tuple[tuple, dict] | None:
+        if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+            return (args[0], self._summing(optimizer, args[1]), *args[2:]), keywords
+        if callable(keywords.get("closure")):
+            return args, keywords | {"closure": self._summing(optimizer, keywords["closure"])}
+        if self._is_averaged:
+            self._require_equal_gradients(optimizer)
+        elif not self._has_early_sum or self._needs_another_sum(optimizer):
             self._sum(optimizer, flags=())
+        return None
+
+    def _after_step(self, *_: Any) -> None:
         self._forget_early_sum()
+        self._is_averaged = False
+
+    def _summing(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Return a closure that leaves the whole gradient and returns the whole loss, as L-BFGS needs."""
+
+        def summing_closure() -> Any:
+            loss = closure()
+            local_loss = 0.0 if loss is None else float(torch.as_tensor(loss, dtype=torch.float64).detach())
+            total, losses = self.reduce(optimizer, [local_loss, loss is not None])
+            if self._is_averaged or not losses:
+                return loss
+            return torch.tensor(total, dtype=torch.float64)
+
+        return summing_closure
+
+    def _require_equal_gradients(self, optimizer: Optimizer) -> None:
+        norms = self._engine.gather(gradient_norm(_trainable_parameters(optimizer)), self._engine.timeout)
+        if not np.allclose(norms, norms[0], rtol=1e-4, atol=0, equal_nan=True):
+            raise InputError(
+                "The ranks' gradients differ, although the batch was gathered. Within one step, every loss must be "
+                "worked out from what gather_batch returns."
+            )
 
     def _sum(self, optimizer: Optimizer, flags: Sequence[float]) -> list[float]:
         """Replace each gradient by its sum over the ranks, and return the sums of `flags`."""
@@ -65,7 +111,7 @@ class GradientSum:
         batchnorm.wait_for_running_ranks(self._engine)
         parameters = _trainable_parameters(optimizer)
         if not self._reducer.fits(parameters):
-            self._reducer = HorovodReducer(self._engine, parameters, self._name)
+            self._reducer = HorovodReducer(self._engine, parameters, self.name)
 
         # All the small numbers travel in one tensor, beside the gradients.
         has_gradient = [parameter.grad is not None for parameter in parameters]
@@ -73,7 +119,7 @@ class GradientSum:
         message = torch.tensor([*has_gradient, *flags, *report], dtype=torch.float64)
         self._reducer.start()
         with abandoning_lost_ranks():
-            sums = self._engine.sum(message, self._name)
+            sums = self._engine.sum(message, self.name)
             self._reducer.finish()
         ranks_with_gradient, flag_sums, reports = sums.split([len(parameters), len(flags), len(report)])
 

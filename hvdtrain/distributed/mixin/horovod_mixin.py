@@ -1,11 +1,16 @@
 """HorovodMixin: exact data-parallel training for any trainer class."""
 
+import atexit
 import json
-from collections.abc import Sequence
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 from torch_runstats import RunningStats
 
 from hvdtrain.distributed.devices import DeviceChoice
@@ -13,6 +18,8 @@ from hvdtrain.distributed.engine import DEFAULT_TIMEOUT, Engine
 from hvdtrain.distributed.horovod_ranks import HorovodRanks, join_ranks
 from hvdtrain.distributed.mixin.gradients import GradientSum
 from hvdtrain.distributed.mixin.loop_checks import watch_for_undistributed_steps
+from hvdtrain.distributed.mixin.shared_loader import Cost, shared_loader
+from hvdtrain.distributed.mixin.whole_batch import gather_batch
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
 
 T = TypeVar("T")
@@ -101,6 +108,44 @@ class HorovodMixin(RankMethods):
         if not self._trainer_joins:
             self.join_ranks()
         super().__init__(*args, **kwargs)
+
+    @staticmethod
+    def on(device: DeviceChoice, timeout: float = DEFAULT_TIMEOUT) -> "HorovodMixin":
+        """The mixin's methods without a trainer, on a chosen kind of device."""
+        mixin = HorovodMixin.__new__(HorovodMixin)
+        mixin.join_ranks(device, timeout)
+        return mixin
+
+    @property
+    def horovod_ranks(self) -> HorovodRanks | None:
+        """The ranks behind these methods, or None in a lone process."""
+        return self._job_ranks if isinstance(self._job_ranks, HorovodRanks) else None
+
+    def share_batches(self, loader: DataLoader, cost: Cost | None = None) -> DataLoader:
+        """A loader that gives this rank its share of each of `loader`'s batches, as rank 0 draws them.
+
+        `cost` gives the work for a sample of the dataset. A rank whose share is empty gets a stand-in, so that it can
+        run the same code, and `gather_batch` discards that.
+        """
+        ranks = self.horovod_ranks
+        return loader if ranks is None else shared_loader(ranks.engine, loader, cost)
+
+    def gather_batch(self, values: T, frame_indices: Collection[str] = ()) -> T:
+        """The predictions and labels of the whole batch: each tensor in `values`, with the rows of all ranks.
+
+        A backward pass through them leaves the gradient of one process, and every rank must make it. A rank without
+        samples may give None. The keys in `frame_indices` hold each atom's frame, and are counted on from rank to rank.
+        """
+        ranks = self.horovod_ranks
+        return values if ranks is None else gather_batch(ranks, values, frame_indices)
+
+    def output_folder(self, path: str | os.PathLike[str]) -> str:
+        """`path` on rank 0, and elsewhere a folder that is deleted at the end. It is for code that always writes."""
+        if self.is_writer:
+            return os.fspath(path)
+        folder = tempfile.mkdtemp(prefix=f"hvdtrain-rank-{self.rank}-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def join_ranks(
         self, device: DeviceChoice = "auto", timeout: float = DEFAULT_TIMEOUT, interface: str | None = None

@@ -27,8 +27,6 @@ from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture, select_kernels
 from hvdtrain.models.saving import SavedModel
 
-__all__ = ["ArchitectureTests"]
-
 
 class ArchitectureTests:
     """The tests of a model in float64 against symmetry and finite differences.

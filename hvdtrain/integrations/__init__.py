@@ -1,0 +1,1 @@
+"""Other packages' trainers on HorovodMixin. Each module needs its package."""

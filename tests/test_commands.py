@@ -22,7 +22,8 @@ def test_init_then_two_ranks(tmp_path):
     assert "run/model.safetensors" in job.stdout and "Test RMSE" in job.stdout
     losses = [record["loss"] for record in harness.records(tmp_path / "run", "validation")]
     assert losses[-1] < losses[0] / 3
-    defaults = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1].replace(": ", "=").split(", ")
+    defaults = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1]
+    defaults = re.split(r", (?=[a-z])", defaults.replace(": ", "="))
     expected = load_config(tmp_path / "config.yaml", ["training.epochs=8", *defaults])
     assert as_dict(load_config(tmp_path / "run/config.yaml")) == as_dict(expected)
 

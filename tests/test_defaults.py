@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import yaml
+from ase.build import bulk
 
 import hvdtrain
 from hvdtrain import cli
@@ -14,7 +15,7 @@ from hvdtrain.data.example import copper_gold_frames
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
-from hvdtrain.training import batch_defaults, defaults
+from hvdtrain.training import defaults
 from hvdtrain.training.new_run import plan_new_run
 from tests import harness, samples
 
@@ -108,12 +109,25 @@ def dimers(count):
     return [samples.labelled(samples.dimer(2 + n / count), np.random.RandomState(n)) for n in range(count)]
 
 
-def test_auto_is_the_default_batch_and_grows_with_the_frames(tmp_path):
-    sizes = [batch_defaults.batch_size(frames, is_built_in=True) for frames in range(1, 30_000, 37)]
-    assert sizes == sorted(sizes)
-    assert (sizes[0], sizes[-1]) == (1, 256)
-    frames = dimers(1000)
-    assert chosen(tmp_path, frames).training.batch_size == 32
+@pytest.mark.parametrize(
+    ("count", "side", "cells", "batch"),
+    [(176, 3.6, 1, 10), (177, 3.6, 1, 16), (800, 3.6, 1, 64), (800, 20, 1, 16), (800, None, 1, 16), (300, 3.6, 5, 16)],
+)
+def test_the_batch_grows_with_the_frames_and_more_slowly_for_molecules_or_large_frames(
+    tmp_path, count, side, cells, batch
+):
+    random, frames = np.random.RandomState(0), []
+    for _ in range(count):
+        atoms = bulk("Cu", a=3.6, cubic=True).repeat(cells)
+        atoms.rattle(0.05, rng=random)
+        atoms.cell, atoms.pbc = [(side or 0) * cells] * 3, side is not None
+        frames.append(samples.labelled(atoms, random))
+    assert chosen(tmp_path, frames).training.batch_size == batch
+
+
+def test_auto_is_the_default_batch(tmp_path):
+    frames = dimers(1200)
+    assert chosen(tmp_path, frames).training.batch_size == 24
     assert chosen(tmp_path, frames, "training.batch_size=auto") == chosen(tmp_path, frames)
     assert chosen(tmp_path, frames, "model.name=tests.programs.own_models:PairNetwork").training.batch_size == 10
     with pytest.raises(hvdtrain.InputError, match=r"training\.batch_size must be auto, or a whole number"):

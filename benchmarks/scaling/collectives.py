@@ -63,7 +63,8 @@ def _seconds_per_call(collective: Callable[[torch.Tensor], object], values: torc
 
 def _run_rank(turns: int) -> None:
     ranks = join_ranks("cpu")
-    torch.distributed.init_process_group("gloo", Path("meeting").absolute().as_uri(), world_size=2, rank=ranks.rank)
+    meeting = torch.distributed.FileStore("meeting", 2)
+    torch.distributed.init_process_group("gloo", store=meeting, world_size=2, rank=ranks.rank)
     times: dict[str, list[float]] = {}
     for _ in range(turns):
         for size, count in _SIZES.items():

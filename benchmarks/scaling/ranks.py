@@ -31,8 +31,9 @@ _LARGE_BATCH = 1024
 
 def many_ranks(options: Options) -> Iterator[str]:
     """NbMoTaW on 2 to 32 ranks: the busiest rank's CPU time, and the projected wall time. It draws scaling.png."""
-    links = {name: measure_link(options.folder / name, options, prefix) for name, prefix in _LINKS.items()}
-    for name, link in links.items():
+    links = {}
+    for number, (name, prefix) in enumerate(_LINKS.items()):
+        link = links[name] = measure_link(options.folder / f"link-{number}", options, prefix)
         yield f"A round on {name}: {1e3 * link.latency:.2f} ms, and {1e-6 / link.seconds_per_byte:,.0f} MB/s"
 
     # The two run side by side, so that they share the machine as ranks do.

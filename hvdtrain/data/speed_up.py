@@ -10,8 +10,8 @@ from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.distributed.sampler import assign_by_cost
 
 _FRAMES_SIMULATED = 3000
-# In edges that take as long, for the default network on a CPU. `python -m benchmarks.scaling ranks` measures both.
-_COST_ON_EVERY_RANK = 1400
+# In edges that take as long, from profiles of the default network on a CPU.
+_COST_ON_EVERY_RANK = 2000
 _COST_OF_THE_UPDATE = 1400
 _LEAST_EFFICIENCY = 0.6
 _MOST_RANKS = 1024

@@ -6,23 +6,39 @@ Only the training frames decide, never the ranks or the machine. docs/training.m
 from typing import Any
 
 from hvdtrain.config.schema import Config
+from hvdtrain.data import plan
 from hvdtrain.data.store.prepared import FrameSet
 
 USUAL_BATCH = 10  # for which the schema's defaults were chosen
 
+_LARGER_BATCHES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384)  # many numbers of ranks divide these
+_MOST_ATOMS = 8192  # in a larger batch; none with more has been tried
 _FEWEST_STEPS_PER_EPOCH = 4
-# The batch from each number of frames on. Many numbers of ranks divide these sizes.
-_BATCH_BY_FRAMES = {0: USUAL_BATCH, 150: 16, 600: 24, 900: 32, 1300: 48, 1900: 64, 2700: 96, 3600: 128, 4500: 192}
-_BATCH_BY_FRAMES |= {20_000: 256}
+# A new model of a material runs out of data before it runs out of steps. A molecule's gains from every step.
+_STEPS_FOR_A_NEW_MATERIAL = 12
+_STEPS_OTHERWISE = 48
+_LARGEST_VOLUME_IN_A_MATERIAL = 100  # Å³ for each atom; with more, a cell is a box around a molecule
 _EDGES_PER_MICRO_BATCH = 100_000
 _FEWEST_STEPS_REMEMBERED = 10
 
 
-def batch_size(frames: int, is_built_in: bool) -> int:
-    """The batch for a number of training frames. That of a user's own network does not grow, as its memory would."""
-    grown = max(size for fewest, size in _BATCH_BY_FRAMES.items() if frames >= fewest)
-    largest = max(1, frames // _FEWEST_STEPS_PER_EPOCH)
-    return min(grown if is_built_in else USUAL_BATCH, largest)
+def batch_size(train: FrameSet, is_built_in: bool, is_new: bool) -> int:
+    """The batch for the training frames. That of a user's own network does not grow, as its memory would."""
+    chosen = min(USUAL_BATCH, max(1, len(train) // _FEWEST_STEPS_PER_EPOCH))
+    if not is_built_in:
+        return chosen
+    fewest_steps = _STEPS_FOR_A_NEW_MATERIAL if is_new and _is_mostly_material(train) else _STEPS_OTHERWISE
+    atoms_per_frame = train.column("atoms").mean()
+    for size in _LARGER_BATCHES:
+        if plan.steps_per_epoch(train, size) >= fewest_steps and size * atoms_per_frame <= _MOST_ATOMS:
+            chosen = size
+    return chosen
+
+
+def _is_mostly_material(train: FrameSet) -> bool:
+    is_periodic = train.column("pbc").any(axis=1)
+    is_filled = train.column("volume") <= _LARGEST_VOLUME_IN_A_MATERIAL * train.column("atoms")
+    return bool((is_periodic & is_filled).mean() > 0.5)
 
 
 def memory_limit(config: Config, train: FrameSet) -> dict[str, Any]:

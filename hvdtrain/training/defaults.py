@@ -52,7 +52,8 @@ def for_reading(base: SavedModel) -> Defaults:
 def for_the_data(config: Config, dataset: Dataset, base: SavedModel | None) -> Defaults:
     """The defaults that follow from the training frames, for the keys that the config leaves out."""
     is_built_in = not find_architecture(config.model.name).runs_users_code
-    batch = _left_out_by(config, {"training.batch_size": batch_defaults.batch_size(len(dataset.train), is_built_in)})
+    batch_size = batch_defaults.batch_size(dataset.train, is_built_in, is_new=base is None)
+    batch = _left_out_by(config, {"training.batch_size": batch_size})
     config = with_defaults(config, batch)
     if base is None:
         values = _core_of_a_new_model(config) | _optimizer_of_a_new_model(config, dataset) | _loss(config, dataset)

@@ -88,7 +88,7 @@ class TritonKernels(FusedKernels):
         launched = list(arrays)
         if shares > 1:
             launched[1::3] = [table.new_empty(shares, *table.shape) for table in tables]
-        self._launch(kernel.name, (kinds, shares, tiles), atoms, [species, *launched])
+        self._launch(kernel.name, (kinds, shares, tiles), atoms, [species, *launched], warps=8)  # 4 would spill
         if shares > 1:
             for table, by_share in zip(tables, launched[1::3], strict=True):
                 torch.sum(by_share, 0, out=table)

@@ -26,7 +26,7 @@ _LINKS = {
     "the loopback interface": (),
     "a link of 1 Gbit/s": ("unshare", "--map-root-user", "--net", "sh", "-c", f'{_SHAPING} && exec "$@"', "-"),
 }
-_LARGE_BATCH = 1024
+_LARGE_BATCH = 2400
 
 
 def many_ranks(options: Options) -> Iterator[str]:

@@ -7,11 +7,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import ase.io
-import yaml
-
-from benchmarks.harness import REPOSITORY, Config, Options
+from benchmarks.harness import Config, Options
 from benchmarks.inputs import ENDLESS, MPTRJ, data_file
+from benchmarks.speed.beside_nequip import nequip_train_config
 from benchmarks.turns import Program, Tick, speed_ratio, take_turns, tick_after_updates
 
 _RANKS = 2
@@ -29,9 +27,7 @@ def beside_ddp(options: Options) -> Iterator[str]:
 
 
 def _config(data: Path, strategy: str, batch_size: int, options: Options) -> Config:
-    config = yaml.safe_load((REPOSITORY / "benchmarks/speed/nequip_epoch.yaml").read_text())
-    elements = {symbol for atoms in ase.io.iread(data) for symbol in atoms.symbols}
-    config |= {"file": str(data), "elements": sorted(elements), "device": options.device, "port": _free_port()}
+    config = nequip_train_config(data, options) | {"port": _free_port()}
     # The file is a random sample. Without shuffling, both strategies form the same global batches from it.
     config["data"]["train_dataloader"] |= {"batch_size": batch_size, "shuffle": False}
     config["trainer"] |= {"strategy": {"_target_": strategy}, "max_epochs": ENDLESS, "callbacks": None}

@@ -137,17 +137,21 @@ def epoch(options: Options) -> Iterator[str]:
     our_memory = job.finish()
     our_seconds = records(job.folder / "run", "train")[0]["seconds"]
 
-    config = yaml.safe_load(Path(__file__).with_name("nequip_epoch.yaml").read_text())
-    elements = set()
-    for atoms in ase.io.iread(data):
-        elements.update(atoms.symbols)
-    config |= {"file": str(data), "elements": sorted(elements), "device": options.device}
-    (options.folder / "config.yaml").write_text(yaml.safe_dump(config))
+    (options.folder / "config.yaml").write_text(yaml.safe_dump(nequip_train_config(data, options)))
     job = Job([Path(sys.executable).with_name("nequip-train"), "-cn", "config.yaml"], options.folder)
     their_memory = job.finish()
     their_seconds = max(map(float, re.findall(r"EPOCH (\d+\.\d+)", job.output())))
     yield f"hvdtrain {our_seconds:.1f} s, nequip {their_seconds:.1f} s: {their_seconds / our_seconds:.1f}×"
     yield f"Peak memory of a rank: hvdtrain {our_memory / 1e6:.0f} MB, nequip {their_memory / 1e6:.0f} MB"
+
+
+def nequip_train_config(data: Path, options: Options) -> Config:
+    """Return the config with which `nequip-train` trains M on these frames."""
+    config = yaml.safe_load(Path(__file__).with_name("nequip_epoch.yaml").read_text())
+    elements = set()
+    for atoms in ase.io.iread(data):
+        elements.update(atoms.symbols)
+    return config | {"file": str(data), "elements": sorted(elements), "device": options.device}
 
 
 def epoch_timer() -> Any:

@@ -29,8 +29,12 @@ def adapter_for(module: Any, trainer: Any) -> Adapter:
     if "nequip.train.lightning.NequIPLightningModule" in classes:
         return _nequip(module, trainer)
     if "schnetpack.task.AtomisticTask" in classes:
-        hooks: dict[str, Any] = {"before_setup": _split_schnetpacks_data, "after_testing": _leave_schnetpacks_folder}
-        return Adapter(["apply_constraints"], _schnetpack_cost, **hooks)
+        return Adapter(
+            places=["apply_constraints"],
+            cost=_schnetpack_cost,
+            before_setup=_split_schnetpacks_data,
+            after_testing=_leave_schnetpacks_folder,
+        )
     return Adapter()
 
 

@@ -99,7 +99,7 @@ class GradientSum:
 
     def _require_equal_gradients(self, optimizer: Optimizer) -> None:
         norms = self._engine.gather(gradient_norm(_trainable_parameters(optimizer)), self._engine.timeout)
-        if not np.allclose(norms, norms[0], rtol=1e-4, atol=0, equal_nan=True):
+        if _differ(norms):
             raise InputError(
                 "The ranks' gradients differ, although the batch was gathered. Within one step, every loss must be "
                 "worked out from what gather_batch returns."
@@ -140,7 +140,7 @@ class GradientSum:
             self._leave_sum_to_rank_0()
             return True
         # Clipping leaves the ranks with equal gradients. New ones that were written by hand differ.
-        return any(replacements) or not np.allclose(norms, norms[0], rtol=1e-4, atol=0, equal_nan=True)
+        return any(replacements) or _differ(norms)
 
     def _was_sum_replaced(self) -> bool:
         """Return whether the loop has given some parameter another tensor as its gradient since the early sum."""
@@ -175,6 +175,11 @@ class GradientSum:
         self._summed_gradients = {}
         self._backward_hooks = []
         self._has_new_pass = False
+
+
+def _differ(norms: Sequence[float]) -> bool:
+    """Return whether the norms of the ranks' gradients differ by more than rounding."""
+    return not np.allclose(norms, norms[0], rtol=1e-4, atol=0, equal_nan=True)
 
 
 def _trainable_parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from tests.harness import wait_until
+from tests.harness import free_port, wait_until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "squeue")
 
@@ -58,15 +58,10 @@ class Cluster:
         return dict(field.split("=", 1) for field in self("scontrol", "show", "job", number).split() if "=" in field)
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @contextmanager
 def running_cluster(folder):
     facts = {"host": socket.gethostname().split(".")[0], "user": getpass.getuser(), "folder": folder}
-    (folder / "slurm.conf").write_text(_CONFIG.format(ports=[_free_port() for _ in range(3)], **facts))
+    (folder / "slurm.conf").write_text(_CONFIG.format(ports=[free_port() for _ in range(3)], **facts))
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     cluster = Cluster(folder)

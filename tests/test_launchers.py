@@ -46,8 +46,7 @@ def test_mpirun(config, tmp_path, unbroken):
 
 @pytest.mark.full
 def test_torchrun_past_a_stale_address_file_with_a_server_that_is_gone_once_ranks_have_met(config, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = harness.free_port()
     variables = {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "MASTER_ADDR": "127.0.0.1"}
     launch = detect_launch(variables | {"MASTER_PORT": str(port), "RANK": "0", "WORLD_SIZE": "2"})
     address_file = cache_folder("rendezvous") / f"{launch.job}.json"

@@ -1,7 +1,6 @@
 """Other people's trainers on several ranks, against the same trainers alone."""
 
 import math
-import socket
 from pathlib import Path
 
 import pytest
@@ -63,8 +62,7 @@ def test_a_package_restarts_on_another_number_of_ranks_as_it_does_alone(package,
 @pytest.mark.parametrize("package", ["nequip", "SchNetPack"], indirect=True)
 def test_a_packages_own_ddp_fails_the_same_check(package, data, monkeypatch):
     script, python, _ = package
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        monkeypatch.setenv("DDP_PORT", str(server.getsockname()[1]))
+    monkeypatch.setenv("DDP_PORT", str(harness.free_port()))
     assert_printed(compare_ranks(script, [data, 3], tolerance=math.inf, python=python), 1e-3, math.inf)
 
 

@@ -49,7 +49,7 @@ peers: .venv-mace/ready $(OLD_PEERS) $(TRAINERS)
 # mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
 .venv-mace/ready: .venv/ready
 	.venv/bin/pip install --quiet -c constraints.txt cclib dpdata nequip pandas phonopy pyarrow pyspark sevenn \
-		tensorboard torch-ema torch-geometric triton wandb
+		tblite tensorboard torch-ema torch-geometric triton wandb
 	test -d .venv-mace || .venv/bin/python -m venv .venv-mace
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-mace/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"

@@ -20,6 +20,11 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[1]
 MACE_PYTHON = REPOSITORY / ".venv-mace/bin/python"
+# That of MACE's README, with a model and a batch that suit a CPU.
+MACE_RECIPE = [
+    *("--energy_key=energy", "--forces_key=forces", "--E0s=average", "--hidden_irreps=32x0e+32x1o", "--r_max=5.0"),
+    *("--batch_size=5", "--ema", "--ema_decay=0.99", "--amsgrad", "--default_dtype=float32", "--plot=False"),
+]
 
 Config = dict[str, Any]
 T = TypeVar("T")

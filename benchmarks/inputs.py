@@ -61,8 +61,12 @@ def data_file(name: str, options: Options) -> Path:
     return write_frames(options.folder / Path(name).name, frame_texts(name, options))
 
 
+def mlearn_file(element: str, split: str, options: Options) -> Path:
+    return real_path(f"../benchmarks/mlearn/{element}_{options.size(split, quick='test')}.xyz.xz")
+
+
 def mlearn_silicon(options: Options) -> Path:
-    return real_path("../benchmarks/mlearn") / options.size("Si_train.xyz.xz", quick="Si_test.xyz.xz")
+    return mlearn_file("Si", "train", options)
 
 
 def nbmotaw(options: Options) -> Path:
@@ -82,7 +86,7 @@ def model_m(data: Path, batch_size: int, options: Options, epochs: int = ENDLESS
     return {
         "device": options.device,
         "data": {"train": data, "validation": 0},
-        "model": MODELS["M"] | {"cutoff": CUTOFF, "kernels": "fused"} | form,
+        "model": MODELS["M"] | {"preset": None, "cutoff": CUTOFF, "kernels": "fused"} | form,
         "loss": {"kind": "mse", "energy": 1.0, "stress": stress_weight},
         "optimizer": {"name": "adam", "lr": 0.01, "weight_decay": 0.0},
         "training": {"batch_size": batch_size, "epochs": epochs},

@@ -22,7 +22,7 @@ model:
 #   name: nequip                # mace, or package.module:factory
 #   preset: balanced            # fast or accurate; the keys below override it
 #   cutoff: 5.0                 # Å
-#   layers: 4
+#   layers: 3
 #   l_max: 2                    # 1 is faster, 3 is more accurate
 #   features: 32                # fastest as a multiple of 16; or one for each degree, as in [128, 64, 32]
 #   init_from: null             # a model to fine-tune

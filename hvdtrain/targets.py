@@ -100,8 +100,10 @@ class FrameInput:
 
 
 HEAD = FrameInput("head", default=0)  # the frame's place in the model's list of heads
+CHARGE = FrameInput("charge", default=0)  # the total, in elementary charges
+SPIN = FrameInput("spin", default=0)  # the multiplicity 2S + 1, or 0 for a model whose training frames stated none
 
-INPUTS = [HEAD]  # all that a graph may carry
+INPUTS = [HEAD, CHARGE, SPIN]  # all that a graph may carry
 
 
 def is_per_atom_key(key: str) -> bool:

@@ -56,6 +56,10 @@ def write(path, frames):
 def write_all(folder):
     random = np.random.RandomState(3)
     write(folder / "train.xyz", mixed_frames(23, seed=0))
+    charged = mixed_frames(23, seed=0)
+    for number, atoms in enumerate(charged):
+        atoms.info.update(charge=number % 3 - 1, spin=1 + number % 2)
+    write(folder / "charged.xyz", charged)
     write(folder / "seven.xyz", mixed_frames(7, seed=1))
     write(folder / "one.xyz", [labelled(crystal(random), random)])
     three = [crystal(random, (4, 2, 2)), dimer(2.4), dimer(9.0)]

@@ -9,6 +9,7 @@ from tests.programs import own_models
 from tests.test_mace import MACE, MPA_0
 
 NEQUIP = {"cutoff": 3.5, "layers": 3, "l_max": 2, "features": 4, "parity": True, "radial_hidden": [6, 5]}
+TINY = {"cutoff": 3.5, "kernels": "fused"}
 FACTORY = {"name": "tests.programs.own_models:PairNetwork", "cutoff": 3.5}
 
 
@@ -26,6 +27,14 @@ class TestFusedNequIPWithWidthsPerDegree(ArchitectureTests):
 
 class TestFusedNequIPInNequipsForm(ArchitectureTests):
     model = NEQUIP | {"kernels": "fused", "radial_knots": None, "self_connections": None}
+
+
+class TestTheDefaultForm(ArchitectureTests):
+    model = TINY | {"features": 4, "radial_hidden": [6, 5]}
+
+
+class TestProductsOfThreeWithWidthsPerDegree(ArchitectureTests):
+    model = TINY | {"layers": 2, "features": [4, 2], "products": 3, "first_l_max": 2, "radial_hidden": []}
 
 
 class TestFactory(ArchitectureTests):

@@ -15,6 +15,7 @@ PEERS = {
     "sevennet": "sevenn",
     "fine-tuning": "sevenn",
     "replay": "sevenn",
+    "charges": "tblite",
 }
 
 

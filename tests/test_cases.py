@@ -18,6 +18,7 @@ from hvdtrain.targets import FORCES
 CASES = Path(__file__).parent / "cases"
 FURTHER_FIELDS = {
     "message_mentions",
+    "log_mentions",
     "warning_mentions",
     "elements",
     "labelled_energy",
@@ -64,6 +65,8 @@ def check(case, capsys, caplog):
         assert train["elements"] == further["elements"]
     if "labelled_energy" in further:
         assert train["labelled"]["energy"] == further["labelled_energy"]
+    if "log_mentions" in further:
+        assert further["log_mentions"] in caplog.text
     if "warning_mentions" in further:
         warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
         assert any(further["warning_mentions"] in warning for warning in warnings)

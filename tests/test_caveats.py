@@ -71,7 +71,7 @@ def test_caveats_are_carried_through_fine_tuning_while_they_hold(train, caveats)
     frames = crystals(["Cu2Au2"] * 4)
     for number, atoms in enumerate(frames):
         atoms.info["charge"] = number % 2
-    first = train("first", frames, validated=False)
+    first = train("first", frames, validated=False, overrides=["data.use_charge_and_spin=false"])
     lasting = {"no_free_atoms": ["Cu", "Au"], "undetermined_reference": ["Cu", "Au"], "mixed_charge": []}
     assert caveats(first) == lasting | {"no_validation": []}
     assert caveats(train("same", crystals(["Cu2Au2"] * 4), first)) == lasting

@@ -173,7 +173,7 @@ def water_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("water")
     data = {"train": samples.write(folder / "water.xyz", water_frames(8)), "validation": 0, "test": []}
     config = samples.config("", folder / "run", data=data, loss={"stress": 0}, model={"kernels": "torch"})
-    return hvdtrain.train(config).model
+    return hvdtrain.train(config, ["model.preset=null"]).model  # the form that version 3 had
 
 
 @pytest.mark.parametrize("first", ["with a core", "without", "version 3", "version 3 with a core for copper"])

@@ -313,14 +313,14 @@ def test_stated_units_are_followed_unless_their_entry_in_per_file_says_otherwise
 
 
 @pytest.mark.parametrize(("key", "values"), [("charge", (0, -1)), ("spin", (1, 3))])
-def test_frames_of_different_charge_or_spin_get_a_warning(check, write, frames, caplog, key, values):
+def test_frames_of_different_charge_or_spin_are_announced(check, write, frames, caplog, key, values):
     for atoms in frames:
         atoms.info[key] = values[0]
     check(write([lone("Cu", -1, config_type="IsolatedAtom", **{key: values[1]}), *frames]))
-    assert "differ in" not in caplog.text
+    assert "as inputs" not in caplog.text
     frames[2].info[key] = values[1]
     check(write(frames))
-    assert f"{key} ({values[0]} in 5, {values[1]} in 1)" in caplog.text
+    assert re.search(f"as inputs: .*{key} {values[1]}", caplog.text)
 
 
 def test_unreadable_files_are_named_and_can_be_skipped(check, write, frames, tmp_path, caplog):

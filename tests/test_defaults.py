@@ -17,6 +17,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
 from hvdtrain.training import defaults
 from hvdtrain.training.new_run import plan_new_run
+from hvdtrain.training.optim.schedule import Schedule
 from tests import harness, samples
 
 
@@ -42,14 +43,36 @@ def settled(folder, frames, *overrides):
 @pytest.mark.parametrize(
     ("frames", "expected"),
     [
-        (frames_with(2.0, 0.1), {"huber_delta": 0.6, "energy": 5, "stress": 0}),
-        (frames_with(1.0, 0.5, stress=True), {"huber_delta": 0.3, "energy": 3, "stress": 10}),
+        (frames_with(2.0, 0.1), {"huber_delta": 0.6, "energy": 300, "stress": 0}),
+        (frames_with(1.0, 0.5, stress=True), {"huber_delta": 0.3, "energy": 220, "stress": 10}),
         (frames_with(0.001, 0.5), {"huber_delta": 0.01, "energy": 1, "stress": 0}),
     ],
 )
 def test_the_loss_follows_the_data_and_the_log_says_so(tmp_path, caplog, frames, expected):
     assert settled(tmp_path, frames)["loss"] == expected | {"kind": "huber", "forces": 1}
     assert f"loss.huber_delta: {expected['huber_delta']}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "first", "last"),
+    [((), 2, 300), (["loss.energy=7"], 7, 7), (["loss.kind=mse"], 5, 5), (["second_stage.start=0.5"], 5, 5)],
+)
+def test_the_energys_weight_rises_late_unless_the_user_sets_the_balance(tmp_path, overrides, first, last):
+    config = chosen(tmp_path, frames_with(2.0, 0.1), *overrides)
+    weights = [
+        config.loss.energy * Schedule(config.schedule).energy_fraction(step, 1000) for step in (0, 499, 999, 2000)
+    ]
+    assert weights == pytest.approx([first, first ** (7 / 8) * last ** (1 / 8), last, last], rel=0.01)
+
+
+@pytest.mark.parametrize("key", ["parity=true", "radial_knots=null", "self_connections=null", "options.norm=true"])
+def test_a_key_of_another_packages_form_gives_the_original_nequip_and_clashes_with_a_preset(tmp_path, key):
+    model = chosen(tmp_path, frames_with(1, 0.1), f"model.{key}").model
+    assert (model.preset, model.layers, model.products, model.radial_decay) == (None, 4, 1, False)
+    if "self_connections" not in key:
+        config = chosen(tmp_path, frames_with(1, 0.1), f"model.{key}", "model.preset=fast")
+        with pytest.raises(hvdtrain.InputError, match=r"does not work with .* model\.preset: null"):
+            Recipe.from_config(config, ["Cu"], 10).build()
 
 
 def test_check_goes_by_the_defaults_that_the_run_will_have(tmp_path, capsys, caplog):

@@ -84,7 +84,7 @@ def test_new_elements_are_learnt_and_frozen_layers_stay(unbroken, tmp_path):
     assert last < first / 3 and (after - before).norm() > 0.1
     old, new = SavedModel.read(unbroken), SavedModel.read(outcome.model)
     assert new.recipe.elements == ["Li", "Cu", "Ag", "Au"] and new.recipe.settings == old.recipe.settings
-    for name in (name for name in old.weights if name.startswith("network.layers")):
+    for name in (name for name in old.weights if name.startswith("network.layers") and "by_element" not in name):
         assert torch.equal(old.weights[name], new.weights[name]) == ("layers.0" in name or "radial" in name), name
 
 

@@ -80,7 +80,7 @@ def test_picks_are_in_angstrom_and_have_no_label_of_any_name(unbroken, frames, t
     in_bohr = [atoms.copy() for atoms in frames]
     for atoms in in_bohr:
         atoms.set_cell(atoms.cell / units.Bohr, scale_atoms=True)
-        atoms.info = {"REF_energy": -3, "pbe0": -3.5, "length_unit": "Bohr", "config_type": "hot", "charge": 1.0}
+        atoms.info = {"REF_energy": -3, "pbe0": -3.5, "length_unit": "Bohr", "config_type": "hot", "charge": 0.0}
         atoms.arrays["g"] = atoms.arrays["REF_forces"] = atoms.arrays.pop("forces")
         atoms.set_initial_magnetic_moments([0.5] * len(atoms))
     arrays = {"R": [atoms.positions for atoms in frames], "z": frames[0].numbers, "F": np.ones((3, 4, 3))}
@@ -151,7 +151,7 @@ def test_maces_spelling_of_the_default_head(unbroken, frames, labelled, tmp_path
     assert load(path, reference_energies=given).statistics.reference_energies("default") == [-1, -2]
     model = SavedModel.read(unbroken)
     assert "units" not in model.reading
-    replace(model, recipe=replace(model.recipe, heads=["Default"])).write(tmp_path / "older.safetensors")
+    replace(model, recipe=replace(model.recipe, heads=["Default"], states={})).write(tmp_path / "older.safetensors")
     for model_path in (unbroken, tmp_path / "older.safetensors"):
         for option in ([], ["--head", "default"], ["--head", "Default"]):
             assert run("evaluate", model_path, path, *option) == 0

@@ -61,6 +61,15 @@ def train(sample_data, run, monkeypatch):
     return train
 
 
+def test_a_run_with_charges_and_spins_resumes_as_if_unbroken(train, run, sample_data, tmp_path):
+    sections = scenarios(sample_data, "")["charged"]
+    assert train(until=5, **sections).state == "stopped"
+    train(**sections)
+    unbroken = hvdtrain.train(samples.config(sample_data, tmp_path / "unbroken", **sections)).model
+    harness.assert_same_run(run, unbroken.parent)
+    assert harness.last_checkpoint(run)["weights"]["network.state_embedding.rows"].abs().min() > 0
+
+
 def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 

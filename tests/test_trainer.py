@@ -124,6 +124,6 @@ def test_forward_and_backward_never_read_a_value_back(sample_data):
     recipe = Recipe.from_config(config, dataset.statistics.elements, 10.0)
     state = TrainingState(config, recipe, recipe.build().to("meta"), SingleProcess())
     setup, ranks = Setup(config, dataset, state, History({})), SingleProcess("meta")
-    batches = Shares(setup, ranks, lambda graph: None).of_step(0, dataset.train)
+    batches = Shares(setup, ranks, 1, lambda graph: None).of_step(0, dataset.train)
     gradient, (errors,) = Stepper(setup, ranks, total_steps=1)._gradient(batches)
     assert gradient.is_meta and errors.is_meta and gradient.shape == state.weights.flat.shape

@@ -192,4 +192,4 @@ def test_copies_of_a_step_stay_together(md, tmp_path):
     for seed in range(5):
         dataset = load(f"{tmp_path}/*.xyz", validation=0.2, split_seed=seed)
         assert len(dataset.validation)
-        assert not set(dataset.train.column("identity")) & set(dataset.validation.column("identity"))
+        assert not set(dataset.train.column("geometry")) & set(dataset.validation.column("geometry"))

@@ -1,9 +1,14 @@
 """The test errors of trained models."""
 
-from benchmarks.accuracy import batches, fine_tuning, materials, molecules
+from benchmarks.accuracy import batches, fine_tuning, materials, molecules, published, states
 from benchmarks.harness import run_parts
 
 PARTS = {
+    "mlearn": published.mlearn,
+    "nbmotaw": published.alloy,
+    "aspirin": published.aspirin,
+    "beside-mace": published.beside_mace,
+    "charges": states.charges,
     "molecule": molecules.defaults,
     "molecule-mace": molecules.mace,
     "batch-epochs": batches.equal_epochs,

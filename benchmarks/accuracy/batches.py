@@ -5,22 +5,12 @@ Both run on today's code. Version 0.2 had batches of 10, and chose its radial fu
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks.harness import Config, Options, records, spread, start_training
+from benchmarks.accuracy.scoring import Curve, validation_curve
+from benchmarks.harness import Config, Options, spread, start_training
 from benchmarks.inputs import ACAC, data_file, mlearn_silicon, nbmotaw
 
 _SMOOTH = {"radial_basis": 4, "radial_hidden": [32], "options": {"envelope_order": 3}}
-
-
-class _Curve(NamedTuple):
-    """A run's validation force MAE in meV/Å after each epoch, and its seconds until then."""
-
-    errors: list[float]
-    seconds: list[float]
-
-    def seconds_to(self, error: float) -> float | None:
-        return next((time for time, reached in zip(self.seconds, self.errors, strict=True) if reached <= error), None)
 
 
 def equal_epochs(options: Options) -> Iterator[str]:
@@ -45,7 +35,7 @@ def equal_errors(options: Options) -> Iterator[str]:
 
 def _train_both(
     data: Path, old_model: Config, epochs: int, folder: Path, options: Options
-) -> Iterator[tuple[_Curve, _Curve]]:
+) -> Iterator[tuple[Curve, Curve]]:
     """Yield for each seed the run with today's defaults and that with the old ones, which train side by side."""
     for seed in options.size(range(3), quick=[0]):
         training = {"epochs": options.size(epochs, quick=1)}
@@ -57,14 +47,4 @@ def _train_both(
         ):
             first.finish()
             second.finish()
-        yield _curve(first.folder / "run"), _curve(second.folder / "run")
-
-
-def _curve(run: Path) -> _Curve:
-    curve = _Curve([], [])
-    elapsed = 0.0
-    for train, validation in zip(records(run, "train"), records(run, "validation"), strict=True):
-        elapsed += train["seconds"] + validation["seconds"]
-        curve.errors.append(1e3 * validation["forces_mae"])
-        curve.seconds.append(elapsed)
-    return curve
+        yield validation_curve(first.folder / "run"), validation_curve(second.folder / "run")

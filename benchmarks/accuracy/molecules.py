@@ -13,16 +13,12 @@ import numpy as np
 
 import hvdtrain
 from benchmarks.accuracy.scoring import errors, train_for, without_core
-from benchmarks.harness import MACE_PYTHON, Job, Options
+from benchmarks.harness import MACE_PYTHON, MACE_RECIPE, Job, Options
 from benchmarks.inputs import ACAC, ACAC_TESTS, data_file, frame_texts, real_path, write_frames
 from hvdtrain import cli
 from hvdtrain.models.saving import SavedModel
 
 _COMMITTEE = 3
-_MACE_RECIPE = (
-    "--valid_fraction=0.05 --energy_key=energy --forces_key=forces --E0s=average --hidden_irreps=32x0e+32x1o "
-    "--r_max=5.0 --batch_size=5 --ema --ema_decay=0.99 --amsgrad --default_dtype=float32 --plot=False"
-)
 
 
 def defaults(options: Options) -> Iterator[str]:
@@ -47,7 +43,7 @@ def mace(options: Options) -> Iterator[str]:
         job.finish()
         return job.output()
 
-    recipe = [f"--train_file={data_file(ACAC, options)}", *_MACE_RECIPE.split()]
+    recipe = [f"--train_file={data_file(ACAC, options)}", "--valid_fraction=0.05", *MACE_RECIPE]
     trial_log = run_mace("run_train", *recipe, "--name=trial", f"--max_num_epochs={options.size(4, quick=2)}")
     ends = map(datetime.fromisoformat, re.findall(r"(?m)^(\S+ \S+) INFO: Epoch \d+:", trial_log))
     epoch_seconds = min((end - start).total_seconds() for start, end in pairwise(ends))  # the first ones warm up

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness import Config, Options, records, start_training
 from hvdtrain.evaluation import evaluate_files
@@ -12,6 +12,26 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.ranks import SingleProcess
 
 _UNITS = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
+
+
+class Curve(NamedTuple):
+    """A run's validation force MAE in meV/Å after each epoch, and its seconds until then."""
+
+    errors: list[float]
+    seconds: list[float]
+
+    def seconds_to(self, error: float) -> float | None:
+        return next((time for time, reached in zip(self.seconds, self.errors, strict=True) if reached <= error), None)
+
+
+def validation_curve(run: Path) -> Curve:
+    curve = Curve([], [])
+    elapsed = 0.0
+    for train, validation in zip(records(run, "train"), records(run, "validation"), strict=True):
+        elapsed += train["seconds"] + validation["seconds"]
+        curve.errors.append(1e3 * validation["forces_mae"])
+        curve.seconds.append(elapsed)
+    return curve
 
 
 def train_for(

@@ -46,6 +46,8 @@ _MACE = _Trainer(
         "forces_key": "data.keys.forces",
         "stress_key": "data.keys.stress",
         "virials_key": "data.keys.virial",
+        "total_charge_key": "data.keys.charge",
+        "total_spin_key": "data.keys.spin",
         "config_type_weights": "data.config_type_weights",
         "heads": "data.per_file, with a `head` for each file",
         "num_interactions": "model.layers",

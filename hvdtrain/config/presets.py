@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from hvdtrain.config.schema import ModelConfig
+
+_ADDITIONS = {"products": 2, "radial_decay": True}  # to NequIP as it was published
+
 # By architecture and preset, the keys of `model` that differ from the architecture's defaults.
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "nequip": {
-        "fast": {"layers": 2},
-        "balanced": {},
-        "accurate": {"l_max": 3},
+        "fast": _ADDITIONS | {"layers": 2},
+        "balanced": _ADDITIONS | {"layers": 3},
+        "accurate": _ADDITIONS | {"layers": 3, "l_max": 3},
     },
     "mace": {
         "fast": {"l_max": 0},
@@ -15,6 +19,14 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "accurate": {"l_max": 2, "features": 64},
     },
 }
+
+
+def asks_for_another_form(model: ModelConfig) -> bool:
+    """Whether the config leaves out the preset, and has a key that only the forms of other packages' NequIP need."""
+    if model.name != "nequip" or "preset" in model.model_fields_set:
+        return False
+    has_options = bool(model.options.keys() - {"envelope_order"})
+    return has_options or model.parity or model.radial_knots is None or model.self_connections is None
 
 
 def preset_defaults(architecture: str, preset: str | None) -> dict[str, Any]:

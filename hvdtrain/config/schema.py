@@ -68,6 +68,10 @@ class KeysConfig(_NamesInFiles):  # type: ignore[valid-type, misc]
     """Name of the virial. Null takes `virial` or `virials`, also after `REF_` or `dft_`."""
     weight: str | None = None
     """Name of a frame's weight in the loss. Null takes `weight` or `config_weight`."""
+    charge: str | None = None
+    """Name of the total charge. Null takes `total_charge`, `tot_charge`, `net_charge` or `charge`."""
+    spin: str | None = None
+    """Name of the spin multiplicity. Null takes `multiplicity`, `spin_multiplicity`, `total_spin` or `spin`."""
 
 
 class UnitsConfig(Section):
@@ -129,6 +133,8 @@ class DataConfig(ReadingConfig):
     """Multiplies the weight in the loss of the frames with that `config_type`, as in `{surface: 5}`."""
     use_head_key: Switch = True
     """Whether a frame's own `head` key names its head. If false, that key is ignored."""
+    use_charge_and_spin: Switch = True
+    """Whether a frame's [total charge and spin](data.md#charge-and-spin) count. If false, those keys are ignored."""
     keep_unconverged: Switch = False
     """Keeps the steps of DFT output whose SCF cycle did not converge. They are otherwise left out."""
     skip_unreadable: Switch = False
@@ -172,8 +178,8 @@ class ModelConfig(Section):
     name: str = "nequip"
     """`nequip`, `mace`, or `package.module:factory` for a model of your own."""
     preset: Literal["fast", "balanced", "accurate"] | None = "balanced"
-    """The [size of the network](training.md#presets). Any other key of `model` overrides it. A model of your own and
-    one that is fine-tuned have none."""
+    """The [form and size of the network](training.md#presets), which replace the defaults below. Any other key of
+    `model` overrides it. A model of your own and one that is fine-tuned have none."""
     options: dict[str, Any] = {}
     """Keyword arguments of a factory, or the further options of [`nequip` and `mace`](#the-networks)."""
     cutoff: float = Field(default=5.0, gt=0, le=50)
@@ -190,13 +196,20 @@ class ModelConfig(Section):
     radial_hidden: list[Annotated[Count, Field(le=4096)]] = [64, 64]
     """Widths of the radial network's hidden layers. For `mace` the default is [64, 64, 64]."""
     radial_basis: Count = Field(default=6, le=256)
-    """Bessel functions of the distance."""
+    """Functions of the distance that the radial network starts from."""
     radial_knots: Annotated[Count, Field(ge=8, le=1024)] | None = 64
     """The radial network is evaluated at this many distances and joined by a cubic spline. Null evaluates it for
     every pair, as nequip does, which is much slower."""
     self_connections: Annotated[Count, Field(le=4096)] | None = 4
     """Matrices from which each element mixes its own self-connection. Null is one for each scalar channel, as in
     nequip."""
+    products: Count = Field(default=1, le=3)
+    """The most factors in the [products of messages](#the-networks) that each layer of `nequip` forms, up to 3. With 1
+    it forms none, as in nequip."""
+    first_l_max: Annotated[CountOrZero, Field(le=6)] | None = None
+    """With products, the highest rotation order of the first layer's messages, up to 6. Null is `l_max` plus 2."""
+    radial_decay: Switch = False
+    """Makes the radial functions of `nequip` smaller and smoother beyond the data's bond length."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch. `fused` insists, and
     is refused for a model that has none."""
@@ -311,7 +324,7 @@ class OptimizerConfig(Section):
 
 
 class ScheduleConfig(Section):
-    """How the learning rate changes during a run."""
+    """How the learning rate and the energy's weight change during a run."""
 
     name: Literal["cosine", "plateau", "constant"] = "cosine"
     """`cosine` falls over `training.epochs`; `plateau` falls when the validation loss stalls."""
@@ -319,6 +332,9 @@ class ScheduleConfig(Section):
     """Steps over which the learning rate rises from zero. A run of under 100 steps has a fifth of its steps."""
     floor: float = Field(default=0.001, ge=0, le=1)
     """The lowest learning rate, as a fraction of `optimizer.lr`."""
+    first_energy_weight: float = Field(default=1.0, gt=0, le=1)
+    """The energy's weight in the first step, as a fraction of `loss.energy`, to which it rises late in the run. Unless
+    you set it, it [follows the data](training.md#the-defaults)."""
     factor: float = Field(default=0.5, gt=0, lt=1)
     """What `plateau` multiplies the learning rate by."""
     patience: Count = 10
@@ -381,7 +397,7 @@ class TrainingConfig(Section):
     """Sets `epochs`, once, so that the run [takes about this long](training.md#a-time-budget)."""
     patience: Count | None = None
     """Ends the run after this many epochs without a better validation loss."""
-    ema_decay: float | None = Field(default=0.99, ge=0, lt=1)
+    ema_decay: float | None = Field(default=0.998, ge=0, lt=1)
     """Decay of the weights' moving average, which is what is validated and saved; 0 or null for none. Unless you set
     it, it [follows the batch](training.md#the-batch)."""
     clip_norm: float | None = Field(default=0.05, gt=0)

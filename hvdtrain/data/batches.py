@@ -12,12 +12,13 @@ import torch
 from ase.data import atomic_numbers
 from torch import Tensor
 
+from hvdtrain.data.states import State, of_each_frame
 from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet
 from hvdtrain.geometry.graph import Graph, Pairs
 from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.geometry.padding import Size, extended, padded_graph
 from hvdtrain.runtime.ranks import Ranks
-from hvdtrain.targets import HEAD, TARGETS, Target
+from hvdtrain.targets import CHARGE, HEAD, SPIN, TARGETS, Target
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -116,8 +117,10 @@ class BatchBuilder:
         heads: Sequence[str],
         ranks: Ranks,
         split_above: int | None,
+        states: Mapping[str, Sequence[State]] | None = None,
     ) -> None:
-        """`targets` are those that the model predicts."""
+        """`targets` are those that the model predicts, and `states` each head's if the model takes them as inputs."""
+        self._states = states
         self._species = species_table(elements)
         self._cutoff = cutoff
         self._dtype = dtype
@@ -195,6 +198,8 @@ class BatchBuilder:
             geometries = zip(spans, index["cell"], index["pbc"], strict=True)
             pairs = [find_pairs(positions[span], cell, pbc, self._cutoff) for span, cell, pbc in geometries]
         inputs = {HEAD: frames.head_index(self._heads)} if len(self._heads) > 1 else {}
+        if self._states:
+            inputs[CHARGE], inputs[SPIN] = of_each_frame(frames, self._states).round().T
         return Graph.join([species[span] for span in spans], pairs, self._dtype, inputs)
 
 

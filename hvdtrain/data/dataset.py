@@ -19,6 +19,7 @@ from hvdtrain.data.requirements import (
     require_understood,
 )
 from hvdtrain.data.seen_frames import SeenFrames
+from hvdtrain.data.states import require_known_states, require_usable_states
 from hvdtrain.data.statistics import Statistics, statistics_of
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import FrameSet, Store
@@ -91,7 +92,7 @@ def load_dataset(
     cache = DataCache(data, config.model.cutoff, ranks, heartbeat)
     train, validation, test = _open_splits(cache, data)
     if kept_for_test is None:
-        kept_for_test = _identities(train[train.is_among(test)])
+        kept_for_test = train[train.is_among(test)].identities()
     sizes = {"train": len(train), "validation": len(validation), "test": len(test)}
     if not data.old_rules:
         train, validation = _without_shared_frames(train, validation, kept_for_test)
@@ -99,6 +100,8 @@ def load_dataset(
     left = {"train": len(train), "validation": len(validation), "test": len(test)}
     taken_out = {split: sizes[split] - left[split] for split in sizes}
     heads = list(train.by_head())
+    for frames in train.by_head().values():
+        require_usable_states(frames)
     if isinstance(data.validation, float) and data.validation:
         is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)
         train, validation = train[~is_held_out], train[is_held_out]
@@ -119,6 +122,7 @@ def load_dataset(
             require_known_elements(split, elements)
             cure = "Give its file one of those in data.per_file, or train on frames of its head too."
             require_known_heads(split, heads, "data.train", cure)
+            require_known_states(split, statistics.states)
         return asdict(statistics)
 
     # One process computes these, so that nodes with different CPUs cannot round them differently.
@@ -156,17 +160,17 @@ def _require_usable(train: FrameSet, validation: FrameSet, test: FrameSet, confi
 def _without_shared_frames(
     train: FrameSet, validation: FrameSet, kept_for_test: np.ndarray
 ) -> tuple[FrameSet, FrameSet]:
-    """Return training frames without the test frames, and validation frames that share no geometry with them."""
+    """Return training frames without the test frames, and validation frames that are none of them."""
     train = _without(train, kept_for_test, "test")
     unshared = validation[~validation.is_among(train)]
     if len(validation) and not len(unshared):  # its files are a part of data.train that is to be held out
-        return _without(train, _identities(validation), "validation"), validation
+        return _without(train, validation.identities(), "validation"), validation
     return train, unshared
 
 
 def _without(train: FrameSet, identities: np.ndarray, split: str) -> FrameSet:
     """Return the training frames but those with these identities, which another split holds."""
-    kept = train[~np.isin(_identities(train), identities)]
+    kept = train[~np.isin(train.identities(), identities)]
     if not len(kept):
         raise InputError(
             f"Every frame of data.train is also in data.{split}, first {train.store.locate(train.rows[0])}, so none "
@@ -174,11 +178,6 @@ def _without(train: FrameSet, identities: np.ndarray, split: str) -> FrameSet:
             "model's errors on its training frames."
         )
     return kept
-
-
-def _identities(frames: FrameSet) -> np.ndarray:
-    """Return the hashes of the frames' geometry, as signed numbers, which a checkpoint can hold."""
-    return frames.column("identity").astype(np.int64)
 
 
 def _validation_mask(frames: FrameSet, fraction: float, config: Config, seen: SeenFrames, ranks: Ranks) -> np.ndarray:

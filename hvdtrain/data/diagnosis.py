@@ -1,14 +1,13 @@
 """Warnings about data files: what is legal in them, but probably not meant."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from hvdtrain.data.plausibility import doubts_about, typical_closest_pair
-from hvdtrain.data.reading.keys import ELECTRONIC_STATE
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.text import counted
 
@@ -20,7 +19,6 @@ _MOST_NAMED = 10
 def about_files(stores: Sequence[Store]) -> Iterator[str]:
     """Yield the warnings about some files. Each kind names only a few, so that a common one cannot hide the others."""
     by_kind = defaultdict(list)
-    yield from _about_electronic_states(stores)
     for store in stores:
         yield from (f"Left out: {path}{problem}" for path, problem in store.unreadable.items())
         yield from _about_unconverged(store)
@@ -59,20 +57,6 @@ def _places(frames: FrameSet) -> str:
         numbers = in_file.rows - store.file_starts[store.file_of(in_file.rows)]
         places.append(f"{path}, frame {first_few(numbers.tolist(), ', ')}")
     return first_few(places, "; ")
-
-
-def _about_electronic_states(stores: Sequence[Store]) -> Iterator[str]:
-    cure = (
-        "The model sees only the atoms, so it cannot tell two states of one structure apart. Train a model for each, "
-        "unless the atoms decide the state."
-    )
-    for name in ELECTRONIC_STATE:
-        counts: Counter[str] = Counter()
-        for store in stores:
-            counts.update(store.noted(name))
-        if len(counts) > 1:
-            values = first_few([f"{value} in {count:,}" for value, count in counts.most_common()], ", ")
-            yield f"The frames differ in {name} ({values}). {cure}"
 
 
 def first_few(items: Sequence[object], joint: str) -> str:

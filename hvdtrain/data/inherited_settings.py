@@ -11,7 +11,7 @@ from typing import Any
 
 def inheritable(data: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a model keeps, from a config's `data` or from what an older model has stored of it."""
-    settings = {name: data[name] for name in ("keys", "use_head_key") if name in data}
+    settings = {name: data[name] for name in ("keys", "use_head_key", "use_charge_and_spin") if name in data}
     settings["per_file"] = {}
     for pattern, entry in data.get("per_file", {}).items():
         kept = {name: entry[name] for name in ("keys", "head") if entry.get(name)}

@@ -1,7 +1,7 @@
 """Each element's reference energy: given, from isolated atoms, or fitted. All in float64."""
 
 import glob
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from hvdtrain.config.loading import MAX_BYTES, text_of_small_file
 from hvdtrain.config.values import energies_by_element_or_head
 from hvdtrain.config.yaml_reader import read_yaml
 from hvdtrain.data.heads import as_in_model
+from hvdtrain.data.reading.electronic_state import UNSTATED
 from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet, Store
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.files import user_path
@@ -108,6 +109,9 @@ def _from_atoms_by_head(atoms: FrameSet, heads: Sequence[str], source: str) -> d
 def _from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
     """Return each element's energy, from the first frame that has it. Later frames must agree with that."""
     store = frames.store
+    numbers = store.numbers[frames.column("first_atom")]
+    is_neutral = np.isin(frames.stated()[:, 0], [0, UNSTATED])
+    frames = frames[is_neutral | ~np.isin(numbers, numbers[is_neutral])]  # an ion serves only in place of its atom
     first_rows: dict[str, int] = {}
     for row, entry, has_energy in zip(frames.rows.tolist(), store.index[frames.rows], frames.has(ENERGY), strict=True):
         if entry["atoms"] != 1 or not has_energy:
@@ -126,29 +130,26 @@ def _from_isolated_atoms(frames: FrameSet) -> dict[str, float]:
     return {symbol: float(store.index["energy"][row]) for symbol, row in first_rows.items()}
 
 
-def fit_the_rest(frames: FrameSet, elements: list[str], known: dict[str, float]) -> tuple[np.ndarray, list[str]]:
+def fit_the_rest(
+    frames: FrameSet, totals: np.ndarray, elements: list[str], known: dict[str, float]
+) -> tuple[np.ndarray, list[str]]:
     """Return all elements' energies, and the elements whose energies the data leave open.
 
-    Those in `known` are kept, and the others are fitted by least squares on the energy per atom.
+    Those in `known` are kept, and the others are fitted by least squares to the frames' `totals`, per atom.
     """
     energies = np.array([known.get(symbol, 0.0) for symbol in elements])
     free = np.array([symbol not in known for symbol in elements])
     if not free.any():
         return energies, []
-    numbers = [atomic_numbers[symbol] for symbol in elements]
-    # A running QR factor streams like normal equations, without squaring the condition number.
     factor = np.zeros((0, free.sum() + 1))
-    for chunk, counts in frames.having(ENERGY).compositions():
-        atoms = chunk.column("atoms")
-        fractions = counts[:, numbers] / atoms[:, None]
-        rest = chunk.column("energy") / atoms - fractions @ energies
-        stacked = np.vstack([factor, np.column_stack([fractions[:, free], rest])])
-        factor = np.asarray(np.linalg.qr(stacked, mode="r"))
+    for part, fractions in _fractions(frames, elements):
+        rest = totals[part] / frames[part].column("atoms") - fractions @ energies
+        factor = _with_rows(factor, np.column_stack([fractions[:, free], rest]))
     # With one composition in every frame the system is singular, and this takes the shortest solution.
     energies[free] = np.linalg.lstsq(factor[:, :-1], factor[:, -1], rcond=1e-9)[0]
     if not len(factor):
         return energies, []
-    errors = _standard_errors(factor, energies[free], frames.has(ENERGY).sum())
+    errors = _standard_errors(factor, energies[free], len(frames))
     return energies, np.array(elements)[free][errors > _LARGEST_STANDARD_ERROR].tolist()
 
 
@@ -161,15 +162,49 @@ def _standard_errors(factor: np.ndarray, solution: np.ndarray, frame_count: int)
     return max(scatter, _AGREEMENT) * np.linalg.norm(directions / singular_values[:, None], axis=0)
 
 
-def residuals(frames: FrameSet, elements: list[str], energies: np.ndarray) -> tuple[FrameSet, np.ndarray]:
-    """The frames that have an energy, and what is left of it per atom after the reference energies."""
-    frames = frames.having(ENERGY)
+def fit_state_energies(
+    frames: FrameSet, totals: np.ndarray, elements: list[str], places: np.ndarray, states: int
+) -> np.ndarray:
+    """Return each state's energy beyond the first's, from what no energies of the elements explain of the `totals`.
+
+    `places` are those of the frames' states.
+    """
+    if states < 2 or not len(frames):
+        return np.zeros(states)
+    factor = np.zeros((0, len(elements) + states))
+    for part, fractions in _fractions(frames, elements):
+        is_in_state = places[part, None] == np.arange(1, states)
+        per_atom = np.column_stack([is_in_state, totals[part]]) / frames[part].column("atoms")[:, None]
+        factor = _with_rows(factor, np.hstack([fractions, per_atom]))
+    of_elements, others = np.hsplit(factor, [len(elements)])
+    unexplained = others - of_elements @ np.linalg.lstsq(of_elements, others, rcond=1e-9)[0]
+    # The damping leaves a state at zero if its frames differ from all others in their composition anyway.
+    damping = 1e-5 * np.linalg.norm(others[:, :-1]) * np.eye(states - 1, states)
+    damped = np.vstack([unexplained, damping])
+    return np.array([0.0, *np.linalg.lstsq(damped[:, :-1], damped[:, -1], rcond=None)[0]])
+
+
+def residuals(frames: FrameSet, totals: np.ndarray, elements: list[str], energies: np.ndarray) -> np.ndarray:
+    """Return what is left of the frames' `totals` per atom, after the reference energies."""
     by_number = np.zeros(ELEMENT_SLOTS)
     by_number[[atomic_numbers[symbol] for symbol in elements]] = energies
-    parts = [np.zeros(0)]
+    sums = [np.zeros(0)]
     for chunk in frames.chunks():
         atoms = chunk.column("atoms")
         numbers = chunk.store.numbers[chunk.store.atom_rows(chunk.rows)]
-        totals = np.add.reduceat(by_number[numbers], np.cumsum(atoms) - atoms)
-        parts.append((chunk.column("energy") - totals) / atoms)
-    return frames, np.concatenate(parts)
+        sums.append(np.add.reduceat(by_number[numbers], np.cumsum(atoms) - atoms))
+    return (totals - np.concatenate(sums)) / frames.column("atoms")
+
+
+def _fractions(frames: FrameSet, elements: list[str]) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield parts of the frames, each with the elements' shares of every frame's atoms."""
+    numbers = [atomic_numbers[symbol] for symbol in elements]
+    start = 0
+    for chunk, counts in frames.compositions():
+        yield slice(start, start + len(chunk)), counts[:, numbers] / chunk.column("atoms")[:, None]
+        start += len(chunk)
+
+
+def _with_rows(factor: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return a QR factor after more rows. It streams like normal equations, without squaring the condition number."""
+    return np.asarray(np.linalg.qr(np.vstack([factor, rows]), mode="r"))

@@ -9,6 +9,7 @@ import numpy as np
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.heads import REPLAY_HEAD
 from hvdtrain.data.reading.frames import Frame
+from hvdtrain.data.states import State, places_in
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.data.store.tables import Names, table_rows
 from hvdtrain.runtime.errors import InputError
@@ -17,10 +18,13 @@ from hvdtrain.targets import TARGETS
 _COLUMNS = ("atoms", "cell", "pbc", "volume", "edges", "closest_pair")
 
 
-def choose(store: Store, known: Sequence[str], wanted: Sequence[str], count: int, seed: int) -> FrameSet:
+def choose(
+    store: Store, known: Sequence[str], states: Sequence[State], wanted: Sequence[str], count: int, seed: int
+) -> FrameSet:
     """Return up to `count` frames that have only `known` elements: those with the largest share of `wanted` atoms.
 
-    Chance decides between equals, so frames of other elements fill what is left. Those are forgotten too.
+    Chance decides between equals, so frames of other elements fill what is left. Those are forgotten too. If the
+    model has recorded its `states`, the frames must be in one of them.
     """
     pool = store.frames()
     is_unknown = species_table(known) < 0
@@ -30,13 +34,16 @@ def choose(store: Store, known: Sequence[str], wanted: Sequence[str], count: int
         wanted_share = counts[:, is_wanted].sum(axis=1) / chunk.column("atoms")
         chunk_shares.append(np.where(counts[:, is_unknown].any(axis=1), -1, wanted_share))
     shares = np.concatenate(chunk_shares)
+    if states:
+        shares[places_in(states, pool) < 0] = -1
     shuffled = np.random.RandomState(seed).permutation(len(pool))
     best = shuffled[np.argsort(-shares[shuffled], kind="stable")][:count]
     frames = pool[np.sort(best[shares[best] >= 0])]
     if not len(frames):
         raise InputError(
             f"No frame of replay.files ({store.paths[0]}) has only elements that the model to continue from knows, "
-            f"which are {', '.join(known)}. Give frames like those that it was trained on."
+            f"which are {', '.join(known)}, and a charge and spin that it knows. Give frames like those that it was "
+            "trained on."
         )
     store.assign_heads([REPLAY_HEAD] * len(store.paths))
     return frames
@@ -48,6 +55,7 @@ def as_arrays(frames: FrameSet, labels: Mapping[str, np.ndarray]) -> dict[str, A
     index, numbers, atoms = store.read(frames.rows)
     files = store.file_of(frames.rows)
     return {column: index[column].copy() for column in _COLUMNS} | {
+        "state": frames.stated(),
         "numbers": numbers,
         "positions": atoms["position"].copy(),
         "labels": dict(labels),
@@ -104,4 +112,5 @@ def _frame(arrays: Mapping[str, Any], number: int, atoms: slice) -> Frame:
         config_type="",
         unconverged=False,
         head=REPLAY_HEAD,
+        state=tuple(arrays["state"][number]),
     )

@@ -9,7 +9,7 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import DataConfig
 from hvdtrain.data.plausibility import doubts_about
 from hvdtrain.data.reading.findings import Kind
-from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS, STATE_KEYS
 from hvdtrain.data.reading.sources import is_marked_predicted, settings_for
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.errors import InputError
@@ -95,7 +95,7 @@ def _require_named_keys(stores: Sequence[Store], data: DataConfig, must_exist: b
         for path, notes in zip(store.paths, store.notes, strict=True):
             if path not in store.unreadable:
                 files.append((path, notes, settings_for(path, data).keys))
-    for label, conventional in CONVENTIONAL_KEYS.items():
+    for label, conventional in (CONVENTIONAL_KEYS | STATE_KEYS).items():
         keys_in_use = {getattr(keys, label) for _, notes, keys in files if notes[label]}
         for path, notes, keys in files:
             key = getattr(keys, label)

@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 
 from hvdtrain.config.schema import Config
-from hvdtrain.data import reference_energies
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.diagnosis import about_files, first_few
 from hvdtrain.data.plausibility import median
+from hvdtrain.data.reading.electronic_state import UNSTATED
 from hvdtrain.data.reading.sources import matches
 from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store.prepared import FrameSet
@@ -27,6 +27,7 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     statistics = dataset.statistics
     yield from about_files(dataset.stores)
     yield from _about_ignored_settings(dataset, config)
+    yield from _about_unseen_states(dataset, config)
     for head in statistics.heads:
         prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
         for warning in _about_references(statistics, head, fine_tuning=bool(config.model.init_from)):
@@ -51,6 +52,14 @@ def _about_ignored_settings(dataset: Dataset, config: Config) -> Iterator[str]:
             f"The frames differ in their `head` key ({first_few(keys, ', ')}), which this "
             "run ignores, so it may blend levels of theory. A new run with data.use_head_key: true keeps them apart."
         )
+
+
+def _about_unseen_states(dataset: Dataset, config: Config) -> Iterator[str]:
+    """Yield a warning if the frames differ in charge or spin, and the run ignores that."""
+    if not config.data.use_charge_and_spin:
+        for name, values in zip(("charge", "spin"), dataset.train.column("state").T, strict=False):
+            if len(set(values.tolist()) - {UNSTATED}) > 1:
+                yield f"The frames differ in {name}, which this run ignores, so it blends the states of one structure."
 
 
 def _about_splits(dataset: Dataset, config: Config) -> Iterator[str]:
@@ -93,7 +102,7 @@ def _about_references(statistics: Statistics, head: str, fine_tuning: bool) -> I
 
 
 def shared_frames(dataset: Dataset) -> dict[tuple[str, str], int]:
-    """Return for each two splits how many frames of the later one have a geometry that the earlier one has too."""
+    """Return for each two splits how many frames of the later one are in the earlier one too."""
     counts = {}
     for first, second in combinations(dataset.splits, 2):
         counts[first, second] = int(dataset.splits[second].is_among(dataset.splits[first]).sum())
@@ -115,8 +124,7 @@ def suspicious_frames(frames: FrameSet, statistics: Statistics) -> dict[str, np.
 def _energy_outliers(frames: FrameSet, statistics: Statistics) -> np.ndarray:
     outliers = [frames.rows[:0]]
     for head, of_head in frames.by_head().items():
-        energies = np.array(statistics.reference_energies(head))
-        labelled, residuals = reference_energies.residuals(of_head, statistics.elements, energies)
+        labelled, residuals = statistics.residuals(of_head, head)
         deviations = np.abs(residuals - median(residuals))
         outliers.append(labelled.rows[deviations > max(_ENERGY_OUTLIER, 10 * median(deviations))])
     return np.sort(np.concatenate(outliers))

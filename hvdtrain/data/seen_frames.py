@@ -30,4 +30,4 @@ class SeenFrames:
 
 
 def _fingerprints(frames: FrameSet) -> np.ndarray:
-    return frames.column("identity").astype(np.int32)
+    return frames.column("geometry").astype(np.int32)

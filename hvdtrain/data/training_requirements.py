@@ -6,7 +6,6 @@ from itertools import chain
 import numpy as np
 
 from hvdtrain.config.schema import DataConfig, LossConfig
-from hvdtrain.data import reference_energies
 from hvdtrain.data.plausibility import median
 from hvdtrain.data.requirements import LABEL_LOSSES, keys_present
 from hvdtrain.data.statistics import Statistics
@@ -66,11 +65,10 @@ def require_plausible_energies(train: FrameSet, statistics: Statistics, data: Da
         return
     notes_of = dict(zip(train.store.paths, train.store.notes, strict=True))
     for head, of_head in train.by_head().items():
-        energies = np.array(statistics.reference_energies(head))
         for path, frames in FrameSet(train.store, np.sort(of_head.rows)).by_file():
             if "energy" in notes_of[path]["named"]:
                 continue
-            _, residuals = reference_energies.residuals(frames, statistics.elements, energies)
+            _, residuals = statistics.residuals(frames, head)
             typical = median(np.abs(residuals))
             if typical > _IMPOSSIBLE_BINDING_ENERGY:
                 raise InputError(

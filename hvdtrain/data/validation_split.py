@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hvdtrain.data.states import states_of
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.data.trajectories import trajectory_starts
 
@@ -25,7 +26,7 @@ def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarra
     blocks, draws = _blocks(frames, fraction, seed)
     groups = [*_groups_by_type(frames), *_groups_by_size(frames, fraction)]
 
-    # Training keeps a frame of every element, label and group. Those with the highest draws would mostly stay anyway.
+    # Training keeps a frame of every element, label, state and group. The highest draws would mostly stay anyway.
     order = np.argsort(-draws, kind="stable")
     must_train = np.isin(frames.rows, _needed(frames[order]))
     for group in groups:
@@ -35,16 +36,16 @@ def held_out(frames: FrameSet, fraction: float, seed: int, trained_on: np.ndarra
         is_spare[_beyond_the_limit(group[is_spare[group]], len(group), blocks, draws, fraction)] = False
     if trained_on is not None:
         must_train |= trained_on
-    identities = frames.column("identity")
-    must_train = np.isin(identities, identities[must_train])
+    geometries = frames.column("geometry")
+    must_train = np.isin(geometries, geometries[must_train])
 
     is_held = (draws < fraction) & is_spare & ~must_train
-    is_held &= ~np.isin(identities, identities[~is_held])  # copies of a frame stay together
+    is_held &= ~np.isin(geometries, geometries[~is_held])  # a geometry stays on one side, in all its states
     # Validation gets something of every group, and so of the frames as a whole.
     for group in [*groups, np.arange(len(frames))]:
         if not is_held[group].any():
             block = _closest_block(group[~must_train[group]], blocks, draws, is_spare, fraction)
-            is_held |= np.isin(identities, identities[block])
+            is_held |= np.isin(geometries, geometries[block])
     return is_held
 
 
@@ -60,13 +61,13 @@ def held_out_by_old_rules(frames: FrameSet, fraction: float, split_seed: int | N
         return np.isin(frames.rows, spare_rows[-count:])
     draws = frame_draws(frames, split_seed)
     needed = _needed(frames[np.argsort(-draws, kind="stable")])
-    is_spare = ~np.isin(frames.column("identity"), frames.store.index["identity"][needed])
+    is_spare = ~np.isin(frames.column("geometry"), frames.store.index["geometry"][needed])
     return is_spare & ((draws < fraction) | (draws == draws[is_spare].min(initial=1)))
 
 
 def frame_draws(frames: FrameSet, seed: int) -> np.ndarray:
     """A number from 0 to 1 for each frame, by SplitMix64's mixing. Runs depend on it, so it must never change."""
-    values = frames.column("identity") + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    values = frames.column("geometry") + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
     return (values >> np.uint64(11)) / 2.0**53
@@ -142,9 +143,10 @@ def _closest_block(
 
 
 def _needed(ordered: FrameSet) -> list[int]:
-    """Return the rows that training must keep: each head's first frame with each element and with each label."""
+    """Return the rows that training must keep: each head's first frame with each element, label and state."""
     rows: list[int] = []
     for frames in ordered.by_head().values():
         rows += frames.first_frames_by_element().values()
+        rows += frames.rows[np.unique(states_of(frames)[1], return_index=True)[1]].tolist()
         rows += [frames.rows[has_label.argmax()] for has_label in frames.column("labelled").T if has_label.any()]
     return rows

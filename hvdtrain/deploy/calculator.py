@@ -15,9 +15,12 @@ from ase import Atoms
 from ase.calculators import calculator as ase_calculator
 from ase.outputs import Properties, all_outputs
 
+from hvdtrain.config.schema import KeysConfig
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.heads import chosen_head
+from hvdtrain.data.reading.electronic_state import state_entries, state_in_info
 from hvdtrain.data.requirements import unknown_element
+from hvdtrain.data.states import known_state
 from hvdtrain.deploy.shared_atoms import SharedAtoms
 from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.distributed.horovod_ranks import join_ranks
@@ -36,7 +39,7 @@ from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.agreement import require_agreement
 from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
-from hvdtrain.targets import HEAD, TARGETS
+from hvdtrain.targets import CHARGE, HEAD, SPIN, TARGETS
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +66,7 @@ class Calculator(ase_calculator.Calculator):
     `trust_code` allows importing the factory that a model of your own names. `dtype` is
     float32 or float64, and by default what the model was trained in. `head` may be left out
     if the model has one, or one named `default`. With `distributed`, the ranks of a launcher share each structure.
+    The total charge and the spin multiplicity are read from `atoms.info["charge"]` and `atoms.info["spin"]`.
     """
 
     implemented_properties = _PROPERTIES
@@ -108,6 +112,9 @@ class Calculator(ase_calculator.Calculator):
         for member in self._other_members:
             self.elements = [element for element in self.elements if element in member.elements]
         self._species = species_table(saved.recipe.elements)
+        self._states = saved.recipe.states.get(self._head)
+        self._takes_states = saved.recipe.takes_states
+        self._keys = KeysConfig(**saved.reading.get("keys", {}))
         self._core_has_acted = False
         self._start()
 
@@ -159,10 +166,16 @@ class Calculator(ase_calculator.Calculator):
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """Return what has changed since the last calculation."""
-        # Dynamics asks several times a step, and ASE's comparison is slow. Equality covers all that a model sees.
-        if self.atoms is not None and self.atoms == atoms:
-            return []
-        return super().check_state(atoms, tol)
+        if self.atoms is None:
+            return super().check_state(atoms, tol)
+        if self._state_entries(self.atoms) != self._state_entries(atoms):  # ASE does not compare `info`
+            return ["info"]
+        # Dynamics asks several times a step, and ASE's comparison is slow. Equality covers the rest that a model sees.
+        return [] if self.atoms == atoms else super().check_state(atoms, tol)
+
+    def _state_entries(self, atoms: Atoms) -> list[dict[str, Any]]:
+        """Return the entries of `atoms.info` in which each member looks for the charge and the spin."""
+        return [state_entries(atoms.info, member._keys) for member in (self, *self._other_members) if member._states]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         with self._lock:
@@ -191,7 +204,9 @@ class Calculator(ase_calculator.Calculator):
             self.results = {}  # or after an error, the last structure's would pass for this one's
             super().calculate(atoms, properties, system_changes)
             assert self.atoms is not None
-            atoms = self._shared_atoms.of_first_rank(self.atoms) if self._shared_atoms else self.atoms
+            atoms = self.atoms
+            if self._shared_atoms:
+                atoms = self._shared_atoms.of_first_rank(atoms, self._state_entries(atoms))
             try:
                 member_results = [member._results(atoms, properties) for member in (self, *self._other_members)]
             except FrameError as error:
@@ -254,11 +269,11 @@ class Calculator(ase_calculator.Calculator):
         species = self._species_of(atoms)
         require_finite(atoms.positions, atoms.cell.array)
         if self._shared_atoms:
-            graph = self._shared_atoms.graph(atoms, species, self._dtype, self._frame_inputs())
+            graph = self._shared_atoms.graph(atoms, species, self._dtype, self._frame_inputs(atoms))
             return splitting.joined(self._predict_part(graph, volume, virials), graph, len(atoms))
         pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         require_apart(pairs, np.arange(len(atoms)))
-        graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs())
+        graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs(atoms))
         size = self._cuda_graphs.size_for(graph)
         if size:
             graph = padded_graph(graph, size, self._potential.cutoff)
@@ -266,9 +281,15 @@ class Calculator(ase_calculator.Calculator):
         key = (size, volumes is None, virials) if size else None
         return self._cuda_graphs.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
 
-    def _frame_inputs(self) -> Inputs:
-        """Return what the model must know of a frame besides its atoms, which is the head if it has several."""
-        return {HEAD: [self.heads.index(self._head)]} if len(self.heads) > 1 else {}
+    def _frame_inputs(self, atoms: Atoms) -> Inputs:
+        """Return what the model must know of a frame besides its atoms, and refuse a state that it never saw."""
+        inputs = {HEAD: [self.heads.index(self._head)]} if len(self.heads) > 1 else {}
+        if not self._states:
+            return inputs
+        charge, spin = known_state(state_in_info(atoms.info, self._keys, atoms.numbers, atoms.pbc), self._states)
+        if self._takes_states:
+            inputs |= {CHARGE: [round(charge)], SPIN: [round(spin)]}
+        return inputs
 
     def _predict_part(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         """Return the potential's outputs for this rank's part of a split structure."""

@@ -55,7 +55,9 @@ def probe(
     pairs = coverage.get("pairs")  # each has two elements and their shortest distance in training
     if not pairs:
         pairs = [[*elements, None] for elements in itertools.combinations_with_replacement(recipe.elements, 2)]
-    dimers = [_dimer(calculator_for(recipe.heads[0]), recipe.cutoff, *pair) for pair in pairs[:_MOST_DIMERS]]
+    head = recipe.heads[0]
+    usual_state = dict(zip(("charge", "spin"), recipe.states.get(head, [()])[0], strict=False))
+    dimers = [_dimer(calculator_for(head), recipe.cutoff, usual_state, *pair) for pair in pairs[:_MOST_DIMERS]]
 
     samples = coverage.get("samples", [])
     compressions = []
@@ -79,10 +81,12 @@ def _energies(calculator: Calculator, structures: Sequence[Atoms]) -> np.ndarray
     return energies
 
 
-def _dimer(calculator: Calculator, cutoff: float, first: str, second: str, shortest: float | None) -> Curve:
+def _dimer(
+    calculator: Calculator, cutoff: float, state: dict[str, float], first: str, second: str, shortest: float | None
+) -> Curve:
     """Return the energy of two atoms against their distance, with zero at the cutoff."""
     distances = np.geomspace(min(0.3, cutoff / 4), cutoff, 70)
-    dimers = [Atoms([first, second], [[0, 0, 0], [0, 0, distance]]) for distance in distances]
+    dimers = [Atoms([first, second], [[0, 0, 0], [0, 0, distance]], info=state) for distance in distances]
     energies = _energies(calculator, dimers)
     covered = None if shortest is None else (shortest, cutoff)
     return Curve(f"{first}–{second}", [first, second], distances, energies - energies[-1], covered)
@@ -91,7 +95,8 @@ def _dimer(calculator: Calculator, cutoff: float, first: str, second: str, short
 def _compression(atoms: Atoms, name: str, cutoff: float, coverage: dict[str, Any]) -> Curve:
     """Return a frame's energy per atom against the scale of its lengths, with zero for the frame as it is."""
     structures = [
-        Atoms(atoms.numbers, atoms.positions * scale, cell=atoms.cell * scale, pbc=atoms.pbc) for scale in _SCALES
+        Atoms(atoms.numbers, atoms.positions * scale, cell=atoms.cell * scale, pbc=atoms.pbc, info=atoms.info)
+        for scale in _SCALES
     ]
     energies = _energies(atoms.calc, structures) / len(atoms)
     is_covered = [_is_covered(structure, cutoff, coverage) for structure in structures]

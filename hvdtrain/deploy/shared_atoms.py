@@ -1,5 +1,7 @@
 """One structure that every rank of an ASE script holds whole, and that the ranks calculate together."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from ase import Atoms
@@ -23,8 +25,8 @@ class SharedAtoms:
         self._divided: Structure | None = None  # as it was when the regions were drawn
         self._region = np.zeros(0, dtype=int)  # the indices of this rank's atoms
 
-    def of_first_rank(self, atoms: Atoms) -> Atoms:
-        """Return rank 0's atoms, and refuse if another rank's differ from them by more than rounding."""
+    def of_first_rank(self, atoms: Atoms, state: object) -> Atoms:
+        """Return rank 0's atoms, and refuse if another rank's differ from them by more than rounding, or in `state`."""
         arrays = [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc]
         numbers, positions, cell, pbc = self._ranks.broadcast(arrays)
         is_same_here = (
@@ -33,8 +35,10 @@ class SharedAtoms:
             and np.allclose(positions, atoms.positions, rtol=0, atol=_ROUNDING, equal_nan=True)
             and np.allclose(cell, atoms.cell.array, rtol=0, atol=_ROUNDING, equal_nan=True)
         )
-        answers = self._ranks.gather([len(atoms), is_same_here], time_limit=True)
-        for rank, (count, is_same) in enumerate(answers):
+        answers: list[Any] = self._ranks.gather([len(atoms), is_same_here, str(state)], time_limit=True)
+        for rank, (count, is_same, its_state) in enumerate(answers):
+            if its_state != answers[0][2]:
+                raise InputError(f"Rank {rank} has another charge or spin than rank 0. Give all the same atoms.info.")
             if count != len(numbers):
                 raise InputError(
                     f"Rank {rank} has {count} atoms and rank 0 has {len(numbers)}. With distributed=True, give every "
@@ -46,7 +50,7 @@ class SharedAtoms:
                     "structure. Give random numbers, such as a thermostat's, the same seed on every rank, as with "
                     "rng=np.random.default_rng(0)."
                 )
-        return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc)
+        return Atoms(numbers=numbers, positions=positions, cell=cell, pbc=pbc, info=atoms.info)
 
     def graph(self, atoms: Atoms, species: np.ndarray, dtype: torch.dtype, inputs: Inputs) -> Graph:
         """Return the graph of this rank's region. Regions are kept until atoms have moved far enough to blur them."""

@@ -19,7 +19,7 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import DataConfig, KeysConfig
 from hvdtrain.data.reading import formats
 from hvdtrain.data.reading.frames import RawFrame, split_numbers
-from hvdtrain.data.reading.keys import ELECTRONIC_STATE, PREDICTION_MARK
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS, PREDICTION_MARK, STATE_KEYS
 from hvdtrain.data.reading.sources import settings_for
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predictions_file import quoted
@@ -29,7 +29,7 @@ from hvdtrain.runtime.files import write_atomically
 # The letters by which extended XYZ declares a column, and the words that each allows. Any other column is text.
 _COLUMN_TYPES = {"L": r"[TF]|True|False", "I": r"[-+]?\d{1,9}", "R": r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|inf)"}
 _SETTINGS = {"config_type", "head", "initial_magmoms", "initial_charges", "masses", "temperature", "time"}
-_INPUTS = _SETTINGS.union(*ELECTRONIC_STATE.values())
+_INPUTS = _SETTINGS.union(*STATE_KEYS.values())
 _ABOUT_LABELS = re.compile(f"energ|force|stress|virial|dipole|gradient|units?$|{PREDICTION_MARK}|^[ef]$")
 
 
@@ -67,12 +67,13 @@ def _read_again(path: Path, frames: FrameSet, data: DataConfig) -> Iterator[tupl
 
 def _without_labels(raw: RawFrame, keys: KeysConfig) -> RawFrame:
     """Return the frame without the values and columns that could be labels."""
-    label_keys = {key.lower() for _, key in keys if key}
+    label_keys = {key.lower() for quantity, key in keys if key and quantity in CONVENTIONAL_KEYS}
+    input_keys = _INPUTS | {key.lower() for quantity, key in keys if key and quantity in STATE_KEYS}
 
     def is_kept(key: str, value: Any) -> bool:
         if key.lower() in label_keys or _ABOUT_LABELS.search(key.lower()):
             return False
-        return key.lower() in _INPUTS or not _has_real_numbers(value)
+        return key.lower() in input_keys or not _has_real_numbers(value)
 
     values = {key: value for key, value in raw.values.items() if is_kept(key, value)}
     arrays = {key: value for key, value in raw.arrays.items() if is_kept(key, value)}

@@ -22,6 +22,7 @@ from hvdtrain.data.requirements import (
     require_known_heads,
     require_understood,
 )
+from hvdtrain.data.states import places_in, require_known_states
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.evaluation.loss import prediction_errors
@@ -50,6 +51,7 @@ _MAY_BE_SET = (
     "data.skip_unreadable",
     "data.cache",
     "data.use_head_key",
+    "data.use_charge_and_spin",
     "dtype",
     "device",
     "model.kernels",
@@ -185,13 +187,18 @@ def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -
     require_known_heads(store.frames(), heads, "the model", cure)
     require_understood([store], data, keys_must_exist=False)
     require_known_elements(store.frames(), model.recipe.elements)
+    require_known_states(store.frames(), model.recipe.states)
     for warning in diagnosis.about_files([store]):
         log.warning("%s", warning)
-    # Isolated atoms are predicted, to keep the frames' order, if the model has their element and head. They are not
-    # scored.
+    # Isolated atoms are predicted, to keep the frames' order, if the model has their element, head and state. They
+    # are not scored.
     has_known_element = species_table(model.recipe.elements)[store.numbers[store.index["first_atom"]]] >= 0
     usable = store.usable()
-    return usable[has_known_element[usable.rows] & (usable.head_index(heads) >= 0)]
+    head_places = usable.head_index(heads)
+    is_known = has_known_element[usable.rows] & (head_places >= 0)
+    for name, states in model.recipe.states.items():
+        is_known &= (head_places != heads.index(name)) | (places_in(states, usable) >= 0)
+    return usable[is_known]
 
 
 def _require_one_default(heads: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data import diagnosis
 from hvdtrain.data.heads import chosen_head
 from hvdtrain.data.requirements import require_known_elements
+from hvdtrain.data.states import require_known_states
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import ELEMENT_SLOTS, FrameSet
 from hvdtrain.evaluation.committee import FORCE_SPREAD_PER_DEPTH, core_depths, force_spread
@@ -66,6 +67,8 @@ def select(
     for member in members:
         for frames in (pool, labelled_frames):
             require_known_elements(frames, member.model.recipe.elements)
+            frames.store.assign_heads([member.head] * len(frames.store.paths))
+            require_known_states(frames, member.model.recipe.states)
     pool = _without_repeats(pool, labelled_frames, count)
 
     judge = _Judge(members, config, ranks)
@@ -216,9 +219,9 @@ def _require_different(members: Sequence[Member]) -> None:
 
 def _without_repeats(pool: FrameSet, labelled_frames: FrameSet, count: int) -> FrameSet:
     """Return the frames of the pool that neither repeat an earlier one nor are labelled already."""
-    _, first_places = np.unique(pool.column("identity"), return_index=True)
+    _, first_places = np.unique(pool.identities(), return_index=True)
     distinct = pool[np.sort(first_places)]
-    new = distinct[~np.isin(distinct.column("identity"), labelled_frames.column("identity"))]
+    new = distinct[~distinct.is_among(labelled_frames)]
     if not len(new):
         raise InputError(f"{pool.store.paths[0]} has no frame to pick that is not labelled already. Give other files.")
     if len(new) < len(pool):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.runtime.exchange import Exchange
-from hvdtrain.targets import HEAD, INPUTS, FrameInput
+from hvdtrain.targets import CHARGE, HEAD, INPUTS, SPIN, FrameInput
 
 # For each input that a model uses, the value of each frame.
 Inputs = Mapping[FrameInput, Sequence[int] | np.ndarray]
@@ -29,14 +29,15 @@ class Ghosts(NamedTuple):
     exchange: Exchange
     species: Tensor
     ids: Tensor  # of its own atoms and then of the ghosts, the same for an atom on every rank
+    frame_size: int  # the atoms of all ranks together
 
 
 @dataclass(frozen=True)
 class Graph:
     """A batch of frames, in which every pair of neighbours gives two edges, one in each direction.
 
-    `species`, `batch`, `edge_index` and `edge_vectors` are promised to users' models. Forces and stress
-    are derivatives with respect to `pair_vectors`, from which the edges follow on demand.
+    `species`, `batch`, `edge_index`, `edge_vectors`, `charge` and `spin` are promised to users' models. Forces and
+    stress are derivatives with respect to `pair_vectors`, from which the edges follow on demand.
     """
 
     species: Tensor  # (atoms,), indices into the model's elements
@@ -97,6 +98,24 @@ class Graph:
     def atom_heads(self) -> Tensor:
         """The head of each atom's frame, (atoms,)."""
         return self.input_by_atom(HEAD)
+
+    @property
+    def charge(self) -> Tensor:
+        """The total charge of each atom's frame, (atoms,), or 0 if the model's training frames had only one state."""
+        return self.input_by_atom(CHARGE)
+
+    @property
+    def spin(self) -> Tensor:
+        """The spin multiplicity of each atom's frame, (atoms,), or 0 likewise or if those frames stated none."""
+        return self.input_by_atom(SPIN)
+
+    @property
+    def frame_sizes(self) -> Tensor | int:
+        """The number of atoms in each atom's frame, (atoms,), or one number for a split frame."""
+        if self.ghosts is not None:
+            return self.ghosts.frame_size
+        sizes = self.batch.new_zeros(self.frames).index_add_(0, self.batch, torch.ones_like(self.batch))
+        return sizes.index_select(0, self.batch)
 
     @cached_property
     def pair_species(self) -> Tensor:

@@ -1,6 +1,6 @@
 """One rank's part of a structure that all ranks share: its own atoms, and copies of the others' within their reach."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,10 +58,12 @@ class Halo:
             require_apart(pairs, ids)
         except FrameError as error:
             problem = str(error)
-        for message in self._ranks.gather(problem, time_limit=True):
+        reports: list[Any] = self._ranks.gather([problem, owned], time_limit=True)
+        for message, _ in reports:
             if message:
                 raise FrameError(message)
-        ghosts = Ghosts(exchange, torch.from_numpy(species[owned:]), torch.from_numpy(ids))
+        frame_size = sum(count for _, count in reports)
+        ghosts = Ghosts(exchange, torch.from_numpy(species[owned:]), torch.from_numpy(ids), frame_size)
         return Graph.join([species[:owned]], [pairs], dtype, inputs, ghosts)
 
     def _exchange(self, structure: Structure, cell: np.ndarray) -> Exchange:

@@ -12,6 +12,7 @@ from hvdtrain.kernels.blocks.convolution import Convolution
 from hvdtrain.kernels.blocks.dilution import Dilution
 from hvdtrain.kernels.blocks.gate import SILU_GAIN, TANH_GAIN, Gate
 from hvdtrain.kernels.blocks.linear import Bias, Connection, Mix
+from hvdtrain.kernels.couplings import independent_couplings
 from hvdtrain.kernels.irreps import SCALAR, Coupling, Degrees, Irrep, Path
 
 # Models take everything that describes a network from here.
@@ -26,6 +27,7 @@ __all__ = [
     "LayerLayout",
     "Layout",
     "Path",
+    "Products",
     "allowed_paths",
 ]
 
@@ -41,6 +43,14 @@ class Contraction(NamedTuple):
     selects: bool  # whether each species first mixes its messages with a matrix of its own
     density: bool  # whether messages are divided by one more than a learnt density
     hidden: int  # the width of a hidden layer before the readout, or 0
+
+
+class Products(NamedTuple):
+    """The settings of a gated layer that multiplies an atom's messages with each other before the gate."""
+
+    outputs: tuple[Irrep, ...]
+    couplings: tuple[Coupling, ...]
+    width: int  # the channels of every factor
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class LayerLayout:
     norm: bool = False  # an RMS norm before the gate
     biases: bool = False  # on the scalars, after each mix
     contraction: Contraction | None = None
+    products: Products | None = None
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -69,13 +80,17 @@ class LayerLayout:
         """
         sent = Features("sent", self.input.widths)
         messages = Features("message", self.message_widths)
-        mixed = Features("mixed", {irrep: self.mixed_width(irrep) for irrep in self.targets})
+        mixed_irreps = self.outputs if self.products else self.targets
+        mixed = Features("mixed", {irrep: self.mixed_width(irrep) for irrep in mixed_irreps})
 
         blocks: list[Block] = [Mix("mix_in", self.input, sent, self.sources)]
         if self.biases:
             blocks.append(Bias("bias_in", sent, sent))
         blocks.append(Convolution("convolve", sent, messages, self.paths))
-        blocks.append(Mix("mix_out", messages, mixed, self.targets))
+        if self.products:
+            blocks += self._product_blocks(messages, mixed, self.products)
+        else:
+            blocks.append(Mix("mix_out", messages, mixed, self.targets))
         if self.biases:
             blocks.append(Bias("bias_out", mixed, mixed))
         if self.contraction:
@@ -83,6 +98,16 @@ class LayerLayout:
         blocks += self._self_connection_to(mixed)
         blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm))
         return blocks
+
+    def _product_blocks(self, messages: Features, mixed: Features, products: Products) -> list[Block]:
+        """Return the blocks that mix the messages, multiply them with each other, and mix the products."""
+        factors = Features("factors", dict.fromkeys(self.targets, products.width))
+        coupled = Features("coupled", dict.fromkeys(self.outputs, products.width))
+        return [
+            Mix("mix_out", messages, factors, self.targets),
+            SymmetricContraction("contract", factors, coupled, products.couplings),
+            Mix("mix_product", coupled, mixed, self.outputs),
+        ]
 
     def _mace_blocks(self, mixed: Features, contraction: Contraction) -> list[Block]:
         """Return the blocks of a MACE layer from its mixed messages on."""
@@ -146,14 +171,15 @@ class LayerLayout:
     @cached_property
     def outputs(self) -> list[Irrep]:
         """The irreps of the output."""
-        return list(self.contraction.outputs) if self.contraction else self.targets
+        multiplying = self.contraction or self.products
+        return list(multiplying.outputs) if multiplying else self.targets
 
     @cached_property
     def gated(self) -> list[Irrep]:
         """The irreps that are multiplied by gates."""
         if self.contraction:
             return []
-        return [target for target in self.targets if target.degree > 0]
+        return [irrep for irrep in self.outputs if irrep.degree > 0]
 
     @cached_property
     def connected(self) -> list[Irrep]:
@@ -255,15 +281,46 @@ class Layout:
             needed = layer.sources
         return cls(tuple(planned), l_max, knots)
 
+    @classmethod
+    def plan_with_products(
+        cls, layers: int, widths: Sequence[int], knots: int | None, factors: int, first_l_max: int
+    ) -> "Layout":
+        """Return gated layers with products of up to so many `factors`, of which every one is read.
+
+        The first layer's messages, which come from scalars and so are cheap, have degrees up to `first_l_max`. A cubic
+        crystal has no moment of degree 1, 2 or 3, so without those the network would hardly see its angles.
+        """
+        l_max = len(widths) - 1
+        hidden = _irreps(l_max, parity=False)
+        planned = []
+        for number in range(layers):
+            is_first = number == 0
+            sources = [SCALAR] if is_first else hidden
+            outputs = [SCALAR] if number == layers - 1 else hidden
+            highest = first_l_max if is_first else l_max
+            couplings: list[Coupling] = []
+            for irrep in outputs:
+                couplings += independent_couplings(highest, factors, irrep.degree)
+            layer = LayerLayout(
+                paths=tuple(allowed_paths(sources, highest, _irreps(highest, parity=False))),
+                source_widths=tuple(widths),
+                widths=tuple(widths),
+                self_connection=None if is_first else "element",
+                is_read=True,
+                products=Products(tuple(outputs), tuple(couplings), min(widths)),
+            )
+            planned.append(layer)
+        return cls(tuple(planned), first_l_max, knots)
+
     @property
     def degrees(self) -> list[Degrees]:
         """The degrees of the Clebsch–Gordan tensors that the paths and the couplings use."""
         degrees: set[Degrees] = set()
         for layer in self.layers:
             degrees.update(path.degrees for path in layer.paths)
-            if layer.contraction:
-                for coupling in layer.contraction.couplings:
-                    degrees.update(coupling.steps)
+            multiplying = layer.contraction or layer.products
+            for coupling in multiplying.couplings if multiplying else ():
+                degrees.update(coupling.steps)
         return sorted(degrees)
 
 

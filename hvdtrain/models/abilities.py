@@ -1,9 +1,11 @@
 """What a network can do beyond giving one energy for each atom."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from torch import Tensor, nn
 
+from hvdtrain.data.states import State
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels.choosing import Mode
 from hvdtrain.runtime.errors import InputError
@@ -40,6 +42,9 @@ class Abilities:
         In the gradient, each atom's energy is multiplied by its entry of `shares`.
         """
         return None
+
+    def embed_states(self, states: Sequence[State]) -> None:
+        """Add what it needs to tell these charges and spins apart. Without that, it can still read `graph.inputs`."""
 
     def axes(self, axis: Axis) -> dict[str, int]:
         """Return the names of the tensors that have an entry for each element or head, with that dimension.

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hvdtrain.data.reading.electronic_state import UNSTATED, Stated
+from hvdtrain.data.states import known_state
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
-from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.errors import FrameError, InputError
 
 _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elements'
 
@@ -16,11 +18,13 @@ _NEW_ELEMENT_SPREAD = 0.1  # of fresh weights, around the mean of the known elem
 def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int, name: str) -> Potential:
     """Return the potential of `recipe`, with the weights of `base` wherever that has them.
 
-    `recipe` is the base's, apart from its dtype, its core, its heads and more elements. Each head starts as a copy of
-    the base's head in `sources`. `name` is the base's in messages. The core, if any, has yet to be fitted.
+    `recipe` is the base's, apart from its dtype, its core, its heads, its states and more elements. Each head starts
+    as a copy of the base's head in `sources`. `name` is the base's in messages. Any core has yet to be fitted.
     """
     model = recipe.build(seed, for_loading=True)
     weights = {key: tensor for key, tensor in base.weights.items() if not key.startswith("core.")}
+    if recipe.takes_states:
+        weights |= _for_new_states(model, base, recipe)
     if list(sources) != list(range(len(base.recipe.heads))):
         weights |= _copied_heads(model, weights, sources, name)
     if not set(recipe.elements) <= set(base.recipe.elements):
@@ -28,6 +32,26 @@ def extended(base: SavedModel, recipe: Recipe, sources: Sequence[int], seed: int
     weights |= {key: tensor for key, tensor in model.state_dict().items() if key.startswith("core.")}
     recipe.load_weights(model, weights)
     return model
+
+
+def _for_new_states(model: Potential, base: SavedModel, recipe: Recipe) -> dict[str, Tensor]:
+    """Return the tensors that depend on the state. One that the base does not know starts at zero."""
+    old_states = base.recipe.input_states
+    sources = []
+    for state in recipe.input_states:
+        try:
+            sources.append(old_states.index(known_state(Stated(state[0], state[1] or UNSTATED), old_states)))
+        except FrameError:
+            sources.append(len(old_states))
+    tensors = {}
+    for key, axis in {"states.energies": 1, "network.state_embedding.rows": 0}.items():
+        fresh = model.state_dict().get(key)
+        if fresh is None:  # a factory's network has no embedding
+            continue
+        shape = (len(base.recipe.heads), 1) if axis else (1, fresh.shape[1])
+        parts = [base.weights[key].to(fresh.dtype)] if old_states else []
+        tensors[key] = torch.cat([*parts, fresh.new_zeros(shape)], axis).index_select(axis, torch.tensor(sources))
+    return tensors
 
 
 def _copied_heads(model: Potential, weights: dict[str, Tensor], sources: Sequence[int], name: str) -> dict[str, Tensor]:

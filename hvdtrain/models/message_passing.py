@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.data.states import State
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.kernels import passes, reference
 from hvdtrain.kernels.choosing import Mode, select_kernels
@@ -17,6 +18,7 @@ from hvdtrain.kernels.inputs import Neighbours
 from hvdtrain.kernels.layout import Degrees, Layout
 from hvdtrain.models import radial
 from hvdtrain.models.abilities import Abilities
+from hvdtrain.models.states import StateEmbedding
 
 
 class Coefficients(nn.Module):
@@ -49,6 +51,7 @@ class MessagePassing(nn.Module, Abilities, ABC):
     """
 
     _basis_at_knots: Tensor
+    _last_scale_at_knots: Tensor
     can_split = True
     solid_harmonics = False  # whether the harmonics are those of a pair's vector in Å, and not of its direction
 
@@ -70,11 +73,18 @@ class MessagePassing(nn.Module, Abilities, ABC):
         self.coefficients = Coefficients(layout.degrees, for_loading)
         self.radial_scales = radial.scales([basis.count, *radial_hidden], divisor)
         if layout.knots:
-            at_knots = basis.at_knots(layout.knots) * self.radial_scales[0]
-            self.register_buffer("_basis_at_knots", at_knots.to(dtype), persistent=False)
+            self._prepare_spline(layout.knots, dtype)
+        self.state_embedding: StateEmbedding | None = None
         self._kernels: FusedKernels | None = None
         self._mode: Mode = "torch"
         self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
+
+    def _prepare_spline(self, knots: int, dtype: torch.dtype) -> None:
+        """Keep the basis at the knots, and the scale of the last radial matrix there."""
+        last_scale = self.radial_scales[-1] * self.basis.factors_at_knots(knots)
+        first_scale = self.radial_scales[0] if len(self.radial_scales) > 1 else last_scale
+        self.register_buffer("_basis_at_knots", (self.basis.at_knots(knots) * first_scale).to(dtype), persistent=False)
+        self.register_buffer("_last_scale_at_knots", last_scale.to(dtype), persistent=False)
 
     @abstractmethod
     def weights_for(self, graph: Graph) -> GraphWeights:
@@ -82,7 +92,7 @@ class MessagePassing(nn.Module, Abilities, ABC):
 
     def forward(self, graph: Graph) -> dict[str, Tensor]:
         """Return each atom's outputs and its `features`, in plain torch."""
-        weights = self.weights_for(graph)
+        weights = self._weights_in_state(graph)
         neighbours = self._neighbours(graph)
         lengths = neighbours.vectors.norm(dim=1)
         basis = self.basis(lengths[:, None], graph) if self._needs_basis(weights) else None
@@ -97,7 +107,7 @@ class MessagePassing(nn.Module, Abilities, ABC):
         """Return the outputs and the energy's gradient for the pairs' vectors, or None without fused kernels."""
         if self._kernels is None:
             return None
-        weights = self.weights_for(graph)
+        weights = self._weights_in_state(graph)
         neighbours = self._neighbours(graph)
         lengths = basis = None
         if self._needs_basis(weights):
@@ -123,6 +133,16 @@ class MessagePassing(nn.Module, Abilities, ABC):
         self._mode = mode
         return description
 
+    def embed_states(self, states: Sequence[State]) -> None:
+        width = self.layout.layers[0].source_widths[0]
+        self.state_embedding = StateEmbedding(states, width, next(self.parameters()).dtype)
+
+    def _weights_in_state(self, graph: Graph) -> GraphWeights:
+        weights = self.weights_for(graph)
+        if self.state_embedding is None:
+            return weights
+        return weights._replace(embedded=weights.embedded + self.state_embedding(graph))
+
     def _neighbours(self, graph: Graph) -> Neighbours:
         exchange = graph.ghosts.exchange if graph.ghosts else None
         return Neighbours(graph.pair_vectors / self.cutoff, graph.pair_index, graph.present_index, exchange)
@@ -134,7 +154,8 @@ class MessagePassing(nn.Module, Abilities, ABC):
     def _tables(self, weights: GraphWeights, basis: Tensor | None, fused: bool) -> Iterator[Tensor]:
         """Return each layer's radial table in turn: a spline's, or else the pairs', with slopes if `fused`."""
         if self.layout.knots:
-            return radial.evaluate(self._basis_at_knots, weights.radial, self.radial_scales)
+            scales = [*self.radial_scales[:-1], self._last_scale_at_knots]
+            return radial.evaluate(self._basis_at_knots, weights.radial, scales)
         assert basis is not None
         scaled_basis = basis * self.radial_scales[0]
         if fused and self._kernels:

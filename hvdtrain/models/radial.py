@@ -94,15 +94,53 @@ class Basis(nn.Module):
         The splines that reach the cutoff get zero, which the networks pass on, so the radial weights and their first
         two derivatives end there exactly.
         """
-        x = (torch.arange(knots + 4, dtype=torch.float64)[:, None] - 1).abs().clamp(min=1e-9) / knots
-        values = torch.sin(x * x.new_tensor(self._exact_frequencies)) * (self._envelope(x) * BASIS_SCALE / x)
         ends_before_cutoff = torch.arange(knots + 4) < knots
-        return values * ends_before_cutoff[:, None]
+        return self._exact_values(_centres(knots)) * ends_before_cutoff[:, None]
+
+    def factors_at_knots(self, knots: int) -> Tensor:
+        """Return what the radial weights are multiplied by at the centre of each B-spline, as a column."""
+        return torch.ones_like(_centres(knots))
+
+    def _exact_values(self, x: Tensor) -> Tensor:
+        return torch.sin(x * x.new_tensor(self._exact_frequencies)) * (self._envelope(x) * BASIS_SCALE / x)
 
     def _envelope(self, x: Tensor) -> Tensor:
         if self._xplor_start is None:
             return polynomial_envelope(x, self._envelope_order)
         return xplor_envelope(x, self._xplor_start / self._cutoff)
+
+
+class DecayingBasis(Basis):
+    """A basis for a spline that makes radial weights smaller and smoother the longer a pair is than a bond.
+
+    Few frames cannot pin down fine detail between distant atoms, and a network that may fit it there overfits. The
+    functions are sines of a variable that falls exponentially from 1 at the bond length to 0 at the cutoff. The
+    constants are part of the model format.
+    """
+
+    _DECAY_LENGTH = 2.0  # in bond lengths
+    _POWER = 3
+    _GAIN = 8.0  # with a much smaller one, a new network is nearly linear and learns slowly
+
+    def __init__(
+        self, elements: Sequence[str], cutoff: float, count: int, dtype: torch.dtype, order: int, bond_length: float
+    ) -> None:
+        super().__init__(elements, cutoff, count, dtype, envelope_order=order)
+        self._bond = min(bond_length / cutoff, 0.75)
+
+    def factors_at_knots(self, knots: int) -> Tensor:
+        return self._GAIN / (1 + (_centres(knots) / self._bond) ** self._POWER)
+
+    def _exact_values(self, x: Tensor) -> Tensor:
+        at_cutoff = math.exp((1 - 1 / self._bond) / self._DECAY_LENGTH)
+        closeness = (torch.exp((1 - x / self._bond) / self._DECAY_LENGTH) - at_cutoff) / (1 - at_cutoff)
+        numbers = torch.arange(1, self.count + 1, dtype=x.dtype)
+        return torch.sin(math.pi / 2 * numbers * closeness) / numbers.sqrt() * self._envelope(x)
+
+
+def _centres(knots: int) -> Tensor:
+    """Return the centres of a spline's B-splines, as a column in float64."""
+    return (torch.arange(knots + 4, dtype=torch.float64)[:, None] - 1).abs().clamp(min=1e-9) / knots
 
 
 def uniform_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -124,7 +162,7 @@ def scales(sizes: Sequence[int], divisor: float) -> list[float]:
     return factors
 
 
-def evaluate(basis: Tensor, matrices: Matrices, factors: Sequence[float]) -> Iterator[Tensor]:
+def evaluate(basis: Tensor, matrices: Matrices, factors: Sequence[float | Tensor]) -> Iterator[Tensor]:
     """Return each layer's radial weights in turn, for a `basis` that is already multiplied by the first factor.
 
     The hidden levels of all layers have the same shapes, and run as one.

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from hvdtrain.config.schema import Config, ModelConfig
 from hvdtrain.data.batches import BatchBuilder
+from hvdtrain.data.states import State
 from hvdtrain.kernels.choosing import Mode
+from hvdtrain.models.abilities import abilities_of
 from hvdtrain.models.architecture import Architecture, NetworkPlan
 from hvdtrain.models.caveats import Caveat
 from hvdtrain.models.factories import Factory
@@ -18,6 +21,7 @@ from hvdtrain.models.mace import MaceArchitecture
 from hvdtrain.models.nequip import NequIPArchitecture
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.repulsive_core import RepulsiveCore
+from hvdtrain.models.states import StateEnergies
 from hvdtrain.models.terms import Term
 from hvdtrain.models.zbl import Zbl, ZblForm
 from hvdtrain.runtime.errors import InputError
@@ -57,12 +61,19 @@ class Recipe:
     # Up to version 3 of the format, a core that fine-tuning added was fitted to the new frames alone.
     core_may_be_narrow: bool = False
     caveats: list[Caveat] = field(default_factory=list)
+    states: dict[str, list[State]] = field(default_factory=dict)  # the charges and spins of each head, if recorded
+    takes_states: bool = False  # whether they are inputs, as they are once a head has several
 
     @classmethod
     def from_config(
-        cls, config: Config, elements: list[str], neighbours: float, heads: Sequence[str] = (DEFAULT_HEAD,)
+        cls,
+        config: Config,
+        elements: list[str],
+        neighbours: float,
+        heads: Sequence[str] = (DEFAULT_HEAD,),
+        bond_length: float = 2.0,
     ) -> "Recipe":
-        """Return the recipe of a new model, whose training atoms have `neighbours` on average."""
+        """Return the recipe of a new model. `neighbours` and `bond_length` are as in the data's `Statistics`."""
         model = config.model
         architecture = find_architecture(model.name)
         _refuse_idle_keys(model, architecture)
@@ -70,6 +81,8 @@ class Recipe:
         if architecture.shape_keys:
             settings |= {key: getattr(model, key) for key in architecture.shape_keys}
             settings["average_neighbours"] = neighbours
+        if model.radial_decay:
+            settings["bond_length"] = bond_length
         return cls(
             name=model.name,
             elements=elements,
@@ -82,12 +95,25 @@ class Recipe:
             core=model.repulsive_core,
         )
 
+    def with_states(self, states: Mapping[str, list[State]]) -> "Recipe":
+        """Return the recipe of a model that is trained on these states of each head."""
+        takes_states = self.takes_states or any(len(of_head) > 1 for of_head in states.values())
+        return replace(self, states=dict(states), takes_states=takes_states)
+
+    @property
+    def input_states(self) -> list[State]:
+        """The states of all heads, in the order of the weights' rows. There are none unless they are inputs."""
+        if not self.takes_states:
+            return []
+        return [list(state) for state in sorted({tuple(state) for state in chain(*self.states.values())})]
+
     def config_keys(self) -> dict[str, Any]:
         """Return the keys of `model` that the weights depend on, with their values."""
         options = dict(self.settings)
         shape = {key: options.pop(key) for key in self.architecture.shape_keys}
         if shape:
             options.pop("average_neighbours", None)
+            options.pop("bond_length", None)
         return {"name": self.name, "cutoff": self.cutoff, "zbl": self.zbl, "options": options} | shape
 
     @property
@@ -111,6 +137,8 @@ class Recipe:
         with torch.random.fork_rng(devices=[]), default_dtype(self.torch_dtype):
             torch.default_generator.manual_seed(seed)
             network = self.architecture.build(self._network_plan(for_loading))
+            if self.takes_states:
+                abilities_of(network).embed_states(self.input_states)
             return Potential(network, self.elements, self.cutoff, self._terms(), self.outputs, len(self.heads))
 
     def _network_plan(self, for_loading: bool) -> NetworkPlan:
@@ -130,6 +158,8 @@ class Recipe:
         terms: list[Term] = []
         if self.zbl:
             terms.append(Zbl(self.elements, self.cutoff, ZblForm(**self.zbl_form)))
+        if self.takes_states:
+            terms.append(StateEnergies(self.input_states, len(self.heads)))
         if self.core:
             terms.append(RepulsiveCore(self.elements, self.cutoff))
         return terms
@@ -147,7 +177,9 @@ class Recipe:
     def batch_builder(self, ranks: Ranks, split_above: int | None) -> BatchBuilder:
         """Return a builder of batches that have the labels which this model can predict."""
         targets = [target for target in TARGETS if target.from_energy or target.name in self.outputs]
-        return BatchBuilder(self.elements, self.cutoff, self.torch_dtype, targets, self.heads, ranks, split_above)
+        states = self.states if self.takes_states else None
+        dtype = self.torch_dtype
+        return BatchBuilder(self.elements, self.cutoff, dtype, targets, self.heads, ranks, split_above, states)
 
 
 def _refuse_idle_keys(model: ModelConfig, architecture: Architecture) -> None:
@@ -170,6 +202,14 @@ def _network_outputs(config: Config) -> list[str]:
         if is_trained and not target.from_energy:
             outputs.append(target.name)
     return outputs
+
+
+def add_state_energies(potential: Potential, recipe: Recipe, head: str, energies: Sequence[float]) -> None:
+    """Add to the constant energies of a head's states, if the potential has any."""
+    term = potential.term(StateEnergies)
+    if term is not None:
+        places = [recipe.input_states.index(state) for state in recipe.states[head]]
+        term.energies[recipe.heads.index(head), places] += term.energies.new_tensor(energies)
 
 
 def select_kernels(potential: Potential, mode: str) -> str:

@@ -88,7 +88,17 @@ def _from_3(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe, "weights": weights_from_3(state["weights"]), "trained_on": _no_frames()}
 
 
-MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3))
+def recipe_from_4(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe of version 4 in the form of version 5, which added states and settings of NequIP."""
+    added = {"products": 1, "first_l_max": None, "radial_decay": False} if recipe["name"] == "nequip" else {}
+    return recipe | {"states": {}, "takes_states": False, "settings": recipe["settings"] | added}
+
+
+def _from_4(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"recipe": recipe_from_4(state["recipe"])}
+
+
+MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3, _from_4))
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from ase.data import chemical_symbols
 from hvdtrain.config.schema import Config, UnitsConfig
 from hvdtrain.data.batches import species_table
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS, STATE_KEYS
 from hvdtrain.data.run_warnings import warnings_about
+from hvdtrain.data.states import describe_all
 from hvdtrain.data.statistics import FITTED, HeadStatistics
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.reporting.console import table
@@ -45,7 +46,7 @@ def split_summary(frames: FrameSet) -> dict[str, Any]:
 
 def keys_taken(dataset: Dataset) -> dict[str, dict[str, int]]:
     """Return for each label the keys that it came from, and in how many frames."""
-    taken = {label: dict(dataset.noted(label)) for label in CONVENTIONAL_KEYS}
+    taken = {label: dict(dataset.noted(label)) for label in (*CONVENTIONAL_KEYS, *STATE_KEYS)}
     return {label: counts for label, counts in taken.items() if counts}
 
 
@@ -58,6 +59,8 @@ def log_dataset(dataset: Dataset, config: Config) -> None:
     for head, statistics in heads.items():
         prefix = f"Head {head}: " if len(heads) > 1 else ""
         _log_references(statistics, prefix, fine_tuning=bool(config.model.init_from))
+        if len(statistics.states) > 1:
+            log.info("%sThe model takes the charge and spin as inputs: %s.", prefix, describe_all(statistics.states))
     if dataset.replay:
         summary = replay_summary(dataset)
         log.info(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvdtrain.data.heads import usual_head
+from hvdtrain.data.states import describe_all
 from hvdtrain.models.caveats import caveat_text
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.models.saving import SavedModel
@@ -29,6 +30,7 @@ def model_info(model: SavedModel) -> dict[str, Any]:
         "elements": recipe.elements,
         "heads": recipe.heads,
         "default_head": usual_head(recipe.heads),
+        "states": recipe.states,
         "settings": recipe.settings,
         "caveats": explained_caveats(recipe),
         "origin": model.origin,
@@ -50,6 +52,9 @@ def info_as_text(info: dict[str, Any]) -> str:
         f"Elements ({len(info['elements'])}): {' '.join(info['elements'])}",
         f"Heads: {', '.join(heads)}",
     ]
+    for head, states in info["states"].items():
+        prefix = f"States of {head}" if len(heads) > 1 else "States"
+        lines.append(f"{prefix}: {describe_all(states)}")
     lines += [f"Caveat: {caveat['text']}" for caveat in info["caveats"]]
     return "\n".join([*lines, *_origin(info["origin"])])
 

@@ -26,6 +26,7 @@ from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.recipe import Recipe, find_architecture, select_kernels
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.training.defaults import of_the_preset
 
 
 class ArchitectureTests:
@@ -127,7 +128,7 @@ class ArchitectureTests:
     def _built(cls) -> tuple[Recipe, Potential]:
         """Return the recipe and the potential of `model`, which are built once for each class."""
         config = load_config({"output": "-", "data": {"train": "-"}, "dtype": "float64", "model": cls.model})
-        config = with_defaults(config, find_architecture(config.model.name).defaults)
+        config = with_defaults(config, dict(find_architecture(config.model.name).defaults) | of_the_preset(config))
         if config.model.init_from is not None:
             saved = read_model(config.model.init_from, trust_code=True)
             recipe = replace(saved.recipe, dtype="float64")

@@ -20,6 +20,7 @@ _STEPS_OTHERWISE = 48
 _LARGEST_VOLUME_IN_A_MATERIAL = 100  # Å³ for each atom; with more, a cell is a box around a molecule
 _EDGES_PER_MICRO_BATCH = 100_000
 _FEWEST_STEPS_REMEMBERED = 10
+_STEPS_AVERAGED = 500
 
 
 def batch_size(train: FrameSet, is_built_in: bool, is_new: bool) -> int:
@@ -65,7 +66,7 @@ def memories(config: Config) -> dict[str, Any]:
     times = growth(config)
     if times == 1:
         return {}
-    values: dict[str, Any] = {"training.ema_decay": _decay(100 / times)}
+    values: dict[str, Any] = {"training.ema_decay": _decay(_STEPS_AVERAGED / times)}
     if config.optimizer.name == "soap":
         values["optimizer.betas"] = [_decay(20 / times)] * 2
         values["optimizer.refresh_every"] = max(1, round(10 / times))

@@ -7,6 +7,7 @@ from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.reading.electronic_state import UNSTATED
 from hvdtrain.data.reading.sources import is_marked_predicted
 from hvdtrain.data.statistics import FITTED, HeadStatistics
 from hvdtrain.data.store.prepared import FrameSet
@@ -14,7 +15,7 @@ from hvdtrain.models.caveats import Caveat, Kind, caveat
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.targets import ENERGY, FORCES, Target
 
-_MIXED: dict[str, Kind] = {"total charge": "mixed_charge", "spin": "mixed_spin"}
+_MIXED: tuple[Kind, ...] = ("mixed_charge", "mixed_spin")
 
 
 def caveats_of_run(recipe: Recipe, dataset: Dataset, config: Config, fine_tuned: bool) -> list[Caveat]:
@@ -71,18 +72,18 @@ def missing_labels(head: str, frames: FrameSet, config: Config) -> Iterator[Cave
 
 def _is_silent_on_lone_atoms(recipe: Recipe) -> bool:
     """Whether the network adds nothing to a lone atom's reference energy. Isolated atoms are not trained on."""
-    return not (recipe.architecture.runs_users_code or recipe.settings.get("first_self_connection"))
+    if recipe.architecture.runs_users_code or recipe.takes_states:
+        return False
+    return not recipe.settings.get("first_self_connection")
 
 
 def _of_labels(head: str, frames: FrameSet, config: Config) -> Iterator[Caveat]:
     store = frames.store
     files = np.unique(store.file_of(frames.rows))
-    for name, kind in _MIXED.items():
-        states: set[str] = set()
-        for file in files:
-            states.update(store.notes[file][name])
-        if len(states) > 1:
-            yield caveat(kind, head)
+    if not config.data.use_charge_and_spin:
+        for kind, values in zip(_MIXED, frames.column("state").T, strict=False):
+            if len(set(values.tolist()) - {UNSTATED}) > 1:
+                yield caveat(kind, head)
     if frames.column("unconverged").any():
         yield caveat("unconverged_labels", head)
     if any(is_marked_predicted(store.paths[file], config.data) for file in files):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.loading import with_defaults
-from hvdtrain.config.presets import preset_defaults
+from hvdtrain.config.presets import asks_for_another_form, preset_defaults
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.dataset import Dataset
@@ -29,13 +29,14 @@ _FINE_TUNING_RATES = {"adam": 0.005, "adamw": 0.005, "muon": 0.007, "soap": 0.01
 _IMPORTED_RATES = _FINE_TUNING_RATES | {"soap": 0.005}
 _REPLAY_RATE = 0.002
 
+_FIRST_ENERGY_WEIGHT, _LAST_ENERGY_WEIGHT = 2.0, 300.0
 _LONGEST_WARMUP = 0.2  # of all steps
 
 
 def of_the_preset(config: Config) -> Defaults:
     """The network of `model.preset`. A preset that could have no effect is refused."""
     model = config.model
-    values = preset_defaults(model.name, None if model.init_from else model.preset)
+    values = preset_defaults(model.name, None if model.init_from or asks_for_another_form(model) else model.preset)
     has_no_presets = "model.preset" in values
     # `balanced` passes, so that the config of a finished run can be used to train its model further.
     if has_no_presets and model.preset not in (None, "balanced"):
@@ -57,6 +58,8 @@ def for_the_data(config: Config, dataset: Dataset, base: SavedModel | None) -> D
     config = with_defaults(config, batch)
     if base is None:
         values = _core_of_a_new_model(config) | _optimizer_of_a_new_model(config, dataset) | _loss(config, dataset)
+        if is_built_in:
+            values |= _rising_energy_weight(config, dataset)
     elif began_elsewhere(base.origin):
         values = _for_an_imported_model(config, dataset)
     else:  # a model forgets more at a higher rate, so this one does not rise with the batch
@@ -116,12 +119,35 @@ def _loss(config: Config, dataset: Dataset) -> Defaults:
         return {"loss.energy": 1.0, "loss.stress": 1.0}
     if config.loss.kind == "mse":
         return {"loss.energy": 5.0, "loss.stress": 10.0}
-    energy_spread = max(head.residual_rms for head in dataset.statistics.heads.values())
-    typical_error = _typical_force(dataset.train) or energy_spread
-    delta = _rounded(max(0.3 * typical_error, 0.01))
-    # Among nearly relaxed frames of many compounds, the energies' errors would drown those of the forces.
-    energy_weight = _rounded(max(5 * delta / max(energy_spread, delta), 1))
-    return {"loss.energy": energy_weight, "loss.stress": 10.0, "loss.huber_delta": delta}
+    energy_weight = _rounded(max(5 * _evenness(dataset), 1))
+    return {"loss.energy": energy_weight, "loss.stress": 10.0, "loss.huber_delta": _huber_delta(dataset)}
+
+
+def _rising_energy_weight(config: Config, dataset: Dataset) -> Defaults:
+    """A high weight gives good energies, but at a high learning rate their noise would keep the forces from falling."""
+    has_own_balance = "energy" in config.loss.model_fields_set or config.second_stage.start is not None
+    if config.loss.kind != "huber" or has_own_balance:
+        return {}
+    last = _rounded(min(max(2 * _LAST_ENERGY_WEIGHT * _evenness(dataset) ** 2, 1), _LAST_ENERGY_WEIGHT))
+    return {"loss.energy": last, "schedule.first_energy_weight": _rounded(min(_FIRST_ENERGY_WEIGHT / last, 1))}
+
+
+def _huber_delta(dataset: Dataset) -> float:
+    typical_error = _typical_force(dataset.train) or _energy_spread(dataset)
+    return _rounded(max(0.3 * typical_error, 0.01))
+
+
+def _evenness(dataset: Dataset) -> float:
+    """1, or less if the energies spread far beyond the forces and their errors would drown the forces'.
+
+    That happens among nearly relaxed frames of many compounds.
+    """
+    delta = _huber_delta(dataset)
+    return delta / max(_energy_spread(dataset), delta)
+
+
+def _energy_spread(dataset: Dataset) -> float:
+    return max(head.residual_rms for head in dataset.statistics.heads.values())
 
 
 def _for_an_imported_model(config: Config, dataset: Dataset) -> Defaults:

@@ -14,7 +14,7 @@ from hvdtrain.data.dataset import Dataset, load_dataset
 from hvdtrain.data.seen_frames import SeenFrames
 from hvdtrain.models.importers import read_model
 from hvdtrain.models.potential import Potential
-from hvdtrain.models.recipe import Recipe, find_architecture
+from hvdtrain.models.recipe import Recipe, add_state_energies, find_architecture
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks
@@ -84,13 +84,19 @@ def set_up_new_run(plan: Plan, coverage: Coverage, ranks: Ranks) -> Setup:
 
 def _from_scratch(config: Config, dataset: Dataset, coverage: Coverage, ranks: Ranks) -> tuple[Recipe, Potential]:
     statistics = dataset.statistics
-    recipe = Recipe.from_config(config, statistics.elements, statistics.average_neighbours, list(statistics.heads))
+    recipe = Recipe.from_config(
+        config, statistics.elements, statistics.average_neighbours, list(statistics.heads), statistics.bond_length
+    )
+    recipe = recipe.with_states(statistics.states)
+    if recipe.takes_states and recipe.architecture.runs_users_code:
+        log.warning("The frames differ in charge or spin, so %s must read graph.charge and graph.spin.", recipe.name)
     require_room(recipe, ranks.device)
     model = recipe.build(config.seed)
     coverage.fit_core(model)
     for place, head in enumerate(statistics.heads):
         model.reference_energies[place] = torch.tensor(statistics.reference_energies(head), dtype=torch.float64)
         model.scale[place] = statistics.heads[head].scale
+        add_state_energies(model, recipe, head, statistics.heads[head].state_energies)
     return recipe, model
 
 

@@ -10,6 +10,7 @@ from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.padding import Size
 from hvdtrain.runtime.ranks import Ranks
+from hvdtrain.targets import ENERGY
 from hvdtrain.training.setup import Setup
 
 Share = list[Batch]  # the micro-batches of one rank in one step; there may be none
@@ -18,7 +19,10 @@ Share = list[Batch]  # the micro-batches of one rank in one step; there may be n
 class Shares:
     """Builds this rank's share of each step. The ranks need not talk, since each works out the same plan."""
 
-    def __init__(self, setup: Setup, ranks: Ranks, padded_size: Callable[[Graph], Size | None]) -> None:
+    def __init__(
+        self, setup: Setup, ranks: Ranks, total_steps: int, padded_size: Callable[[Graph], Size | None]
+    ) -> None:
+        self._total_steps = total_steps
         self._config, self._dataset, self._state = setup.config, setup.dataset, setup.state
         self._ranks = ranks
         self._padded_size = padded_size
@@ -37,11 +41,11 @@ class Shares:
 
     def of_step(self, step: int, frames: FrameSet) -> Share:
         """This rank's share of a global batch, and of the frames that are replayed in that step."""
-        groups = [(frames, self._loss_factors(frames, weight=1.0))]
+        groups = [(frames, self._loss_factors(frames, step, weight=1.0))]
         if self._dataset.replay:
             # Replayed frames have divisors of their own, so their size does not dilute the loss of the others.
             replayed = plan.replayed(self._dataset.replay, self._config.replay.batch_size, self._config.seed, step)
-            groups.append((replayed, self._loss_factors(replayed, self._config.replay.weight)))
+            groups.append((replayed, self._loss_factors(replayed, step, self._config.replay.weight)))
 
         share, to_deal = [], []
         for group, factors in groups:
@@ -57,5 +61,7 @@ class Shares:
             places = places[places >= len(group)] - len(group)
         return share
 
-    def _loss_factors(self, frames: FrameSet, weight: float) -> dict[str, float]:
-        return {name: weight * factor for name, factor in self._state.loss.factors(frames).items()}
+    def _loss_factors(self, frames: FrameSet, step: int, weight: float) -> dict[str, float]:
+        factors = {name: weight * factor for name, factor in self._state.loss.factors(frames).items()}
+        factors[ENERGY.name] *= self._state.schedule.energy_fraction(step, self._total_steps)
+        return factors

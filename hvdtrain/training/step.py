@@ -43,7 +43,7 @@ class Stepper:
         self._ranks = ranks
         self._total_steps = total_steps
         self._cuda_graphs = CudaGraphs(setup.state.model)
-        self._shares = Shares(setup, ranks, self._cuda_graphs.size_for)
+        self._shares = Shares(setup, ranks, total_steps, self._cuda_graphs.size_for)
         layers = batch_norm_layers(setup.state.model).values()
         self._running_statistics = [buffer for layer in layers for buffer in layer.buffers()]
 

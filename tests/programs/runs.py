@@ -29,6 +29,7 @@ def scenarios(data, output):
         "micro_batches": {"training": {"max_edges": 60}},
         "three_frames": {"data": three, "loss": {"stress": 0}, "training": {"batch_size": 10, "epochs": 30}},
         "plateau": {
+            "model": {"preset": None},  # with products, this rate magnifies rounding errors beyond the tolerance
             "optimizer": {"lr": 0.3},
             "schedule": {"name": "plateau", "patience": 1},
             "training": {"patience": 3, "epochs": 60},
@@ -44,6 +45,7 @@ def scenarios(data, output):
             "second_stage": {"start": 0.5, "energy": 50},
         },
         "fine_tuned": {"model": {"init_from": f"{output}/three_frames", "freeze": ["layers.0"]}},
+        "charged": {"data": {"train": f"{data}/charged.xyz", "validation": 0.3}, "training": {"epochs": 3}},
         "soap": {"optimizer": {"name": "soap", "lr": 0.02}, "training": {"epochs": 17}},  # 102 steps
         "float32": {"dtype": "float32", "optimizer": {"lr": 0.01}},
         "mae": {"loss": {"kind": "mae"}, "training": {"epochs": 2, "ema_decay": None}},

@@ -1,7 +1,5 @@
 """Fails unless each awkward structure, split over the ranks, gives what one process gives for it."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -11,12 +9,13 @@ from hvdtrain.geometry.halo import Halo, OwnAtoms, agreed_regions
 from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models import splitting
 from hvdtrain.models.recipe import Recipe, select_kernels
-from hvdtrain.targets import HEAD
+from hvdtrain.targets import CHARGE, HEAD, SPIN
 from tests import samples
 from tests.split_samples import awkward_structures
 from tests.test_mace import MACE, MPA_0
 
 CUTOFF = 3.5
+INPUTS = {HEAD: [1], CHARGE: [-1], SPIN: [2]}
 MODELS = [samples.TINY_MODEL | {"layers": 3}, MACE | {"radial_knots": None, "zbl": True, "options": MPA_0}]
 
 
@@ -31,13 +30,13 @@ def compare(potential, atoms, ranks):
     geometry = (atoms.positions, atoms.cell.array, atoms.pbc)
     species = np.where(atoms.numbers == 79, 1, 0)
     volumes = torch.tensor([50.0], dtype=torch.float64)
-    graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, {HEAD: [1]})
+    graph = Graph.join([species], [find_pairs(*geometry, CUTOFF)], torch.float64, INPUTS)
     expected = results(potential.train(), potential(graph, volumes, virials=True))
 
     compact = agreed_regions(*geometry, CUTOFF, ranks)
     for indices in (compact, np.arange(len(atoms))[ranks.rank :: ranks.size]):
         part = OwnAtoms(atoms.positions[indices], species[indices], indices)
-        graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, {HEAD: [1]})
+        graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, INPUTS)
         if indices is compact:
             prediction = splitting.joined(potential.train()(graph, volumes, virials=True), graph, len(atoms))
             prediction, gradient = results(potential, prediction)
@@ -54,7 +53,10 @@ def check(ranks):
     count = 0
     for model in MODELS:
         config = load_config({"output": "-", "data": {"train": "-"}, "dtype": "float64", "model": model})
-        potential = replace(Recipe.from_config(config, ["Cu", "Au"], 3.0), heads=["a", "b"]).build()
+        recipe = Recipe.from_config(config, ["Cu", "Au"], 3.0, heads=["a", "b"])
+        potential = recipe.with_states({"a": [[0, 1]], "b": [[0, 1], [-1, 2]]}).build()
+        potential.states.energies[1, 0] = 2.5
+        potential.network.state_embedding.rows.data[0] = 0.3
         potential.scale[1] = 0.7
         for kernels in ("torch", "fused"):
             select_kernels(potential, kernels)

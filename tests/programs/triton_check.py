@@ -15,6 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hvdtrain.config.loading import with_defaults
+from hvdtrain.config.presets import preset_defaults
 from hvdtrain.config.schema import ModelConfig
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.neighbours import find_pairs
@@ -22,12 +24,12 @@ from hvdtrain.kernels.startup_check import check_against_reference
 from hvdtrain.kernels.triton import kernels as triton_kernels
 from hvdtrain.kernels.triton.kernels import TritonKernels
 from hvdtrain.models.mace import Mace
-from hvdtrain.models.nequip import NequIP
+from hvdtrain.models.nequip import NequIP, NequIPArchitecture
 from hvdtrain.models.potential import Potential
 from tests import samples
 
-DEFAULT_SHAPE = ModelConfig().model_dump(
-    include={"layers", "l_max", "features", "parity", "radial_knots", "self_connections"}
+DEFAULT_SHAPE = with_defaults(ModelConfig(), preset_defaults("nequip", "balanced"), "model.").model_dump(
+    include=set(NequIPArchitecture.shape_keys) - {"radial_hidden"}
 )
 
 
@@ -49,6 +51,7 @@ def interpret():
     for dtype, shape in [
         (torch.float64, {"layers": 3, "l_max": 2, "features": [3, 2, 1], "parity": False, "radial_knots": 8}),
         (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True}),
+        (torch.float64, {"layers": 2, "l_max": 1, "features": 2, "parity": False, "radial_knots": 8, "products": 2}),
     ]:
         network, kernels = network_and_kernels(dtype, **shape)
         check_against_reference(kernels, network.coefficients.by_degrees())  # values, first and second derivatives

@@ -49,6 +49,7 @@ class Frame:
     unconverged: bool
     head: str = ""  # as the frame's key `head` names it
     lost_labels: bool = False  # findings have left it without any label
+    state: tuple[float, ...] = (np.inf, np.inf, 1)  # its charge and spin, as an `electronic_state.Stated`
 
     @property
     def is_isolated_atom(self) -> bool:

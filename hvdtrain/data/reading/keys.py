@@ -12,16 +12,16 @@ MatchedKeys = dict[str, list[str]]
 
 PREDICTION_MARK = "predicted_for"  # the key by which hvdtrain knows its own predictions
 
-# Each table gives the lower-case keys of a quantity. `data.keys` can name another key for those of the first.
+# Each table gives the lower-case keys of a quantity. `data.keys` can name another key for those of the first two.
 CONVENTIONAL_KEYS = {
     **{target.name: target.keys for target in TARGETS},
     "virial": with_prefixes("virial", "virials"),
     "weight": ("weight", "config_weight"),
 }
-# A model that sees only the atoms cannot tell frames apart that differ in these.
-ELECTRONIC_STATE = {
-    "total charge": ("charge", "total_charge", "tot_charge", "net_charge"),
-    "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity"),
+# Of several keys in one frame the first counts, since the last ones can also mean other things.
+STATE_KEYS = {
+    "charge": ("total_charge", "tot_charge", "net_charge", "charge"),
+    "spin": ("multiplicity", "spin_multiplicity", "total_spin", "spin"),
 }
 _ALL_KEYS: dict[str, tuple[str, ...]] = {
     **CONVENTIONAL_KEYS,
@@ -29,7 +29,7 @@ _ALL_KEYS: dict[str, tuple[str, ...]] = {
     "config_type": ("config_type",),
     "head": ("head",),
     "virial_weight": ("config_virials_weight",),
-    **ELECTRONIC_STATE,
+    **STATE_KEYS,
     **{f"{quantity}_unit": keys for quantity, keys in UNIT_KEYS.items()},
 }
 _PER_ATOM = {target.name for target in TARGETS if target.per_atom}
@@ -42,6 +42,9 @@ def match_keys(raw: RawFrame, config: KeysConfig) -> MatchedKeys:
         keys = _keys_of(quantity, raw, getattr(config, quantity, None))
         if keys:
             matched[quantity] = keys
+    for quantity in STATE_KEYS.keys() & matched.keys():
+        if not getattr(config, quantity):
+            matched[quantity].sort(key=lambda key: STATE_KEYS[quantity].index(key.lower()))
     if raw.standard:
         return matched
     # Naming only one of stress and virial settles which of the two is meant.

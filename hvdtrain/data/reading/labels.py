@@ -8,16 +8,16 @@ import numpy as np
 from hvdtrain.config.schema import ReadingConfig
 from hvdtrain.data.heads import usual_spelling
 from hvdtrain.data.reading import label_findings, values
+from hvdtrain.data.reading.electronic_state import read_state, unread_states
 from hvdtrain.data.reading.file_units import UNIT_KEYS, FileSettings, FileUnits, file_units
 from hvdtrain.data.reading.findings import Finding
 from hvdtrain.data.reading.frames import MAX_ATOMS, Frame, RawFrame
-from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS, ELECTRONIC_STATE, PREDICTION_MARK, MatchedKeys, match_keys
+from hvdtrain.data.reading.keys import CONVENTIONAL_KEYS, PREDICTION_MARK, STATE_KEYS, MatchedKeys, match_keys
 from hvdtrain.data.reading.stress import read_stress
 from hvdtrain.geometry.neighbours import cell_volume
 from hvdtrain.runtime.errors import FrameError
 from hvdtrain.targets import STRESS, TARGETS
 
-_MOST_STATES = 20  # different charges, or spins, that the notes count
 _LARGEST_COORDINATE = 1e8
 _ATOMIC_NUMBERS = frozenset(range(1, 119))
 
@@ -34,21 +34,21 @@ class Labeller:
         self._matches: dict[_KeySet, MatchedKeys] = {}
         self._units: dict[tuple, FileUnits] = {}
         self._frames_by_key_set: Counter[_KeySet] = Counter()
-        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("units", "named", *ELECTRONIC_STATE)}
+        self._counts: dict[str, Counter[str]] = {name: Counter() for name in ("units", "named")}
         self._findings: Counter[Finding] = Counter()
 
     def notes(self) -> dict[str, Counter[str]]:
         """Return counts of the frames so far.
 
-        They count the keys `present`, the key taken for each label, the `findings`, the `units` that the file states,
-        the quantities whose unit is `named` by anyone, and each charge and spin.
+        They count the keys `present`, the key taken for each label and for the charge and spin, the `findings`, the
+        `units` that the file states, and the quantities whose unit is `named` by anyone.
         """
-        notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS)}
+        notes: dict[str, Counter[str]] = {name: Counter() for name in ("present", *CONVENTIONAL_KEYS, *STATE_KEYS)}
         for key_set, frames in self._frames_by_key_set.items():
             value_keys, array_keys, _ = key_set
             notes["present"].update(dict.fromkeys(value_keys + array_keys, frames))
             for quantity, keys in self._matches[key_set].items():
-                if quantity in CONVENTIONAL_KEYS:
+                if quantity in CONVENTIONAL_KEYS or quantity in STATE_KEYS:
                     notes[quantity][keys[0]] += frames
         notes["findings"] = Counter({finding.as_key(): frames for finding, frames in self._findings.items()})
         return notes | self._counts
@@ -80,8 +80,8 @@ class Labeller:
             return frame
         if unwanted and not labels and not old_rules:
             frame.lost_labels = True
-        elif not frame.is_isolated_atom:
-            self._note_electronic_state(raw, keys)
+        frame.state = state = read_state(raw.values, keys, raw.numbers, raw.pbc)
+        self._findings.update(unread_states(keys, state))
         return frame
 
     def _matched_keys(self, raw: RawFrame) -> MatchedKeys:
@@ -148,17 +148,6 @@ class Labeller:
             if volume or not target.needs_cell:
                 labels[target.name] = label
         return labels, weights
-
-    def _note_electronic_state(self, raw: RawFrame, keys: MatchedKeys) -> None:
-        for quantity in ELECTRONIC_STATE.keys() & keys.keys():
-            try:
-                number = values.as_numbers(quantity, raw.values[keys[quantity][0]], (1,)).item()
-            except FrameError:  # such a key may hold anything
-                continue
-            state = f"{round(number, 2) + 0:g}"  # adding zero turns -0 into 0
-            counts = self._counts[quantity]
-            if state in counts or len(counts) < _MOST_STATES:
-                counts[state] += 1
 
 
 def _geometry(raw: RawFrame, length_factor: float) -> tuple[np.ndarray, np.ndarray]:

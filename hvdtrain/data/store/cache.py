@@ -72,6 +72,7 @@ class DataCache:
         self._tidy(lease, is_new)
         store = Store.open(folder, copies.paths, copies.hashes, data.keep_unconverged)
         _leases[store] = lease
+        store.uses_states = data.use_charge_and_spin
         store.assign_heads([head_for(path, data) for path in store.paths], data.use_head_key, usual_head)
         store.assign_weights([weight_for(path, data) for path in store.paths], data.config_type_weights)
         return store

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
+from hvdtrain.data.reading.electronic_state import UNSTATED, Stated
 from hvdtrain.data.reading.findings import Finding, Kind, findings_in
 from hvdtrain.data.store.tables import INDEX_ROW, TABLES, checksums
 from hvdtrain.runtime.errors import ExplainedError, InputError
@@ -47,6 +48,7 @@ class Store:
     ) -> None:
         self.folder = folder
         self.keeps_unconverged = keep_unconverged
+        self.uses_states = True  # if not, no frame is taken to state a charge or a spin
         self.paths = list(paths)
         self.hashes = hashes  # by file, the SHA-256 of each block
         self.digest = digest([digest(blocks) for blocks in hashes])  # of the files' content alone
@@ -191,8 +193,20 @@ class FrameSet:
         return self[self.has(target)]
 
     def is_among(self, others: "FrameSet") -> np.ndarray:
-        """Return for each frame whether one of the others has the same geometry."""
-        return np.isin(self.column("identity"), others.column("identity"))
+        """Return for each frame whether one of the others has the same geometry, charge and spin."""
+        return np.isin(self.identities(), others.identities())
+
+    def stated(self) -> np.ndarray:
+        """Return what each frame says of its electrons, as (frames, 3) in the order of `Stated`."""
+        return self.column("state") if self.store.uses_states else np.tile(Stated(), (len(self), 1))
+
+    def identities(self) -> np.ndarray:
+        """Return a hash of each frame's geometry and state. A neutral frame of the lowest spin has its geometry's."""
+        charges, spins, lowest_spins = self.stated().T
+        charges = np.where(charges == UNSTATED, 0, charges)
+        excess_spins = np.where(spins == UNSTATED, 0, spins - lowest_spins)
+        codes = np.rint(100 * charges).astype(np.int64) + (np.rint(100 * excess_spins).astype(np.int64) << 32)
+        return self.column("geometry").astype(np.int64) + codes
 
     def labels(self, target: Target) -> np.ndarray:
         """Return a target's labels, in a row for each atom or for each frame, with zeros where there is none."""

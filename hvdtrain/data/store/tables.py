@@ -17,7 +17,8 @@ INDEX_ROW = np.dtype(
         ("head", "<i4"),  # the same, of the frame's own key
         ("checksum", "<u4"),  # of the rest of this row, and of the frame's atoms
         ("edges", "<i8"),
-        ("identity", "<u8"),  # a hash of the geometry. It decides the validation split, so it must never change.
+        ("geometry", "<u8"),  # a hash. It decides the validation split, so it must never change.
+        ("state", "<f8", 3),  # the charge and spin, as an `electronic_state.Stated`
         *((target.name, "<f8", target.shape) for target in TARGETS if not target.per_atom),
         ("weights", "<f8", len(TARGETS)),
         ("cell", "<f8", (3, 3)),
@@ -63,7 +64,7 @@ def table_rows(frames: Sequence[Frame], neighbours: Sequence[tuple[int, float]],
     index["edges"], index["closest_pair"] = zip(*neighbours, strict=True)
     for column in NAMED_COLUMNS:
         index[column] = names.numbers(column, [getattr(frame, column) for frame in frames])
-    for column in ("weights", "cell", "volume", "pbc", "unconverged", "lost_labels"):
+    for column in ("weights", "cell", "volume", "pbc", "state", "unconverged", "lost_labels"):
         index[column] = [getattr(frame, column) for frame in frames]
     index["atoms"] = [len(frame.numbers) for frame in frames]
     index["isolated"] = [frame.is_isolated_atom for frame in frames]
@@ -73,7 +74,7 @@ def table_rows(frames: Sequence[Frame], neighbours: Sequence[tuple[int, float]],
     atoms = np.zeros(len(numbers), ATOM_ROW)
     atoms["position"] = positions
     _fill_in_labels(frames, index, atoms)
-    index["identity"] = _identities(index, numbers, positions)
+    index["geometry"] = _geometry_hashes(index, numbers, positions)
     index["checksum"] = checksums(index, numbers, atoms)
     return {"index": index, "numbers": numbers, "atoms": atoms}
 
@@ -97,7 +98,7 @@ def _fill_in_labels(frames: Sequence[Frame], index: np.ndarray, atoms: np.ndarra
         index["largest_force"] = np.maximum.reduceat(np.abs(forces).ravel(), 3 * starts)
 
 
-def _identities(index: np.ndarray, numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def _geometry_hashes(index: np.ndarray, numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Return a hash of each frame's elements, positions and periodic cell vectors, rounded to 1e-4 Å."""
     sites = np.column_stack([numbers, np.rint(positions * 1e4)]).astype("<i8", order="C")
     cells = np.rint(index["cell"] * index["pbc"][:, :, None] * 1e4).astype("<i8")

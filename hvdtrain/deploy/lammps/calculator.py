@@ -27,5 +27,5 @@ class DomainCalculator(Calculator):
 
     def _predict(self, atoms: Atoms, volume: float, virials: bool) -> dict[str, torch.Tensor]:
         local_atoms = OwnAtoms(atoms.positions, self._species[atoms.numbers], atoms.get_tags().astype(np.int64))
-        graph = self._halo.graph(local_atoms, atoms.cell.array, atoms.pbc, self._dtype, self._frame_inputs())
+        graph = self._halo.graph(local_atoms, atoms.cell.array, atoms.pbc, self._dtype, self._frame_inputs(atoms))
         return splitting.of_own_atoms(self._predict_part(graph, volume, virials), graph)

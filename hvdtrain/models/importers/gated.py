@@ -146,6 +146,9 @@ def _settings(model: GatedModel) -> dict[str, Any]:
         "radial_basis": len(first.radial[0]),
         "radial_knots": None,
         "self_connections": None,
+        "products": 1,
+        "first_l_max": None,
+        "radial_decay": False,
         "average_neighbours": model.neighbours,
     }
     return shape | _options_of_layers(model, features) | model.options

@@ -1,15 +1,37 @@
 """The weights of one round of message passing."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.geometry.graph import Graph
-from hvdtrain.kernels.layout import LayerLayout
+from hvdtrain.kernels.layout import LayerLayout, Products
 from hvdtrain.models.radial import new_matrices
 
 _LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the launches that it saves
+_SCALE_PER_FACTOR = 0.5  # so that a new layer is mostly linear; part of the model format
+
+
+class ProductWeights(nn.Module):
+    """The weight of each coupling and channel: one for all elements, and what each element adds to it."""
+
+    _scales: Tensor
+
+    def __init__(self, products: Products, elements: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shared = nn.Parameter(torch.randn(len(products.couplings), products.width, dtype=dtype))
+        self.by_element = nn.Parameter(torch.zeros(elements, *self.shared.shape, dtype=dtype))
+        kinds = [(coupling.degree, len(coupling.steps)) for coupling in products.couplings]
+        counts = Counter(kinds)
+        scales = [_SCALE_PER_FACTOR**steps / counts[degree, steps] ** 0.5 for degree, steps in kinds]
+        self.register_buffer("_scales", torch.tensor(scales, dtype=dtype)[:, None], persistent=False)
+
+    def forward(self, graph: Graph) -> Tensor:
+        """Return each atom's weights, as (atoms, couplings × channels)."""
+        weights = (self.shared + self.by_element) * self._scales
+        return weights.flatten(1).index_select(0, graph.species)
 
 
 class Layer(nn.Module):
@@ -20,7 +42,13 @@ class Layer(nn.Module):
     """
 
     def __init__(
-        self, layout: LayerLayout, radial_sizes: Sequence[int], stacked: int, heads: int, dtype: torch.dtype
+        self,
+        layout: LayerLayout,
+        radial_sizes: Sequence[int],
+        stacked: int,
+        elements: int,
+        heads: int,
+        dtype: torch.dtype,
     ) -> None:
         super().__init__()
         self.radial = new_matrices([*radial_sizes, layout.radial_width], dtype)
@@ -28,14 +56,16 @@ class Layer(nn.Module):
         self.mix_out = nn.ParameterDict()
         self.self_connection = nn.ParameterDict()
         self.skip = nn.ParameterDict()
+        self.mix_product = nn.ParameterDict()
         shapes = layout.weight_shapes(species=stacked, atoms=heads)
         # Irrep by irrep. The order decides which random numbers a seed gives each matrix.
         for source in layout.sources:
             self.mix_in[str(source)] = torch.randn(shapes[f"mix_in.{source}"], dtype=dtype)
         for target in layout.targets:
-            for role in ("mix_out", "self_connection", "skip"):
+            for role in ("mix_out", "self_connection", "skip", "mix_product"):
                 if f"{role}.{target}" in shapes:
                     getattr(self, role)[str(target)] = torch.randn(shapes[f"{role}.{target}"], dtype=dtype)
+        self.product = ProductWeights(layout.products, elements, dtype) if layout.products else None
         self.norm = nn.Parameter(torch.ones(shapes["norm"][1], dtype=dtype)) if layout.norm else None
         sides = ("in", "out") if layout.biases else ()
         self.biases = nn.ParameterDict({side: torch.zeros(shapes[f"bias_{side}"], dtype=dtype) for side in sides})
@@ -43,11 +73,13 @@ class Layer(nn.Module):
     def weights_for(self, graph: Graph) -> dict[str, Tensor]:
         """Return the weights under the kernels' names, apart from the radial ones and the self-connection."""
         weights = {}
-        for role, matrices in (("mix_in", self.mix_in), ("mix_out", self.mix_out), ("skip", self.skip)):
-            for irrep, matrix in matrices.items():
+        for role in ("mix_in", "mix_out", "skip", "mix_product"):
+            for irrep, matrix in getattr(self, role).items():
                 weights[f"{role}.{irrep}"] = matrix
         for side, rows in self.biases.items():
             weights[f"bias_{side}"] = rows.index_select(0, graph.atom_heads)
+        if self.product is not None:
+            weights["product"] = self.product(graph)
         if self.norm is not None:
             weights["norm"] = self.norm.expand(len(graph.species), -1)
         return weights

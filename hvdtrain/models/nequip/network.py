@@ -12,7 +12,7 @@ from hvdtrain.models.abilities import Axis
 from hvdtrain.models.message_passing import GraphWeights, MessagePassing, by_head
 from hvdtrain.models.nequip.layer import Layer, self_connection_tables
 from hvdtrain.models.nequip.options import Options
-from hvdtrain.models.radial import Basis, uniform_parameter
+from hvdtrain.models.radial import Basis, DecayingBasis, uniform_parameter
 
 
 class NequIP(MessagePassing):
@@ -37,6 +37,10 @@ class NequIP(MessagePassing):
         radial_basis: int = 8,
         radial_knots: int | None = None,
         self_connections: int | None = None,
+        products: int = 1,
+        first_l_max: int | None = None,
+        radial_decay: bool = False,
+        bond_length: float = 1.0,
         average_neighbours: float,
         dtype: torch.dtype,
         outputs: Sequence[str] = (),
@@ -46,33 +50,29 @@ class NequIP(MessagePassing):
     ) -> None:
         options = Options(**option_values)
         widths = [features] * (l_max + 1) if isinstance(features, int) else features
-        layout = Layout.plan(
-            layers,
-            widths,
-            parity,
-            radial_knots,
-            paths=options.paths,
-            embedding_width=options.embedding_width,
-            self_connection=options.self_connection,
-            first_self_connection=options.first_self_connection,
-            norm=options.norm,
-            gain=options.gate_gain,
-            biases=options.head_biases,
-        )
+        if products > 1:
+            first_l_max = l_max + 2 if first_l_max is None else first_l_max
+            layout = Layout.plan_with_products(layers, widths, radial_knots, products, first_l_max)
+        else:
+            layout = _plain_layout(layers, widths, parity, radial_knots, options)
         basis = Basis(
             elements, cutoff, radial_basis, dtype, options.frequencies, options.envelope_order, options.xplor_start
         )
+        if radial_decay:
+            basis = DecayingBasis(elements, cutoff, radial_basis, dtype, options.envelope_order, bond_length)
         super().__init__(cutoff, layout, basis, radial_hidden, average_neighbours**0.5, dtype, for_loading)
         self.solid_harmonics = options.solid_harmonics
         embedding_width = options.embedding_width or widths[0]
         self.embedding = nn.Parameter(torch.randn(len(elements), embedding_width, dtype=dtype))
         self._separate = options.self_connection == "separate"
         stacked = len(elements) if self._separate else self_connections or embedding_width
+        radial_sizes = [radial_basis, *radial_hidden]
         self.layers = nn.ModuleList(
-            Layer(layer, [radial_basis, *radial_hidden], stacked, heads, dtype) for layer in layout.layers
+            Layer(layer, radial_sizes, stacked, len(elements), heads, dtype) for layer in layout.layers
         )
-        self.readout = _readout(widths[0], heads, dtype)
-        self.other_readouts = nn.ParameterDict({name: _readout(widths[0], heads, dtype) for name in outputs})
+        read_width = sum(layer.read_width for layer in layout.layers)
+        self.readout = _readout(read_width, heads, dtype)
+        self.other_readouts = nn.ParameterDict({name: _readout(read_width, heads, dtype) for name in outputs})
         scales = torch.ones(heads, len(elements), dtype=dtype) if options.element_scales else None
         self.register_buffer("element_scales", scales)
         self.mixture: nn.Parameter | None = None
@@ -94,7 +94,7 @@ class NequIP(MessagePassing):
     def axes(self, axis: Axis) -> dict[str, int]:
         names = [name for name, _ in self.named_parameters()]
         if axis == "elements":
-            axes = {"embedding": 0}
+            axes = {name: 0 for name in names if name == "embedding" or name.endswith("by_element")}
             if self._separate:
                 axes |= {name: 0 for name in names if "self_connection" in name}
         else:
@@ -133,6 +133,22 @@ class NequIP(MessagePassing):
         if self.mixture is None:
             return self_connection_tables(layers, embeddings, scale)
         return self_connection_tables(layers, embeddings @ self.mixture, scale * self.mixture.shape[1] ** -0.5)
+
+
+def _plain_layout(layers: int, widths: Sequence[int], parity: bool, knots: int | None, options: Options) -> Layout:
+    return Layout.plan(
+        layers,
+        widths,
+        parity,
+        knots,
+        paths=options.paths,
+        embedding_width=options.embedding_width,
+        self_connection=options.self_connection,
+        first_self_connection=options.first_self_connection,
+        norm=options.norm,
+        gain=options.gate_gain,
+        biases=options.head_biases,
+    )
 
 
 def _readout(width: int, heads: int, dtype: torch.dtype) -> nn.Parameter:

@@ -11,6 +11,7 @@ from ase.data import atomic_numbers
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.heads import REPLAY_HEAD, chosen_head
+from hvdtrain.data.states import NO_SPIN, State, places_in
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predicting import predict_together
 from hvdtrain.models.caveats import Caveat, caveat
@@ -25,7 +26,7 @@ from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import DEFAULT_HEAD
 from hvdtrain.training.coverage import Coverage, coverage_of
 from hvdtrain.training.fine_tuning.inherited_caveats import caveats_of_fine_tuning
-from hvdtrain.training.fine_tuning.reference_shifts import shift_reference_energies
+from hvdtrain.training.fine_tuning.reference_shifts import shift_reference_energies, shift_state_energies
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +100,7 @@ def adapted_model(
     if new_elements:
         elements = sorted([*old.elements, *new_elements], key=atomic_numbers.__getitem__)
     recipe = replace(old, dtype=config.dtype, elements=elements, heads=list(sources), core=config.model.repulsive_core)
+    recipe = recipe.with_states(_states(old, sources, dataset, model_name))
     model = extended(base, recipe, [old.heads.index(source) for source in sources.values()], config.seed, model_name)
     core_caveats = _fit_core(model, base, dataset, coverage, ranks) if recipe.core else []
     select_kernels_together(model.to(ranks.device), config, ranks)
@@ -107,9 +109,21 @@ def adapted_model(
     def energies_of(frames: FrameSet) -> np.ndarray:
         return predict_together(model, frames, ["energy"], build, ranks, config.training.max_edges)["energy"]
 
+    shift_state_energies(model, recipe, dataset, energies_of)
     shift_reference_energies(model, old.elements, dataset, energies_of)
     caveats = caveats_of_fine_tuning(base, model, sources, dataset, config) + core_caveats
     return replace(recipe, core_may_be_narrow=False, caveats=caveats), model
+
+
+def _states(base: Recipe, sources: dict[str, str], dataset: Dataset, model_name: str) -> dict[str, list[State]]:
+    """Each head's states, which are those of its frames. One without frames would go wrong unseen."""
+    states = dataset.statistics.states
+    if not states and base.takes_states:
+        raise InputError(f"{model_name} takes each frame's charge and spin. Remove data.use_charge_and_spin: false.")
+    if states and dataset.replay:
+        known = base.states.get(sources[REPLAY_HEAD], [[0.0, NO_SPIN]])
+        states[REPLAY_HEAD] = [known[place] for place in np.unique(places_in(known, dataset.replay))]
+    return states
 
 
 def _log_changes(model_name: str, new_elements: list[str], old_heads: list[str], sources: dict[str, str]) -> None:

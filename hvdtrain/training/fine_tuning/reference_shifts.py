@@ -7,9 +7,12 @@ import numpy as np
 from ase.data import atomic_numbers
 
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.reference_energies import fit_state_energies
+from hvdtrain.data.states import places_in
 from hvdtrain.data.statistics import FITTED
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Potential
+from hvdtrain.models.recipe import Recipe, add_state_energies
 from hvdtrain.targets import ENERGY
 
 log = logging.getLogger(__name__)
@@ -18,6 +21,21 @@ ANOTHER_ZERO_OF_ENERGY = 1.0  # eV; a larger shift means that the data have anot
 _FRAMES_FOR_REFIT = 1000
 
 EnergiesOf = Callable[[FrameSet], np.ndarray]  # the model's present prediction for each frame
+
+
+def shift_state_energies(model: Potential, recipe: Recipe, dataset: Dataset, energies_of: EnergiesOf) -> None:
+    """Fit the constant energies of the charges and spins, if the model has any, to what it leaves unexplained."""
+    if not recipe.takes_states:
+        return
+    for head, frames in dataset.train.having(ENERGY).by_head().items():
+        states = recipe.states[head]
+        places = places_in(states, frames)
+        is_taken = np.isin(frames.rows, frames.sample(_FRAMES_FOR_REFIT).rows)
+        is_taken[np.unique(places, return_index=True)[1]] = True
+        sample = frames[is_taken]
+        unexplained = sample.column("energy") - energies_of(sample)
+        shifts = fit_state_energies(sample, unexplained, model.elements, places[is_taken], len(states))
+        add_state_energies(model, recipe, head, shifts.tolist())
 
 
 def shift_reference_energies(model: Potential, known: Sequence[str], dataset: Dataset, energies_of: EnergiesOf) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from hvdtrain.config.schema import Config
 from hvdtrain.data import replay
 from hvdtrain.data.dataset import Dataset
+from hvdtrain.data.heads import REPLAY_HEAD
 from hvdtrain.data.store.cache import DataCache
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.evaluation.predicting import predict_together
@@ -17,6 +18,7 @@ from hvdtrain.models.recipe import Recipe
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.ranks import Ranks
 from hvdtrain.targets import TARGETS
+from hvdtrain.training.fine_tuning.first_model import head_sources
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,10 @@ log = logging.getLogger(__name__)
 def chosen(config: Config, base: Recipe, dataset: Dataset, ranks: Ranks, heartbeat: Callable[[], None]) -> FrameSet:
     """The frames of replay.files that will be replayed."""
     pool = DataCache(config.data, config.model.cutoff, ranks, heartbeat).open(config.replay.files)
-    return replay.choose(pool, base.elements, dataset.statistics.elements, config.replay.frames, config.seed)
+    source = head_sources(base, config, list(dataset.statistics.heads))[REPLAY_HEAD]
+    pool.uses_states &= source in base.states  # a model that ignores them cannot label them
+    states, wanted = base.states.get(source, []), dataset.statistics.elements
+    return replay.choose(pool, base.elements, states, wanted, config.replay.frames, config.seed)
 
 
 def labelled(frames: FrameSet, recipe: Recipe, model: Potential, config: Config, ranks: Ranks) -> dict[str, Any]:

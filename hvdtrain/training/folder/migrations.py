@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.models.saving import model_from_2, recipe_from_1, recipe_from_3, weights_from_3
+from hvdtrain.models.saving import model_from_2, recipe_from_1, recipe_from_3, recipe_from_4, weights_from_3
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
@@ -85,4 +85,13 @@ def _from_3(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3))
+def _from_4(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 5 has charges and spins, which earlier runs ignored."""
+    replay = state["replay"]
+    if replay:
+        replay = replay | {"state": np.tile([np.inf, np.inf, 1], (len(replay["atoms"]), 1))}
+    defaults = state["defaults"] | {"data.use_charge_and_spin": False}
+    return state | {"recipe": recipe_from_4(state["recipe"]), "replay": replay, "defaults": defaults}
+
+
+CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3, _from_4))

@@ -1,4 +1,4 @@
-"""The schedule of the learning rate."""
+"""The schedule of the learning rate and of the energy's weight."""
 
 import math
 from collections.abc import Mapping
@@ -23,6 +23,11 @@ class Schedule:
             return self._plateau
         progress = min(1, (step - peak_step) / max(1, total_steps - peak_step))  # a resumed run may have fewer epochs
         return config.floor + (1 - config.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def energy_fraction(self, step: int, total_steps: int) -> float:
+        """The energy's weight in a step, as a fraction of the last. It rises late, once the learning rate is low."""
+        progress = min(1.0, (step + 1) / total_steps)
+        return self.config.first_energy_weight ** (1 - progress**3)
 
     def restart(self) -> None:
         """Forget any plateau, as the second stage does."""

@@ -69,6 +69,17 @@ def mlearn_silicon(options: Options) -> Path:
     return mlearn_file("Si", "train", options)
 
 
+def aspirin_file(split: str, options: Options, frames: int | None = None) -> Path:
+    """Return the path of rMD17's aspirin, or of a file with its first frames."""
+    file = real_path(f"../benchmarks/rmd17/rmd17_aspirin_{split}_01.npz")
+    frames = options.size(frames, quick=10)
+    if frames is None:
+        return file
+    arrays = {key: values if key == "nuclear_charges" else values[:frames] for key, values in np.load(file).items()}
+    np.savez(options.folder / file.name, **arrays)
+    return options.folder / file.name
+
+
 def nbmotaw(options: Options) -> Path:
     return real_path("../benchmarks/nbmotaw") / options.size("train", quick="test/W_Test.json.gz")
 

@@ -14,6 +14,8 @@ from hvdtrain.reporting.doctor import describe_machine
 from hvdtrain.runtime.errors import InputError
 from tests import harness
 
+PRESET = ["model.products=2", "model.radial_decay=true"]
+
 
 @pytest.mark.full
 def test_init_then_two_ranks(tmp_path):
@@ -24,7 +26,7 @@ def test_init_then_two_ranks(tmp_path):
     assert losses[-1] < losses[0] / 3
     defaults = re.search(r"Defaults for these frames: (.*)\.", job.stdout)[1]
     defaults = re.split(r", (?=[a-z])", defaults.replace(": ", "="))
-    expected = load_config(tmp_path / "config.yaml", ["training.epochs=8", *defaults])
+    expected = load_config(tmp_path / "config.yaml", ["training.epochs=8", *defaults, *PRESET])
     assert as_dict(load_config(tmp_path / "run/config.yaml")) == as_dict(expected)
 
 

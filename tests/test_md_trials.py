@@ -21,7 +21,7 @@ from tests.conftest import ROOT
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trials")
     data = {"train": samples.write(folder / "$a$.xyz", copper_gold_frames(60, 0)), "validation": 0.1, "test": []}
-    sections = {"data": data, "optimizer": {"name": "soap"}, "loss": {"stress": 100.0}, "training": {"epochs": 20}}
+    sections = {"data": data, "optimizer": {"name": "soap"}, "loss": {"stress": 100.0}, "training": {"epochs": 50}}
     return hvdtrain.train(samples.config("", folder / "run", **sections)).model.parent
 
 

@@ -1,6 +1,6 @@
 """The test errors of trained models."""
 
-from benchmarks.accuracy import batches, fine_tuning, materials, molecules, published, states
+from benchmarks.accuracy import batches, decisions, fine_tuning, materials, molecules, published, states
 from benchmarks.harness import run_parts
 
 PARTS = {
@@ -8,6 +8,7 @@ PARTS = {
     "nbmotaw": published.alloy,
     "aspirin": published.aspirin,
     "beside-mace": published.beside_mace,
+    "decisions": decisions.decisions,
     "charges": states.charges,
     "molecule": molecules.defaults,
     "molecule-mace": molecules.mace,

@@ -1,6 +1,7 @@
 """`training.batch_size: auto` beside the defaults of hvdtrain 0.2, on the same validation frames.
 
-Both run on today's code. Version 0.2 had batches of 10, and chose its radial functions by the data.
+Both run on today's code, with NequIP in its original form. Version 0.2 had batches of 10, and chose its radial
+functions by the data.
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from benchmarks.accuracy.scoring import Curve, validation_curve
 from benchmarks.harness import Config, Options, spread, start_training
 from benchmarks.inputs import ACAC, data_file, mlearn_silicon, nbmotaw
 
+_PLAIN = {"preset": None}
 _SMOOTH = {"radial_basis": 4, "radial_hidden": [32], "options": {"envelope_order": 3}}
 
 
@@ -39,8 +41,8 @@ def _train_both(
     """Yield for each seed the run with today's defaults and that with the old ones, which train side by side."""
     for seed in options.size(range(3), quick=[0]):
         training = {"epochs": options.size(epochs, quick=1)}
-        new = {"seed": seed, "device": options.device, "data": {"train": data}, "training": training}
-        old = new | {"model": old_model, "training": training | {"batch_size": 10}}
+        new = {"seed": seed, "device": options.device, "data": {"train": data}, "training": training, "model": _PLAIN}
+        old = new | {"model": old_model | _PLAIN, "training": training | {"batch_size": 10}}
         with (
             start_training(new, folder / f"new-{seed}") as first,
             start_training(old, folder / f"old-{seed}") as second,

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ase.io
-import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.accuracy.scoring import Curve, errors, train_for, validation_curve
 from benchmarks.harness import MACE_PYTHON, MACE_RECIPE, Job, Options
-from benchmarks.inputs import mlearn_file, nbmotaw, real_path
+from benchmarks.inputs import aspirin_file, mlearn_file, nbmotaw, real_path
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.dataset import load_dataset
 from hvdtrain.runtime.ranks import SingleProcess
@@ -49,16 +48,8 @@ def alloy(options: Options) -> Iterator[str]:
 
 def aspirin(options: Options) -> Iterator[str]:
     """The same on rMD17's aspirin (30 minutes)."""
-    files = [real_path(f"../benchmarks/rmd17/rmd17_aspirin_{split}_01.npz") for split in ("train", "test")]
-    if options.quick:
-        files = [_first_frames(file, options.folder) for file in files]
+    files = aspirin_file("train", options), aspirin_file("test", options)
     yield _row(_Set("Aspirin", *files, 30, "2.2, 6.6", _ASPIRIN_ATOMS), options)
-
-
-def _first_frames(file: Path, folder: Path) -> Path:
-    arrays = {key: values if key == "nuclear_charges" else values[:10] for key, values in np.load(file).items()}
-    np.savez(folder / file.name, **arrays)
-    return folder / file.name
 
 
 def _row(data: _Set, options: Options) -> str:
@@ -91,8 +82,10 @@ def _mace_curve(train_file: Path, options: Options) -> Curve:
     """Train MACE on hvdtrain's split until the time is up. Its schedule does not depend on the length of the run."""
     dataset = load_dataset(load_config({"output": "-", "data": {"train": train_file}}), SingleProcess())
     frames = ase.io.read(train_file, ":", format="extxyz")
+    for atoms in frames:
+        atoms.calc.results["forces"] = atoms.arrays.pop("force")  # the name that the recipe gives
     for name, split in {"train": dataset.train, "valid": dataset.validation}.items():
-        ase.io.write(options.folder / f"{name}.xyz", [frames[row] for row in options.size(split.rows, split.rows[:2])])
+        ase.io.write(options.folder / f"{name}.xyz", [frames[row] for row in options.size(split.rows, split.rows[:5])])
     command = [MACE_PYTHON, "-m", "mace.cli.run_train", *MACE_RECIPE, "--name=peer", f"--device={options.device}"]
     command += ["--train_file=train.xyz", "--valid_file=valid.xyz", "--max_num_epochs=100000"]
     results = options.folder / "results/peer_run-123_train.txt"

@@ -154,7 +154,7 @@ class MessagePassing(nn.Module, Abilities, ABC):
     def _tables(self, weights: GraphWeights, basis: Tensor | None, fused: bool) -> Iterator[Tensor]:
         """Return each layer's radial table in turn: a spline's, or else the pairs', with slopes if `fused`."""
         if self.layout.knots:
-            scales = [*self.radial_scales[:-1], self._last_scale_at_knots]
+            scales: list[float | Tensor] = [*self.radial_scales[:-1], self._last_scale_at_knots]
             return radial.evaluate(self._basis_at_knots, weights.radial, scales)
         assert basis is not None
         scaled_basis = basis * self.radial_scales[0]

@@ -83,6 +83,8 @@ class Recipe:
             settings["average_neighbours"] = neighbours
         if model.radial_decay:
             settings["bond_length"] = bond_length
+        if model.products > 1 and len(elements) > 1:
+            settings["elements_alike"] = True
         return cls(
             name=model.name,
             elements=elements,
@@ -112,8 +114,8 @@ class Recipe:
         options = dict(self.settings)
         shape = {key: options.pop(key) for key in self.architecture.shape_keys}
         if shape:
-            options.pop("average_neighbours", None)
-            options.pop("bond_length", None)
+            for from_the_data in ("average_neighbours", "bond_length", "elements_alike"):
+                options.pop(from_the_data, None)
         return {"name": self.name, "cutoff": self.cutoff, "zbl": self.zbl, "options": options} | shape
 
     @property

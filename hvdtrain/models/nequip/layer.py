@@ -12,6 +12,7 @@ from hvdtrain.models.radial import new_matrices
 
 _LARGEST_JOINED = 50_000  # weights; copying a larger stack costs more than the launches that it saves
 _SCALE_PER_FACTOR = 0.5  # so that a new layer is mostly linear; part of the model format
+_SHARE_OF_ALIKE_ELEMENTS = 0.1  # likewise
 
 
 class ProductWeights(nn.Module):
@@ -19,8 +20,9 @@ class ProductWeights(nn.Module):
 
     _scales: Tensor
 
-    def __init__(self, products: Products, elements: int, dtype: torch.dtype) -> None:
+    def __init__(self, products: Products, elements: int, elements_alike: bool, dtype: torch.dtype) -> None:
         super().__init__()
+        self._element_share = _SHARE_OF_ALIKE_ELEMENTS if elements_alike else 1.0
         self.shared = nn.Parameter(torch.randn(len(products.couplings), products.width, dtype=dtype))
         self.by_element = nn.Parameter(torch.zeros(elements, *self.shared.shape, dtype=dtype))
         kinds = [(coupling.degree, len(coupling.steps)) for coupling in products.couplings]
@@ -30,7 +32,7 @@ class ProductWeights(nn.Module):
 
     def forward(self, graph: Graph) -> Tensor:
         """Return each atom's weights, as (atoms, couplings × channels)."""
-        weights = (self.shared + self.by_element) * self._scales
+        weights = torch.add(self.shared, self.by_element, alpha=self._element_share) * self._scales
         return weights.flatten(1).index_select(0, graph.species)
 
 
@@ -47,6 +49,7 @@ class Layer(nn.Module):
         radial_sizes: Sequence[int],
         stacked: int,
         elements: int,
+        elements_alike: bool,
         heads: int,
         dtype: torch.dtype,
     ) -> None:
@@ -65,7 +68,9 @@ class Layer(nn.Module):
             for role in ("mix_out", "self_connection", "skip", "mix_product"):
                 if f"{role}.{target}" in shapes:
                     getattr(self, role)[str(target)] = torch.randn(shapes[f"{role}.{target}"], dtype=dtype)
-        self.product = ProductWeights(layout.products, elements, dtype) if layout.products else None
+        self.product: ProductWeights | None = None
+        if layout.products:
+            self.product = ProductWeights(layout.products, elements, elements_alike, dtype)
         self.norm = nn.Parameter(torch.ones(shapes["norm"][1], dtype=dtype)) if layout.norm else None
         sides = ("in", "out") if layout.biases else ()
         self.biases = nn.ParameterDict({side: torch.zeros(shapes[f"bias_{side}"], dtype=dtype) for side in sides})

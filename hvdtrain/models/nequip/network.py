@@ -14,12 +14,18 @@ from hvdtrain.models.nequip.layer import Layer, self_connection_tables
 from hvdtrain.models.nequip.options import Options
 from hvdtrain.models.radial import Basis, DecayingBasis, uniform_parameter
 
+_FIRST_SPREAD_OF_ELEMENTS = 0.2
+_SHARE_OF_ELEMENT = 0.3  # in its embedding, beside the common one; part of the model format
+
 
 class NequIP(MessagePassing):
     """The NequIP network, which gives one number per atom.
 
     With the default options, that is zero for an atom without neighbours. `outputs` names scalars to read out beside
     the energy, and any further keywords are those of `Options`.
+
+    With `elements_alike`, all elements start out nearly the same and move apart slowly. What the frames teach about one
+    then carries over to the others, and to mixtures that training lacks.
     """
 
     element_scales: Tensor | None
@@ -41,6 +47,7 @@ class NequIP(MessagePassing):
         first_l_max: int | None = None,
         radial_decay: bool = False,
         bond_length: float = 1.0,
+        elements_alike: bool = False,
         average_neighbours: float,
         dtype: torch.dtype,
         outputs: Sequence[str] = (),
@@ -64,11 +71,15 @@ class NequIP(MessagePassing):
         self.solid_harmonics = options.solid_harmonics
         embedding_width = options.embedding_width or widths[0]
         self.embedding = nn.Parameter(torch.randn(len(elements), embedding_width, dtype=dtype))
+        self.common_embedding: nn.Parameter | None = None
+        if elements_alike:
+            self.common_embedding = nn.Parameter(torch.randn(embedding_width, dtype=dtype))
+            self.embedding.data *= _FIRST_SPREAD_OF_ELEMENTS
         self._separate = options.self_connection == "separate"
         stacked = len(elements) if self._separate else self_connections or embedding_width
         radial_sizes = [radial_basis, *radial_hidden]
         self.layers = nn.ModuleList(
-            Layer(layer, radial_sizes, stacked, len(elements), heads, dtype) for layer in layout.layers
+            Layer(layer, radial_sizes, stacked, len(elements), elements_alike, heads, dtype) for layer in layout.layers
         )
         read_width = sum(layer.read_width for layer in layout.layers)
         self.readout = _readout(read_width, heads, dtype)
@@ -106,6 +117,8 @@ class NequIP(MessagePassing):
 
     def weights_for(self, graph: Graph) -> GraphWeights:
         embeddings = self.embedding.index_select(0, graph.present_species)
+        if self.common_embedding is not None:
+            embeddings = torch.add(self.common_embedding, embeddings, alpha=_SHARE_OF_ELEMENT)
         layers: list[Layer] = list(self.layers)  # type: ignore[arg-type]
         if self._separate:
             tables = [layer.separate_tables(graph.present_species) for layer in layers]

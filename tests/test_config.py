@@ -7,7 +7,8 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.config import other_trainers
-from hvdtrain.config.loading import all_keys, as_yaml, load_config
+from hvdtrain.config.loading import all_keys, as_yaml, load_config, with_defaults
+from hvdtrain.config.presets import preset_defaults
 from hvdtrain.config.reference import key_tables
 from hvdtrain.config.units import unit_factor
 from hvdtrain.config.values import seconds
@@ -152,9 +153,10 @@ def test_the_commented_config_shows_the_defaults(tmp_path):
     configs = Path(__file__).parents[1] / "configs"
     lines = (configs / "commented.yaml").read_text().splitlines()[2:]
     (tmp_path / "all.yaml").write_text("\n".join(line.removeprefix("# ") for line in lines))
-    minimal = load_config(configs / "minimal.yaml").model_dump()
+    preset = preset_defaults("nequip", "balanced")
+    minimal = with_defaults(load_config(configs / "minimal.yaml"), preset).model_dump()
     for path in (configs / "commented.yaml", tmp_path / "all.yaml"):
-        assert load_config(path).model_dump() == minimal
+        assert with_defaults(load_config(path), preset).model_dump() == minimal
 
 
 @pytest.mark.parametrize(

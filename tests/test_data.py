@@ -258,6 +258,7 @@ def test_one_composition_and_huge_totals_keep_a_millielectronvolt_in_float32(wri
         dtype="float32",
         data={"train": write(frames), "validation": 0, "test": []},
         loss={"energy": 1e6, "forces": 0, "stress": 0},
+        model={"preset": None},  # which converges on two frames in these few steps
         training={"epochs": 150, "ema_decay": 0},
     )
     calculator = hvdtrain.Calculator(hvdtrain.train(config).model, device="cpu")

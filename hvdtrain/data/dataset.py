@@ -99,8 +99,9 @@ def load_dataset(
         test = test[~test.is_among(train)]  # only frames that were added after the run began
     left = {"train": len(train), "validation": len(validation), "test": len(test)}
     taken_out = {split: sizes[split] - left[split] for split in sizes}
-    heads = list(train.by_head())
-    for frames in train.by_head().values():
+    frames_by_head = train.by_head()
+    heads = list(frames_by_head)
+    for frames in frames_by_head.values():
         require_usable_states(frames)
     if isinstance(data.validation, float) and data.validation:
         is_held_out = _validation_mask(train, data.validation, config, seen_before, ranks)

@@ -9,8 +9,8 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
 from hvdtrain.data.diagnosis import about_files, first_few
 from hvdtrain.data.plausibility import median
-from hvdtrain.data.reading.electronic_state import UNSTATED
 from hvdtrain.data.reading.sources import matches
+from hvdtrain.data.states import ignored_differences
 from hvdtrain.data.statistics import Statistics
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.runtime.text import counted
@@ -27,7 +27,8 @@ def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     statistics = dataset.statistics
     yield from about_files(dataset.stores)
     yield from _about_ignored_settings(dataset, config)
-    yield from _about_unseen_states(dataset, config)
+    for name in ignored_differences(dataset.train):
+        yield f"The frames differ in {name}, which this run ignores, so it blends the states of one structure."
     for head in statistics.heads:
         prefix = f"Head {head}: " if len(statistics.heads) > 1 else ""
         for warning in _about_references(statistics, head, fine_tuning=bool(config.model.init_from)):
@@ -52,14 +53,6 @@ def _about_ignored_settings(dataset: Dataset, config: Config) -> Iterator[str]:
             f"The frames differ in their `head` key ({first_few(keys, ', ')}), which this "
             "run ignores, so it may blend levels of theory. A new run with data.use_head_key: true keeps them apart."
         )
-
-
-def _about_unseen_states(dataset: Dataset, config: Config) -> Iterator[str]:
-    """Yield a warning if the frames differ in charge or spin, and the run ignores that."""
-    if not config.data.use_charge_and_spin:
-        for name, values in zip(("charge", "spin"), dataset.train.column("state").T, strict=False):
-            if len(set(values.tolist()) - {UNSTATED}) > 1:
-                yield f"The frames differ in {name}, which this run ignores, so it blends the states of one structure."
 
 
 def _about_splits(dataset: Dataset, config: Config) -> Iterator[str]:

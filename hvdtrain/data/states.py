@@ -60,6 +60,15 @@ def require_usable_states(frames: FrameSet) -> None:
             raise InputError(f"{where} has {describe(states[places[first]])}, but {rule}. {_TO_IGNORE}")
 
 
+def ignored_differences(frames: FrameSet) -> list[str]:
+    """Return those of `charge` and `spin` in which the frames differ although the run ignores them."""
+    if frames.store.uses_states:
+        return []
+    charges, spins, _ = frames.column("state").T
+    columns = {"charge": charges, "spin": spins}
+    return [name for name, values in columns.items() if len(np.unique(values[values != UNSTATED])) > 1]
+
+
 def known_state(stated: Stated, known: Sequence[State]) -> State:
     """Return the state in `known` that a frame means, or raise FrameError.
 

@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import chemical_symbols
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from hvdtrain.data.reading.electronic_state import UNSTATED
+from hvdtrain.data.reading.electronic_state import Stated
 from hvdtrain.data.reading.keys import PREDICTION_MARK
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Prediction
@@ -83,9 +83,8 @@ def _header(frame: FrameSet, columns: dict[str, np.ndarray], quantities: list[_Q
     head = store.heads[store.head_of(frame.rows)[0]]
     if head != DEFAULT_HEAD:
         keys["head"] = head
-    for name, value in zip(("charge", "spin"), entry["state"], strict=False):
-        if value != UNSTATED:
-            keys[name] = f"{value:g}"
+    for name, value in Stated(*entry["state"]).as_info().items():
+        keys[name] = f"{value:g}"
     keys[PREDICTION_MARK] = store.locate(row)
     keys["pbc"] = " ".join("T" if periodic else "F" for periodic in entry["pbc"])
     return " ".join(f"{key}={quoted(str(value))}" for key, value in keys.items() if value)

@@ -7,15 +7,15 @@ from ase.data import chemical_symbols
 
 from hvdtrain.config.schema import Config
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reading.electronic_state import UNSTATED
 from hvdtrain.data.reading.sources import is_marked_predicted
+from hvdtrain.data.states import ignored_differences
 from hvdtrain.data.statistics import FITTED, HeadStatistics
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.caveats import Caveat, Kind, caveat
 from hvdtrain.models.recipe import Recipe
 from hvdtrain.targets import ENERGY, FORCES, Target
 
-_MIXED: tuple[Kind, ...] = ("mixed_charge", "mixed_spin")
+_MIXED: dict[str, Kind] = {"charge": "mixed_charge", "spin": "mixed_spin"}
 
 
 def caveats_of_run(recipe: Recipe, dataset: Dataset, config: Config, fine_tuned: bool) -> list[Caveat]:
@@ -80,10 +80,8 @@ def _is_silent_on_lone_atoms(recipe: Recipe) -> bool:
 def _of_labels(head: str, frames: FrameSet, config: Config) -> Iterator[Caveat]:
     store = frames.store
     files = np.unique(store.file_of(frames.rows))
-    if not config.data.use_charge_and_spin:
-        for kind, values in zip(_MIXED, frames.column("state").T, strict=False):
-            if len(set(values.tolist()) - {UNSTATED}) > 1:
-                yield caveat(kind, head)
+    for name in ignored_differences(frames):
+        yield caveat(_MIXED[name], head)
     if frames.column("unconverged").any():
         yield caveat("unconverged_labels", head)
     if any(is_marked_predicted(store.paths[file], config.data) for file in files):

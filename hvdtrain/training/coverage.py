@@ -11,7 +11,7 @@ from ase.data import chemical_symbols
 from hvdtrain.data import plan
 from hvdtrain.data.batches import BatchBuilder
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reading.electronic_state import UNSTATED
+from hvdtrain.data.reading.electronic_state import Stated
 from hvdtrain.data.store.prepared import FrameSet
 from hvdtrain.models.potential import Potential
 from hvdtrain.models.repulsive_core import Crowding, Known, RepulsiveCore
@@ -136,8 +136,7 @@ def _as_sample(frame: FrameSet) -> dict[str, Any]:
     store = frame.store
     (entry,), numbers, atoms = store.read(frame.rows)
     geometry = {"numbers": numbers, "positions": atoms["position"], "cell": entry["cell"], "pbc": entry["pbc"]}
-    stated = zip(("charge", "spin"), frame.stated()[0].tolist(), strict=False)
-    info = {name: value for name, value in stated if value != UNSTATED}
+    info = Stated(*frame.stated()[0].tolist()).as_info()
     return {
         "name": store.locate(frame.rows[0]),
         "head": store.heads[store.head_of(frame.rows)[0]],

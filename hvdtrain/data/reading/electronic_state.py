@@ -25,6 +25,11 @@ class Stated(NamedTuple):
     spin: float = UNSTATED  # the multiplicity, 2S + 1
     lowest_spin: float = 1  # 2 for a molecule with an odd number of electrons
 
+    def as_info(self) -> dict[str, float]:
+        """Return what is stated, under the keys of ASE's `Atoms.info`."""
+        entries = {"charge": self.charge, "spin": self.spin}
+        return {key: value for key, value in entries.items() if value != UNSTATED}
+
 
 def read_state(entries: Mapping[str, Any], keys: MatchedKeys, numbers: np.ndarray, pbc: np.ndarray) -> Stated:
     """Return the state under a frame's keys. A value that is no number counts as none."""

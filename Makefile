@@ -48,7 +48,7 @@ peers: .venv-mace/ready $(OLD_PEERS) $(TRAINERS)
 
 # mace-torch pins another e3nn than nequip does. Its environment holds the difference and borrows the rest.
 .venv-mace/ready: .venv/ready
-	.venv/bin/pip install --quiet -c constraints.txt cclib dpdata nequip pandas phonopy pyarrow pyspark sevenn \
+	.venv/bin/pip install --quiet -c constraints.txt cclib dftd3 dpdata nequip pandas phonopy pyarrow pyspark sevenn \
 		tblite tensorboard torch-ema torch-geometric triton wandb
 	test -d .venv-mace || .venv/bin/python -m venv .venv-mace
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
@@ -73,12 +73,18 @@ $(OLD_PEERS) $(TRAINERS): .venv-%/ready: .venv-mace/ready
 	.venv/bin/pip install --quiet --no-deps --target "$$site" $(PACKAGES)
 	touch $@
 
-# A recent LAMMPS, to test beside the system's. Without it, its tests skip.
-lammps: .venv-lammps/ready
+# PyPI's LAMMPS with MPICH, and conda-forge's with Open MPI. Without them, their tests skip.
+# The first is kept out of .venv, where its `mpirun` would hide the system's.
+lammps: .venv-lammps-pypi/ready .venv-lammps-conda/ready
 
-.venv-lammps/ready:
-	rm -rf .venv-lammps
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-lammps" --channel conda-forge 'lammps=2025.07.22=cpu*nompi*'
+.venv-lammps-pypi/ready: .venv/ready
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-warn-script-location --prefix $(@D) -c constraints.txt 'lammps[mpi]'
+	touch $@
+
+.venv-lammps-conda/ready:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge 'lammps=2025.07.22=cpu*openmpi*'
 	touch $@
 
 # docs/install.md explains these two. Neither needs `setup`.

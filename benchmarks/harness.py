@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -122,10 +123,14 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.send_signal(signal.SIGKILL)
+        self._process.wait()
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to all of the job's processes."""
         for process in self._processes():
             with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self._process.wait()
+                process.send_signal(number)
 
     def output(self) -> str:
         return (self.folder / "log").read_text()

@@ -8,23 +8,25 @@ import pytest
 import torch
 
 import hvdtrain
-from tests import samples
+from hvdtrain.data.example import copper_gold_frames
+from tests import lammps_tools, samples
 
 ROOT = Path(__file__).parents[1]
 # These fixtures need a cluster, LAMMPS or MACE's environment, or start ranks that take long.
-SLOW_FIXTURES = {"slurm", "lammps", "outcome", "serial", "mace_python", "split", "three_ranks", "two_gpus"}
+SLOW_FIXTURES = {"slurm", "lammps", "pypi", "mace_python", "split", "three_ranks", "two_gpus"}
 
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
-    """A private cache that keeps its kernels, this Python's commands first on the path, and one thread."""
+    """A private cache that keeps what is compiled, this Python's commands first on the path, and one thread."""
     root = tmp_path_factory.getbasetemp()
     cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
     cache.mkdir(exist_ok=True)
-    kernels = Path(os.environ.get("HVDTRAIN_TEST_CACHE", ROOT / "build/test-cache")).absolute() / "kernels"
-    kernels.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):  # another worker was first
-        (cache / "kernels").symlink_to(kernels)
+    for compiled in ("kernels", "lammps"):
+        kept = Path(os.environ.get("HVDTRAIN_TEST_CACHE", ROOT / "build/test-cache")).absolute() / compiled
+        kept.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # another worker was first
+            (cache / compiled).symlink_to(kept)
     torch.set_num_threads(1)  # since tests run side by side
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDTRAIN_CACHE", str(cache))
@@ -47,6 +49,26 @@ def sample_data(tmp_path_factory):
 def unbroken(sample_data, tmp_path_factory):
     """The folder of `samples.config`'s run on one process."""
     return hvdtrain.train(samples.config(sample_data, tmp_path_factory.mktemp("unbroken"))).model.parent
+
+
+@pytest.fixture(scope="session")
+def emt_model(tmp_path_factory):
+    """A model of Cu and Au that was trained on EMT, so that dynamics are stable."""
+    folder = tmp_path_factory.mktemp("emt")
+    data = {"train": samples.write(folder / "a.xyz", copper_gold_frames(60, 0)), "validation": 0, "test": []}
+    return hvdtrain.train(samples.config("", folder / "run", data=data, training={"epochs": 15})).model
+
+
+@pytest.fixture(scope="module")
+def pypi():
+    with pytest.MonkeyPatch.context() as patch:
+        lammps_tools.use_pypis_lammps(patch)
+        yield lammps_tools.Lammps("pypi")
+
+
+@pytest.fixture(scope="module", params=["pypi", "conda"])
+def lammps(request, pypi):
+    return pypi if request.param == "pypi" else lammps_tools.Lammps("conda")
 
 
 @pytest.fixture

@@ -265,10 +265,9 @@ def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypa
 @pytest.mark.full
 def test_two_ranks_give_the_same_spread_and_say_once_that_the_core_acted(runs, tmp_path):
     job = harness.python_job(2, "tests.programs.squeezed_md", tmp_path, *runs[:2]).finish()
-    assert job.stderr.count("The repulsive core has acted") == 2  # once by ASE's calculator, and once by LAMMPS's
-    atoms, member = squeezed_md.structure(), hvdtrain.Calculator(runs[0], "cpu")
+    assert job.stderr.count("The repulsive core has acted") == 1
+    atoms = squeezed_md.structure()
     spread = hvdtrain.Calculator(runs[:2], "cpu").get_property("forces_std", atoms)
     assert spread[-1] > 100
     for rank in range(2):
-        expected = [spread, member.get_potential_energy(atoms), member.get_stress(atoms)]
-        harness.assert_close(json.loads((tmp_path / f"{rank}.json").read_text()), expected)
+        harness.assert_close(json.loads((tmp_path / f"{rank}.json").read_text()), spread)

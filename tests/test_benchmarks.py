@@ -16,6 +16,7 @@ PEERS = {
     "fine-tuning": "sevenn",
     "replay": "sevenn",
     "charges": "tblite",
+    "student": "sevenn",
 }
 
 
@@ -32,6 +33,8 @@ def test_a_part_gives_figures(command, part, real_data, request):
         harness.require(PEERS[part])
     if part.endswith("mace"):
         request.getfixturevalue("mace_python")
+    if part in ("snap", "lammps", "student"):
+        request.getfixturevalue("pypi")
     output = harness.python_job(None, f"benchmarks.{command}", part, "--quick").finish(timeout=900).stdout
     figures = output.partition(f"{part}:\n")[2]
     assert re.search(r"\d", figures), output

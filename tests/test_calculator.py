@@ -68,7 +68,7 @@ def test_coincident_atoms_are_named_and_leave_no_old_result(single, shift):
 
 def test_a_result_that_is_not_finite_is_an_error(single):
     calculator = hvdtrain.Calculator(single, "cpu")
-    calculator._potential.scale.fill_(torch.inf)
+    calculator._model.potential.scale.fill_(torch.inf)
     with pytest.raises(hvdtrain.InputError, match=r"NaN or infinity.*atoms 0 and 1, 2 Å apart"):
         calculator.get_forces(samples.dimer(2.0))
 

@@ -184,7 +184,7 @@ def test_the_calculator_conserves_energy_and_replays_graphs_in_md(model, frames)
     # Forces that are not the energy's gradient change the total about as much as its two terms.
     assert np.ptp(potential + kinetic) / np.ptp(potential) <= 1e-2
     if ON_GPU:
-        assert calculator._cuda_graphs.count > 0
+        assert calculator._model.cuda_graphs.count > 0
 
 
 def dynamics(start, calculator, steps):

@@ -12,7 +12,6 @@ from ase import Atoms
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.deploy.lammps import driver
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime import tensor_files
 from hvdtrain.runtime.formats import Format
@@ -103,14 +102,9 @@ def test_one_head_has_no_metrics_of_its_own_and_evaluates_frames_of_another_if_a
 
 
 @pytest.mark.full
-def test_commands_take_a_head(run, capsys, monkeypatch):
+def test_commands_take_a_head(run, capsys):
     assert main(["evaluate", str(run), str(run.parent / "valid-a.xyz"), "--json", "--head", ODD]) == 0
     assert_has(json.loads(capsys.readouterr().out), numpy_errors(run, (ODD, "valid-a.xyz")))
-
-    energies = []
-    monkeypatch.setattr(driver, "run_input", lambda model, *_: energies.append(model.get_potential_energy(Atoms("Au"))))
-    assert [main(["lammps", str(run), "in.md", *more]) for more in (["--head", ODD], [])] == [0, 2]
-    assert energies == [pytest.approx(-102)] and "Choose one with --head" in capsys.readouterr().err
 
     assert main(["report", str(run)]) == 0
     page = (run / "report.html").read_text()

@@ -25,8 +25,7 @@ from ase import units
 from hvdtrain import cli
 from hvdtrain.config.loading import load_config
 from hvdtrain.data.example import copper_gold_frames
-from hvdtrain.deploy.lammps.loading import find_library
-from tests import dft_samples, harness, samples, trainers
+from tests import dft_samples, harness, lammps_tools, samples, trainers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -126,9 +125,10 @@ class Reader:
         self._hvdtrain(f"{name}.yaml")
 
     def _execute(self, code):
-        if "import Phonopy" in code and not importlib.util.find_spec("phonopy"):
-            self.lacking.add("phonopy")
-        else:
+        used = [name for name in ("phonopy", "dftd3") if f"from {name}" in code]
+        missing = {name for name in used if not importlib.util.find_spec(name)}
+        self.lacking |= missing
+        if not missing:
             exec(shortened(code), self._namespace)
 
     def _run_script(self, script):
@@ -146,6 +146,7 @@ class Reader:
     def _run_command(self, program, *arguments):
         handlers = {
             "hvdtrain": self._hvdtrain,
+            "lmp": self._lmp,
             "python": self._python,
             "pytest": self._pytest,
             "horovodrun": self._horovodrun,
@@ -169,15 +170,30 @@ class Reader:
             arguments = (*arguments, *quickening_overrides(arguments))
         elif command == "report":
             arguments = (*arguments, "--md-steps", "2")
-        elif command == "lammps" and find_library() is None:
-            self.lacking.add("LAMMPS")
-            return
+        elif command == "distill":
+            arguments = (*arguments, *SHORT_RUN, *TINY_MODEL, "--frames", "4")
+        elif command == "lammps":
+            if not self._has_lammps():
+                return
+            if "--headers" in arguments:  # any LAMMPS's stand in for those of the reader's
+                arguments = (*arguments, "--headers", str(lammps_tools.PYPI_PACKAGES / "lammps/include/lammps"))
         elif command in ("install-horovod", "doctor") or (command == "import" and not self._has_foundation_model):
             with self._monkeypatch.context() as patch:  # only the arguments are checked
                 patch.setattr(cli._COMMANDS[command], "run", lambda _: 0)
                 assert cli.main(arguments) == 0
             return
         assert cli.main(arguments) == 0, arguments
+
+    def _has_lammps(self):
+        if not (lammps_tools.PYPI / "ready").exists():
+            self.lacking.add("LAMMPS")
+            return False
+        lammps_tools.use_pypis_lammps(self._monkeypatch)
+        return True
+
+    def _lmp(self, *arguments):
+        if self._has_lammps():
+            harness.Job(None, lammps_tools.PYPI / "bin/lmp", *arguments).finish()
 
     def _python(self, *arguments):
         if arguments[0] != "-m":
@@ -224,8 +240,9 @@ class Reader:
         assert arguments[-1] == trainers.STRATEGY_OVERRIDE
 
     def _pip(self, *arguments):
-        assert arguments == ("install", ".")
-        assert "hvdtrain" in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        targets = [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]
+        assert arguments in [("install", target) for target in targets] and "hvdtrain" in project["scripts"]
 
 
 def write_dft_output(folder):

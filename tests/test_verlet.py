@@ -65,7 +65,7 @@ def test_several_threads_find_the_same_pairs():
 def test_a_calculator_follows_changed_atoms_and_keeps_no_graph(unbroken, searches):
     calculator, atoms = hvdtrain.Calculator(unbroken, "cpu"), samples.crystal(np.random.RandomState(0), (2, 1, 1))
     fresh, seen = hvdtrain.Calculator(unbroken, "cpu"), []
-    calculator._potential.register_forward_hook(lambda _, inputs, outputs: seen.append((inputs[0], outputs)))
+    calculator._model.potential.register_forward_hook(lambda _, inputs, outputs: seen.append((inputs[0], outputs)))
     changes = {3: lambda: atoms.numbers.fill(29), 4: lambda: atoms.set_pbc([1, 1, 0]), 7: atoms.pop}
     for step in range(10):
         changes.get(step, lambda step=step: atoms.rattle(0.01, step))()

@@ -1,7 +1,7 @@
 """How fast one process trains and predicts, by itself and beside other programs."""
 
 from benchmarks.harness import run_parts
-from benchmarks.speed import beside_nequip, flops, foundation, kernels, launches, steps
+from benchmarks.speed import beside_nequip, flops, foundation, kernels, launches, long_md, steps
 
 PARTS = {
     "steps": steps.training_steps,
@@ -15,6 +15,9 @@ PARTS = {
     "nequip-epoch": beside_nequip.epoch,
     "sevennet": foundation.sevennet,
     "mace": foundation.mace,
+    "snap": long_md.beside_snap,
+    "lammps": long_md.overheads,
+    "student": long_md.student,
 }
 
 if __name__ == "__main__":

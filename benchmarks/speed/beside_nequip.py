@@ -24,7 +24,7 @@ from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.neighbours import find_pairs
 from hvdtrain.models.nequip import NequIP
 from hvdtrain.models.potential import Potential
-from hvdtrain.training.allocator import keep_freed_memory
+from hvdtrain.runtime.allocator import keep_freed_memory
 
 ELEMENTS = ["H", "C", "N", "O"]
 SAME_FORM = "hvdtrain in nequip's form"

@@ -19,6 +19,7 @@ from hvdtrain import __version__
 from hvdtrain.cli import (
     check,
     compare,
+    distill,
     doctor,
     evaluate,
     import_model,
@@ -43,6 +44,7 @@ _COMMANDS = {
     "report": report,
     "compare": compare,
     "select": select,
+    "distill": distill,
     "lammps": lammps,
     "import": import_model,
     "install-horovod": install_horovod,

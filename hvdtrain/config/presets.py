@@ -9,7 +9,7 @@ _ADDITIONS = {"products": 2, "radial_decay": True}  # to NequIP as it was publis
 # By architecture and preset, the keys of `model` that differ from the architecture's defaults.
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "nequip": {
-        "fast": _ADDITIONS | {"layers": 2},
+        "fast": _ADDITIONS | {"layers": 2, "features": 8, "l_max": 1, "first_l_max": 3, "products": 3, "cutoff": 4.2},
         "balanced": _ADDITIONS | {"layers": 3},
         "accurate": _ADDITIONS | {"layers": 3, "l_max": 3},
     },
@@ -21,7 +21,12 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
-def asks_for_another_form(model: ModelConfig) -> bool:
+def has_presets(model: ModelConfig) -> bool:
+    """Whether a preset shapes this network. A user's own architecture and a fine-tuned model have none."""
+    return model.name in _PRESETS and not model.init_from and not _asks_for_another_form(model)
+
+
+def _asks_for_another_form(model: ModelConfig) -> bool:
     """Whether the config leaves out the preset, and has a key that only the forms of other packages' NequIP need."""
     if model.name != "nequip" or "preset" in model.model_fields_set:
         return False

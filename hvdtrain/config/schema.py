@@ -442,7 +442,7 @@ class ClusterConfig(Section):
     """How long ranks wait for one that is late at start-up, frozen or cut off, before the job ends."""
     interface: str | None = None
     """Network interface for traffic between nodes, such as `ib0`, under `srun`, `mpirun` or `torchrun`. Null takes
-    the variable `HVDTRAIN_INTERFACE`, which also serves the calculator and LAMMPS."""
+    the variable `HVDTRAIN_INTERFACE`, which also serves the calculator."""
     time_margin: Duration = "2m"
     """The run saves and stops this long before the SLURM job's time limit."""
 

@@ -1,5 +1,5 @@
 """Running a saved model.
 
-`calculator` is the ASE calculator, and `shared_atoms` lets several ranks calculate one structure with it. `lammps`
-and `probes`, which are the report's trials of a model, both get their forces from that calculator.
+`predictor` holds a model that is ready for force calls. `calculator` gives it to ASE, and `shared_atoms` lets several
+ranks calculate one structure there. `lammps` gives it to LAMMPS. `probes` are the report's trials of a model.
 """

@@ -2,12 +2,9 @@
 
 import logging
 import os
-import re
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,46 +13,28 @@ from ase.calculators import calculator as ase_calculator
 from ase.outputs import Properties, all_outputs
 
 from hvdtrain.config.schema import KeysConfig
-from hvdtrain.data.batches import species_table
-from hvdtrain.data.heads import chosen_head
-from hvdtrain.data.reading.electronic_state import state_entries, state_in_info
-from hvdtrain.data.requirements import unknown_element
-from hvdtrain.data.states import known_state
+from hvdtrain.data.reading.electronic_state import state_entries
+from hvdtrain.deploy.predictor import CORE_WARNING, Predictor, read_model
 from hvdtrain.deploy.shared_atoms import SharedAtoms
-from hvdtrain.distributed.devices import driver_problem
 from hvdtrain.distributed.horovod_ranks import join_ranks
 from hvdtrain.distributed.launchers import is_one_of_several
 from hvdtrain.evaluation import committee
-from hvdtrain.geometry.graph import Graph, Inputs
+from hvdtrain.geometry.graph import Graph
 from hvdtrain.geometry.halo import closest_pair, require_apart, require_finite
 from hvdtrain.geometry.neighbours import cell_volume
-from hvdtrain.geometry.padding import padded_graph
 from hvdtrain.geometry.verlet import VerletList
 from hvdtrain.models import splitting
-from hvdtrain.models.cuda_graphs import CudaGraphs
 from hvdtrain.models.fingerprint import fingerprint
-from hvdtrain.models.recipe import select_kernels
+from hvdtrain.models.potential import Prediction
 from hvdtrain.models.saving import SavedModel
 from hvdtrain.runtime.agreement import require_agreement
 from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.runtime.ranks import Ranks, SingleProcess
-from hvdtrain.targets import CHARGE, HEAD, SPIN, TARGETS
+from hvdtrain.targets import TARGETS
 
 log = logging.getLogger(__name__)
 
 _PROPERTIES = ["free_energy", "energies", "stresses", *(target.name for target in TARGETS)]
-
-
-class _Inputs(NamedTuple):
-    """The arguments of a potential: a graph, and each frame's volume if there is a cell."""
-
-    graph: Graph
-    volumes: torch.Tensor | None
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "_Inputs":
-        """Return the inputs with `change` applied to every tensor."""
-        volumes = None if self.volumes is None else change(self.volumes)
-        return _Inputs(self.graph.map(change), volumes)
 
 
 class Calculator(ase_calculator.Calculator):
@@ -71,7 +50,6 @@ class Calculator(ase_calculator.Calculator):
 
     implemented_properties = _PROPERTIES
 
-    @torch.inference_mode(False)  # weights that are made in that mode can take no part in a gradient
     def __init__(
         self,
         model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
@@ -94,31 +72,23 @@ class Calculator(ase_calculator.Calculator):
             for path in paths[1:]:
                 self._other_members.append(Calculator(path, device, kernels, trust_code, dtype, head, distributed))
             self.implemented_properties = [*self.implemented_properties, *committee.SPREADS]
-        saved = SavedModel.read(model, trust_code)
+        saved, head = read_model(model, trust_code, dtype, head)
         self.heads = saved.recipe.heads
-        self._head = chosen_head(self.heads, head, os.fspath(model), "--head, or head= of Calculator")
-        if dtype is not None:
-            saved = replace(saved, recipe=replace(saved.recipe, dtype=_dtype_name(dtype)))
         self.ranks: Ranks = SingleProcess()
         if distributed and is_one_of_several():
-            device = self._join_ranks(saved, device)
-        self._device = _usable_device(device)
-        self._dtype = saved.recipe.torch_dtype
-        self._potential = saved.build().to(self._device).requires_grad_(False)
-        select_kernels(self._potential, kernels)
+            device = self._join_ranks(saved, head, device)
+        self._model = Predictor(saved, head, device, kernels)
         if distributed:
-            splitting.prepare_to_split(self._potential, self.ranks, *self._advice_on_splitting())
+            cure = "Leave it out, and run one process."
+            splitting.prepare_to_split(self._model.potential, self.ranks, "distributed=True", cure)
         self.elements: list[str] = list(saved.recipe.elements)
         for member in self._other_members:
             self.elements = [element for element in self.elements if element in member.elements]
-        self._species = species_table(saved.recipe.elements)
-        self._states = saved.recipe.states.get(self._head)
-        self._takes_states = saved.recipe.takes_states
         self._keys = KeysConfig(**saved.reading.get("keys", {}))
         self._core_has_acted = False
         self._start()
 
-    def _join_ranks(self, saved: SavedModel, device: str | torch.device) -> str | torch.device:
+    def _join_ranks(self, saved: SavedModel, head: str, device: str | torch.device) -> str | torch.device:
         """Meet the other ranks, check that all have the same model, and return this rank's device."""
         if str(device) in ("auto", "cuda"):
             self.ranks = join_ranks(str(device))
@@ -127,7 +97,7 @@ class Calculator(ase_calculator.Calculator):
             self.ranks = join_ranks("cpu")  # the user has named this rank's device, so none is claimed
         facts = {
             "the dtype": saved.recipe.dtype,
-            "the head": self._head,
+            "the head": head,
             "the model's fingerprint": fingerprint(saved),
         }
         require_agreement(self.ranks, facts)
@@ -136,20 +106,14 @@ class Calculator(ase_calculator.Calculator):
     def _start(self) -> None:
         """Make the parts that are not copied or pickled with a calculator."""
         self._lock = threading.RLock()  # ASE keeps the last structure and its results on the calculator
-        self._neighbours = VerletList(self._potential.cutoff)
-        self._cuda_graphs = CudaGraphs(self._potential)
-        self._shared_atoms = SharedAtoms(self._potential.cutoff, self.ranks) if self.ranks.size > 1 else None
-
-    def _advice_on_splitting(self) -> tuple[str, str]:
-        """Return what asked for a split structure and how to do without, for a model that cannot be split."""
-        return "distributed=True", "Leave it out, and run one process."
+        cutoff = self._model.potential.cutoff
+        self._neighbours = VerletList(cutoff)
+        self._shared_atoms = SharedAtoms(cutoff, self.ranks) if self.ranks.size > 1 else None
 
     def __getstate__(self) -> dict[str, Any]:
         if self.ranks.size > 1:
             raise TypeError("A distributed calculator belongs to its ranks, and cannot be copied. Make another.")
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours", "_cuda_graphs")
-        }
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_neighbours")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -175,7 +139,8 @@ class Calculator(ase_calculator.Calculator):
 
     def _state_entries(self, atoms: Atoms) -> list[dict[str, Any]]:
         """Return the entries of `atoms.info` in which each member looks for the charge and the spin."""
-        return [state_entries(atoms.info, member._keys) for member in (self, *self._other_members) if member._states]
+        members = [member for member in (self, *self._other_members) if member._model.states]
+        return [state_entries(atoms.info, member._keys) for member in members]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         with self._lock:
@@ -210,22 +175,16 @@ class Calculator(ase_calculator.Calculator):
             try:
                 member_results = [member._results(atoms, properties) for member in (self, *self._other_members)]
             except FrameError as error:
-                has_all_atoms = self._shared_atoms is not None or self.ranks.size == 1
-                name = atoms.get_chemical_formula() if has_all_atoms else "the atoms"
-                raise InputError(f"Cannot calculate {name}: {error}") from None
-            if not self._core_has_acted and any(results.get("core_depth", 0) > 0 for results in member_results):
-                self._core_has_acted = True
-                self._warn_of_core()
+                raise InputError(f"Cannot calculate {atoms.get_chemical_formula()}: {error}") from None
+            if any(results.get("core_depth", 0) > 0 for results in member_results):
+                self._core_acts()
             results = committee.combine(member_results) if self._is_committee else member_results[0]
             self.results = {name: values for name, values in results.items() if not name.startswith("core_")}
 
-    def _warn_of_core(self) -> None:
-        if self.ranks.is_writer:
-            log.warning(
-                "The repulsive core has acted: atoms are much closer or more crowded than in any training frame. It "
-                "keeps them apart, but its energies and forces are not accurate. If such structures matter, label "
-                "some and train on them. This is said only once."
-            )
+    def _core_acts(self) -> None:
+        if not self._core_has_acted and self.ranks.is_writer:
+            log.warning(CORE_WARNING)
+        self._core_has_acted = True
 
     def _results(self, atoms: Atoms, properties: Sequence[str]) -> dict[str, Any]:
         """Return this one model's results, in float64 and with the names and shapes that ASE expects.
@@ -234,8 +193,7 @@ class Calculator(ase_calculator.Calculator):
         """
         virials = "stresses" in properties or "virials" in properties
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
-        with torch.autocast(self._device.type, enabled=False):
-            prediction = self._predict(atoms, volume, virials)
+        prediction = self._predict(atoms, volume, virials)
         results: dict[str, Any] = {}
         for name, values in prediction.items():
             real_rows = len(atoms) if splitting.is_per_atom(name) else 1
@@ -263,69 +221,15 @@ class Calculator(ase_calculator.Calculator):
             return ""
         return f" The closest are {closest_pair(pairs, np.arange(len(atoms)))}."
 
-    @torch.inference_mode(False)  # a replay's buffers outlive the caller's mode
-    def _predict(self, atoms: Atoms, volume: float, virials: bool) -> dict[str, torch.Tensor]:
+    def _predict(self, atoms: Atoms, volume: float, virials: bool) -> Prediction:
         """Return the potential's outputs for the atoms. The rows of any padding follow the real ones."""
-        species = self._species_of(atoms)
+        model = self._model
+        species = model.species_of(atoms.numbers)
         require_finite(atoms.positions, atoms.cell.array)
+        inputs = model.frame_inputs(atoms.info, atoms.numbers, atoms.pbc, self._keys)
         if self._shared_atoms:
-            graph = self._shared_atoms.graph(atoms, species, self._dtype, self._frame_inputs(atoms))
-            return splitting.joined(self._predict_part(graph, volume, virials), graph, len(atoms))
+            graph = self._shared_atoms.graph(atoms, species, model.dtype, inputs)
+            return splitting.joined(model.predict(graph, volume, virials), graph, self.ranks)
         pairs = self._neighbours.pairs(atoms.positions, atoms.cell.array, atoms.pbc, torch.get_num_threads())
         require_apart(pairs, np.arange(len(atoms)))
-        graph = Graph.join([species], [pairs], self._dtype, self._frame_inputs(atoms))
-        size = self._cuda_graphs.size_for(graph)
-        if size:
-            graph = padded_graph(graph, size, self._potential.cutoff)
-        volumes = torch.from_numpy(np.full(graph.frames, volume)) if volume else None
-        key = (size, volumes is None, virials) if size else None
-        return self._cuda_graphs.call(partial(self._forward, virials=virials), _Inputs(graph, volumes), key)
-
-    def _frame_inputs(self, atoms: Atoms) -> Inputs:
-        """Return what the model must know of a frame besides its atoms, and refuse a state that it never saw."""
-        inputs = {HEAD: [self.heads.index(self._head)]} if len(self.heads) > 1 else {}
-        if not self._states:
-            return inputs
-        charge, spin = known_state(state_in_info(atoms.info, self._keys, atoms.numbers, atoms.pbc), self._states)
-        if self._takes_states:
-            inputs |= {CHARGE: [round(charge)], SPIN: [round(spin)]}
-        return inputs
-
-    def _predict_part(self, graph: Graph, volume: float, virials: bool) -> dict[str, torch.Tensor]:
-        """Return the potential's outputs for this rank's part of a split structure."""
-        inputs = _Inputs(graph, torch.tensor([volume], dtype=torch.float64) if volume else None)
-        return self._forward(inputs.map(lambda tensor: tensor.to(self._device)), virials)
-
-    def _forward(self, inputs: _Inputs, virials: bool) -> dict[str, torch.Tensor]:
-        return self._potential(*inputs, virials, core_depths=True)
-
-    def _species_of(self, atoms: Atoms) -> np.ndarray:
-        """Return each atom's place among the model's elements, or refuse an element that it does not have."""
-        species = self._species[atoms.numbers]
-        if (species < 0).any():
-            atom = int(np.argmin(species))
-            raise FrameError(f"atom {atom}: {unknown_element(atoms.numbers[atom], self.elements)}")
-        return species
-
-
-def _dtype_name(dtype: str | torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in ("float32", "float64"):
-        raise InputError(f'dtype must be "float32" or "float64", not {dtype!r}.')
-    return name
-
-
-def _usable_device(device: str | torch.device) -> torch.device:
-    """Return the torch device that `device` names, or refuse one that cannot be used."""
-    if device == "auto":  # torch warns if it finds a GPU that it cannot start
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device) == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::(\d+))?", str(device))
-    gpus = torch.cuda.device_count()
-    if match is None or int(match[1] or 0) >= gpus:
-        raise InputError(f"The device {device} is not available. Use auto, cpu, or cuda:N; torch sees {gpus} GPUs.")
-    problem = driver_problem()
-    if problem:
-        raise InputError(f"{problem} To do without a GPU, use the device cpu.")
-    return torch.device(device)
+        return model.predict(Graph.join([species], [pairs], model.dtype, inputs), volume, virials)

@@ -38,7 +38,7 @@ class _ClosestPair(NamedTuple):
 class _TrialCalculator(Calculator):
     """A calculator that does not warn of the repulsive core, since the trials go into it on purpose."""
 
-    def _warn_of_core(self) -> None:
+    def _core_acts(self) -> None:
         pass
 
 
@@ -145,12 +145,10 @@ def _hot_md(
     start: Atoms, name: str, cutoff: float, coverage: dict[str, Any], steps: int, temperature: float
 ) -> Trajectory:
     """Run MD from a frame with hot velocities. It is at constant energy, since a thermostat would hide a drift."""
-    atoms = _large_enough_for_md(start)
+    atoms = large_enough_for_md(start)
     atoms.calc = start.calc
-    masses = atoms.get_masses()[:, None]
-    momenta = np.random.RandomState(0).normal(size=(len(atoms), 3)) * np.sqrt(masses * units.kB * temperature)
-    atoms.set_momenta(momenta - masses * momenta.sum(0) / masses.sum())  # with the centre of mass at rest
-    femtoseconds = 0.5 if masses.min() < 4 else 1.0
+    atoms.set_momenta(thermal_momenta(atoms, temperature, np.random.RandomState(0)))
+    femtoseconds = femtoseconds_for(atoms)
     trajectory = Trajectory(name, len(atoms), temperature, femtoseconds)
     try:
         for _ in VelocityVerlet(atoms, femtoseconds * units.fs).irun(steps):
@@ -163,7 +161,19 @@ def _hot_md(
     return trajectory
 
 
-def _large_enough_for_md(atoms: Atoms) -> Atoms:
+def thermal_momenta(atoms: Atoms, temperature: float, random: np.random.RandomState) -> np.ndarray:
+    """Return random momenta for a temperature in K, with the centre of mass at rest."""
+    masses = atoms.get_masses()[:, None]
+    momenta = random.normal(size=(len(atoms), 3)) * np.sqrt(masses * units.kB * temperature)
+    return momenta - masses * momenta.sum(0) / masses.sum()
+
+
+def femtoseconds_for(atoms: Atoms) -> float:
+    """Return a safe time step."""
+    return 0.5 if atoms.get_masses().min() < 4 else 1.0
+
+
+def large_enough_for_md(atoms: Atoms) -> Atoms:
     """Return a copy that is doubled along its shortest periodic direction until it has enough atoms."""
     atoms = atoms.copy()
     while len(atoms) < _FEWEST_MD_ATOMS and atoms.pbc.any():

@@ -20,11 +20,16 @@ def combine(members: Sequence[dict[str, Any]]) -> dict[str, Any]:
         if all(name in member for member in members):
             stacked[name] = np.array([member[name] for member in members])
     means = {name: values.mean(0) if values.ndim > 1 else float(values.mean()) for name, values in stacked.items()}
-    depths = core_depths(members)
     return means | {
-        "energy_std": float(stacked["energy"].std() + _ENERGY_SPREAD_PER_DEPTH * depths.sum()),
-        "forces_std": force_spread(stacked["forces"]) + FORCE_SPREAD_PER_DEPTH * depths,
+        "energy_std": float(stacked["energy"].std() + _ENERGY_SPREAD_PER_DEPTH * core_depths(members).sum()),
+        "forces_std": atom_spreads(members),
     }
+
+
+def atom_spreads(members: Sequence[dict[str, Any]]) -> np.ndarray:
+    """Return how far the members disagree on each atom's force, and more for an atom in the repulsive core."""
+    forces = np.array([member["forces"] for member in members])
+    return force_spread(forces) + FORCE_SPREAD_PER_DEPTH * core_depths(members)
 
 
 def core_depths(members: Sequence[dict[str, Any]]) -> np.ndarray:

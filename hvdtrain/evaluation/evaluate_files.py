@@ -111,7 +111,7 @@ def evaluate(
     """
     if head is not None:
         head = chosen_head(model.recipe.heads, head, "The model", "--head")
-    frames = _frames(model, config, ranks, head)
+    frames = frames_to_predict(model, config, ranks, head)
     _require_labels(frames, predicting=output is not None)
     if output is not None and ranks.is_writer:
         _require_free(output, frames.store.paths)
@@ -169,7 +169,7 @@ def _require_free(output: Path, inputs: Sequence[Path]) -> None:
         raise InputError(f"The predictions would overwrite {output}. Choose another name.")
 
 
-def _frames(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -> FrameSet:
+def frames_to_predict(model: SavedModel, config: Config, ranks: Ranks, head: str | None) -> FrameSet:
     """Return the frames to predict, with their heads named as in the model, after checking that it can take them."""
     data = config.data
     heads = model.recipe.heads

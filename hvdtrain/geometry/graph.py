@@ -28,8 +28,8 @@ class Ghosts(NamedTuple):
 
     exchange: Exchange
     species: Tensor
-    ids: Tensor  # of its own atoms and then of the ghosts, the same for an atom on every rank
     frame_size: int  # the atoms of all ranks together
+    ids: Tensor | None = None  # each own atom's and ghost's place in the whole frame, if the ranks know that
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Graph:
     def pair_species(self) -> Tensor:
         """The species of the two atoms of each pair, (2, pairs)."""
         ghosts = [] if self.ghosts is None else [self.ghosts.species.to(self.species.device)]
-        return torch.cat([self.species, *ghosts])[self.pair_index]
+        return torch.cat([self.species, *ghosts]).index_select(0, self.pair_index.flatten()).view(self.pair_index.shape)
 
     @property
     def atoms_with_ghosts(self) -> int:

@@ -10,7 +10,7 @@ from hvdtrain.geometry.neighbours import fractional
 from hvdtrain.geometry.regions import assign_regions
 from hvdtrain.geometry.verlet import SKIN, Structure, VerletList, approach
 from hvdtrain.runtime.errors import FrameError
-from hvdtrain.runtime.exchange import Exchange
+from hvdtrain.runtime.exchange import Exchange, RankExchange
 from hvdtrain.runtime.ranks import Ranks
 
 _SAME_PLACE = 1e-8  # Å; an atom and the periodic image of another differ by rounding error
@@ -63,7 +63,7 @@ class Halo:
             if message:
                 raise FrameError(message)
         frame_size = sum(count for _, count in reports)
-        ghosts = Ghosts(exchange, torch.from_numpy(species[owned:]), torch.from_numpy(ids), frame_size)
+        ghosts = Ghosts(exchange, torch.from_numpy(species[owned:]), frame_size, torch.from_numpy(ids))
         return Graph.join([species[:owned]], [pairs], dtype, inputs, ghosts)
 
     def _exchange(self, structure: Structure, cell: np.ndarray) -> Exchange:
@@ -86,7 +86,7 @@ class Halo:
         lent_counts = [len(atoms) for atoms in lent]
         one_each = [1] * self._ranks.size
         borrowed_counts = self._ranks.all_to_all(torch.tensor(lent_counts, device="cpu"), one_each, one_each).tolist()
-        exchange = Exchange(self._ranks, len(fractions), index, lent_counts, borrowed_counts)
+        exchange = RankExchange(len(fractions), index, sum(borrowed_counts), self._ranks, lent_counts, borrowed_counts)
         self._kept = structure, exchange
         return exchange
 

@@ -43,6 +43,9 @@ class Abilities:
         """
         return None
 
+    def freeze(self) -> None:
+        """Take it that its weights will not change again, so that what depends on them alone can be kept."""
+
     def embed_states(self, states: Sequence[State]) -> None:
         """Add what it needs to tell these charges and spins apart. Without that, it can still read `graph.inputs`."""
 

@@ -76,6 +76,7 @@ class MessagePassing(nn.Module, Abilities, ABC):
             self._prepare_spline(layout.knots, dtype)
         self.state_embedding: StateEmbedding | None = None
         self._kernels: FusedKernels | None = None
+        self._frozen_tables: list[Tensor] | None = None  # empty until the first call
         self._mode: Mode = "torch"
         self.register_load_state_dict_post_hook(_follow_loaded_coefficients)
 
@@ -133,6 +134,9 @@ class MessagePassing(nn.Module, Abilities, ABC):
         self._mode = mode
         return description
 
+    def freeze(self) -> None:
+        self._frozen_tables = []
+
     def embed_states(self, states: Sequence[State]) -> None:
         width = self.layout.layers[0].source_widths[0]
         self.state_embedding = StateEmbedding(states, width, next(self.parameters()).dtype)
@@ -154,13 +158,20 @@ class MessagePassing(nn.Module, Abilities, ABC):
     def _tables(self, weights: GraphWeights, basis: Tensor | None, fused: bool) -> Iterator[Tensor]:
         """Return each layer's radial table in turn: a spline's, or else the pairs', with slopes if `fused`."""
         if self.layout.knots:
-            scales: list[float | Tensor] = [*self.radial_scales[:-1], self._last_scale_at_knots]
-            return radial.evaluate(self._basis_at_knots, weights.radial, scales)
+            return self._spline_tables(weights)
         assert basis is not None
         scaled_basis = basis * self.radial_scales[0]
         if fused and self._kernels:
             return radial.values_and_slopes(self._kernels, scaled_basis, weights.radial, self.radial_scales)
         return radial.evaluate(scaled_basis, weights.radial, self.radial_scales)
+
+    def _spline_tables(self, weights: GraphWeights) -> Iterator[Tensor]:
+        scales: list[float | Tensor] = [*self.radial_scales[:-1], self._last_scale_at_knots]
+        if self._frozen_tables is None:
+            return radial.evaluate(self._basis_at_knots, weights.radial, scales)
+        if not self._frozen_tables:
+            self._frozen_tables = list(radial.evaluate(self._basis_at_knots, weights.radial, scales))
+        return iter(self._frozen_tables)
 
     def _layer_weights(
         self,

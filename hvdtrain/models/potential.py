@@ -124,7 +124,7 @@ class Potential(nn.Module):
         frame_energies = _sums(atom_energies, graph.batch, graph.frames)
         first, second = graph.pair_index
         forces = _sums(energies.pair_gradients, first, graph.atoms_with_ghosts)
-        forces.index_add_(0, second, energies.pair_gradients, alpha=-1)
+        forces.index_add_(0, second, -energies.pair_gradients)  # with alpha=-1, it is six times slower on a CPU
         return {"energies": atom_energies, "energy": frame_energies, "forces": forces}
 
     def _stress(self, graph: Graph, pair_gradients: Tensor, volumes: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ It is therefore faded out, and not added to. The core does nothing on the traini
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from hvdtrain.geometry.graph import Graph
 from hvdtrain.models.terms import Energies, Inner, Scales, Term
-from hvdtrain.models.zbl import Zbl, ZblForm
+from hvdtrain.models.zbl import Zbl, ZblForm, sums_over_pairs
 
 # These are part of the model format.
 _ONSET = 1.4  # times the training frames' largest crowding. The network is gone at twice that.
@@ -29,6 +30,9 @@ _FLOOR_WITHOUT_CONTACT = 0.6  # the shortest bonds, as in Cr2
 
 # In eV. Ordinary matter stays below a tenth of this, and beyond it ZBL is a fair description.
 _LIMIT_IF_UNKNOWN = 100.0
+
+_BINS = 512  # of the squared distance, in the table that bounds the crowding
+_MOST_TABLED_ELEMENTS = 16
 
 
 class Blend(NamedTuple):
@@ -59,6 +63,18 @@ class Crowding(Zbl):
 
     def __init__(self, elements: Sequence[str], cutoff: float) -> None:
         super().__init__(elements, cutoff, ZblForm(reach="cutoff"))
+
+    def upper_bound(self, graph: Graph, kinds: Tensor, squares: Tensor) -> Tensor:
+        """Return a little more than the crowding, with much less work, from the pairs' kinds and squared lengths."""
+        bins = (squares * (_BINS / self.cutoff**2)).long().clamp_(0, _BINS - 1)
+        return sums_over_pairs(self._table.index_select(0, bins.add_(kinds, alpha=_BINS)), graph)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        """The energy where each bin begins, which is its highest, for each kind of pair."""
+        species = torch.arange(len(self.charges), device="cpu")
+        rows = torch.cartesian_prod(species, species, torch.arange(_BINS, device="cpu")).T.contiguous()
+        return self.halves(rows[:2], self.cutoff * (rows[2].float() / _BINS).sqrt())
 
 
 class RepulsiveCore(Term):
@@ -133,9 +149,17 @@ class RepulsiveCore(Term):
         """
         if graph.pair_vectors.device.type != "cpu":
             return False
-        is_crowded = self.crowding(graph) > self._onsets(graph)
-        is_close = graph.pair_vectors.norm(dim=1) < _FLOOR_START * self._pair_floors(graph)
-        return not (is_crowded.any() or is_close.any())
+        vectors = graph.pair_vectors
+        squares = vectors.square() @ vectors.new_ones(3)
+        kinds = self._pair_kinds(graph)
+        least_squares = (_FLOOR_START * self.floors).square().to(vectors.dtype).flatten()
+        if (squares < least_squares.index_select(0, kinds)).any():
+            return False
+        onsets = self._onsets(graph)
+        has_table = len(self._elements) <= _MOST_TABLED_ELEMENTS
+        if has_table and (self.crowding.upper_bound(graph, kinds, squares) <= onsets).all():
+            return True
+        return not (self.crowding(graph) > onsets).any()
 
     def forward(self, graph: Graph) -> Blend:
         """Return the blend, which is differentiable with respect to the pair vectors."""
@@ -159,9 +183,12 @@ class RepulsiveCore(Term):
         return Blend(1 - wall_share, wall_share * crowding, vectors * stretch[:, None], depths)
 
     def _pair_floors(self, graph: Graph) -> Tensor:
+        return self.floors.to(graph.pair_vectors.dtype).flatten().index_select(0, self._pair_kinds(graph))
+
+    def _pair_kinds(self, graph: Graph) -> Tensor:
+        """Return each pair's place in a flat table with a row and a column for each element."""
         first, second = graph.pair_species
-        table = self.floors.to(graph.pair_vectors.dtype).flatten()
-        return table.index_select(0, first * len(self._elements) + second)
+        return torch.add(second, first, alpha=len(self._elements))
 
     def _onsets(self, graph: Graph) -> Tensor:
         """Return the crowding in eV at which each atom's network energy starts to fade."""

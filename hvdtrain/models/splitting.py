@@ -18,16 +18,18 @@ from hvdtrain.targets import TARGETS
 log = logging.getLogger(__name__)
 
 
-def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: str) -> None:
-    """Refuse a model that cannot be split, and make all ranks use the same kind of kernels.
-
-    The kernels must have been chosen. `asked_by` and `cure` complete the refusal's message.
-    """
+def require_splittable(potential: Potential, asked_by: str, cure: str) -> None:
+    """Refuse a model that cannot be split. `asked_by` and `cure` complete the message."""
     if not potential.abilities.can_split:
         raise InputError(
             f"{asked_by} splits a structure over the ranks, which exchange features between the layers. The model "
             f"({type(potential.network).__name__}) is a factory's, and has no place for that exchange. {cure}"
         )
+
+
+def prepare_to_split(potential: Potential, ranks: Ranks, asked_by: str, cure: str) -> None:
+    """Refuse a model that cannot be split, and make all ranks use the same kind of kernels, which were chosen."""
+    require_splittable(potential, asked_by, cure)
     # Fused kernels and plain torch make different exchanges, and would wait for each other.
     if len(set(ranks.gather(potential.abilities.is_fused))) > 1:
         log.warning("All ranks use plain torch, which is slower, since some do and they share structures.")
@@ -56,44 +58,36 @@ def predict_batch(potential: Potential, batch: Batch, training_frames: bool = Fa
     graph = Halo(potential.cutoff, batch.shared_by).graph(region, cell, pbc, batch.graph.pair_vectors.dtype, inputs)
     graph = graph.map(lambda tensor: tensor.to(species.device))
     share = potential(graph, batch.volumes, training_frames=training_frames)
-    return joined(share, graph, len(positions))
+    return joined(share, graph, batch.shared_by)
 
 
-def joined(share: Prediction, graph: Graph, atoms: int) -> Prediction:
+def joined(share: Prediction, graph: Graph, ranks: Ranks) -> Prediction:
     """Return the prediction for the whole frame on every rank, from each rank's share of it.
 
     The graph's ids must number the atoms from 0. A gradient flows only into this rank's share, so the ranks' gradients
     add up as they do for separate frames.
     """
-    assert graph.ghosts is not None
+    assert graph.ghosts is not None and graph.ghosts.ids is not None
+    atoms = graph.ghosts.frame_size
     ids = graph.ghosts.ids.to(share["energy"].device)
     parts = dict(share)
     for name in filter(is_per_atom, share):
         values = share[name]
         parts[name] = values.new_zeros(atoms, *values.shape[1:]).index_add(0, ids[: len(values)], values)
     flat = _flattened(parts)
-    total = flat - flat.detach() + graph.ghosts.exchange.ranks.sum(flat.detach())
+    total = flat - flat.detach() + ranks.sum(flat.detach())
     return _unflattened(total, parts)
 
 
 def of_own_atoms(share: Prediction, graph: Graph) -> Prediction:
-    """Return the prediction with rows for this rank's atoms alone, so that no rank holds all of them.
-
-    What belongs to the frame is summed over the ranks.
-    """
+    """Return a rank's share without rows for ghosts. They are added to their atoms', on the ranks that own those."""
     assert graph.ghosts is not None
     exchange = graph.ghosts.exchange
-    results = dict(share)
-
-    # The ghosts' rows are added to those of their atoms, on the ranks that own them.
     names = [name for name in ("forces", "virials") if name in share]
     widths = [share[name].shape[1] for name in names]
     rows = torch.cat([share[name].double() for name in names], dim=1)
     rows = rows[: exchange.owned] + exchange.send_home(rows[exchange.owned :])
-    results.update(zip(names, rows.split(widths, dim=1), strict=True))
-
-    of_frame = {name: values for name, values in share.items() if not is_per_atom(name)}
-    return results | _unflattened(exchange.ranks.sum(_flattened(of_frame)), of_frame)
+    return share | dict(zip(names, rows.split(widths, dim=1), strict=True))
 
 
 def is_per_atom(name: str) -> bool:

@@ -71,9 +71,11 @@ class Zbl(Term):
 
     def forward(self, graph: Graph) -> Tensor:
         """Return each atom's energy in eV, which is half of that of its pairs."""
+        return sums_over_pairs(self.halves(graph.pair_species, graph.pair_vectors.norm(dim=1)), graph)
+
+    def halves(self, species: Tensor, distance: Tensor) -> Tensor:
+        """Return half the energy of each pair, whose species are (2, pairs)."""
         form = self.form
-        species = graph.pair_species
-        distance = graph.pair_vectors.norm(dim=1)
         tables = torch.stack([self.charges, self.charges.pow(form.exponent), self.radii]).to(distance.dtype)
         charges, powers, radii = tables.index_select(1, species.flatten()).view(3, *species.shape)
         reduced = distance * powers.sum(0) / form.screening_length
@@ -81,9 +83,7 @@ class Zbl(Term):
         fade = polynomial_envelope(distance / self._reaches(radii.sum(0)), form.envelope_order)
         fade = fade * (distance < self.cutoff)  # a mask for the pairs that padding and a Verlet list add
         # On CUDA, torch compiles `prod` at run time, with a library that many installations lack.
-        half = form.coulomb / 2 * (charges[0] * charges[1]) / distance * screening * fade
-        sums = half.new_zeros(graph.atoms_with_ghosts).index_add(0, graph.pair_index.flatten(), half.repeat(2))
-        return sums[: len(graph.species)]
+        return form.coulomb / 2 * (charges[0] * charges[1]) / distance * screening * fade
 
     def _reaches(self, bond_lengths: Tensor) -> Tensor:
         """Return the distance at which each pair's repulsion has faded to zero."""
@@ -92,3 +92,9 @@ class Zbl(Term):
         if self.form.reach == "cutoff":
             return torch.full_like(bond_lengths, self.cutoff)
         return bond_lengths.clamp(max=self.cutoff)
+
+
+def sums_over_pairs(values: Tensor, graph: Graph) -> Tensor:
+    """Return for each of a graph's own atoms the sum of the values of its pairs."""
+    sums = values.new_zeros(graph.atoms_with_ghosts).index_add(0, graph.pair_index.flatten(), values.repeat(2))
+    return sums[: len(graph.species)]

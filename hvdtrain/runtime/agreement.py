@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from hvdtrain.runtime.errors import InputError, Interruption
 from hvdtrain.runtime.ranks import Ranks
@@ -13,6 +13,12 @@ T = TypeVar("T")
 _CURE = "Make that the same on every host, best by using one copy that all of them can see."
 _LONGEST_VALUE = 200  # characters
 _MOST_NAMED = 8
+
+
+class Gathering(Protocol):
+    """Processes that can learn each other's JSON values: the ranks of a job, or those of LAMMPS."""
+
+    def gather(self, value: Any, /) -> list[Any]: ...
 
 
 def require_agreement(ranks: Ranks, facts: Mapping[str, Any], cure: str = _CURE) -> None:
@@ -46,7 +52,7 @@ def named_ranks(numbers: Sequence[int]) -> str:
     return f"ranks {listed}"
 
 
-def together(ranks: Ranks, work: Callable[[], T]) -> list[T]:
+def together(ranks: Gathering, work: Callable[[], T]) -> list[T]:
     """Do `work` on every rank and return all the results. If one is interrupted or refuses its input, all do."""
     outcome: dict[str, Any]
     try:
@@ -58,7 +64,7 @@ def together(ranks: Ranks, work: Callable[[], T]) -> list[T]:
     outcomes = ranks.gather(outcome)
     refusals = {rank: outcome["refusal"] for rank, outcome in enumerate(outcomes) if "refusal" in outcome}
     if refusals:
-        raise InputError(_first_refusal(refusals, ranks.size))
+        raise InputError(_first_refusal(refusals, len(outcomes)))
     reasons = [outcome["reason"] for outcome in outcomes if "reason" in outcome]
     if reasons:
         raise Interruption(reasons[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config.loading import with_defaults
-from hvdtrain.config.presets import asks_for_another_form, preset_defaults
+from hvdtrain.config.presets import has_presets, preset_defaults
 from hvdtrain.config.schema import Config
 from hvdtrain.data import plan
 from hvdtrain.data.dataset import Dataset
@@ -36,7 +36,7 @@ _LONGEST_WARMUP = 0.2  # of all steps
 def of_the_preset(config: Config) -> Defaults:
     """The network of `model.preset`. A preset that could have no effect is refused."""
     model = config.model
-    values = preset_defaults(model.name, None if model.init_from or asks_for_another_form(model) else model.preset)
+    values = preset_defaults(model.name, model.preset if has_presets(model) else None)
     has_no_presets = "model.preset" in values
     # `balanced` passes, so that the config of a finished run can be used to train its model further.
     if has_no_presets and model.preset not in (None, "balanced"):

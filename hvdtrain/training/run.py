@@ -13,11 +13,11 @@ from hvdtrain.distributed.engine import is_lost_rank
 from hvdtrain.distributed.failures import describe
 from hvdtrain.evaluation.memory import SMALLER_MODEL, is_out_of_memory
 from hvdtrain.models.splitting import select_kernels_together
+from hvdtrain.runtime.allocator import keep_freed_memory
 from hvdtrain.runtime.errors import ExplainedError, Interruption
 from hvdtrain.runtime.files import user_path
 from hvdtrain.runtime.ranks import Ranks, on_writer
 from hvdtrain.runtime.text import counted
-from hvdtrain.training.allocator import keep_freed_memory
 from hvdtrain.training.budget import fitted_to_budget
 from hvdtrain.training.coverage import Coverage, measure_coverage
 from hvdtrain.training.folder.files import RunFolder

@@ -38,11 +38,12 @@ def compare(potential, atoms, ranks):
         part = OwnAtoms(atoms.positions[indices], species[indices], indices)
         graph = Halo(CUTOFF, ranks).graph(part, *geometry[1:], torch.float64, INPUTS)
         if indices is compact:
-            prediction = splitting.joined(potential.train()(graph, volumes, virials=True), graph, len(atoms))
+            prediction = splitting.joined(potential.train()(graph, volumes, virials=True), graph, ranks)
             prediction, gradient = results(potential, prediction)
             torch.testing.assert_close((prediction, ranks.sum(gradient)), expected, rtol=1e-10, atol=1e-10)
         else:  # as in LAMMPS, which may divide the atoms in any way
             local = splitting.of_own_atoms(potential.eval()(graph, volumes, virials=True), graph)
+            local = {name: rows if splitting.is_per_atom(name) else ranks.sum(rows) for name, rows in local.items()}
             rows = {
                 name: values[indices] if splitting.is_per_atom(name) else values for name, values in expected[0].items()
             }

@@ -1,5 +1,5 @@
-"""Running a LAMMPS input with a model's forces.
+"""The pair style for LAMMPS.
 
-`driver` takes commands one at a time from `script`, screens them with `refusals`, and passes them to LAMMPS through
-`library`, which `loading` finds. At each step LAMMPS calls `forces`, which asks the model's calculator.
+`plugin` builds the C++ in `cpp/`, which runs inside `lmp` and starts a `worker` process for each rank. The two talk
+through `channel`. `words` reads the input's commands, and `pair_style` runs the models. `launch` is `hvdtrain lammps`.
 """

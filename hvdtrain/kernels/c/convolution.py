@@ -18,7 +18,8 @@ class ConvolutionSource:
 
     def __init__(self, kernel: ConvolutionKernel, l_max: int) -> None:
         self._kernel = kernel
-        self._harmonics = (l_max + 1) ** 2
+        self._harmonics = (l_max + 1) ** 2  # in a row of the geometry
+        self._used = (max(path.harmonic for path in kernel.paths) + 1) ** 2  # later layers have lower degrees
         self._same_for_all_channels = _same_for_all_channels(kernel)
         self._slots: dict[Expression, int] = {}
 
@@ -41,12 +42,12 @@ class ConvolutionSource:
         yield from scalar_lines
         # The geometry is shared by all channels and paths. Its adjoint stays in vectors until the tile ends.
         clear_sums = " memset(sums, 0, count * sizeof *sums);" if writes_geometry else ""
-        yield f"vector sums[TILE][{self._harmonics}];{clear_sums}"
+        yield f"vector sums[TILE][{self._used}];{clear_sums}"
         for function in functions:
             yield f"{function}(tile, count, scalars, sums, spare, arrays, others, share);"
         if writes_geometry:
             adjoint = self._array("geometry", Phase.ADJOINT)
-            yield f"for (int n = 0; n < count; n++) for (int j = 0; tile[n].owns_first && j < {self._harmonics}; j++)"
+            yield f"for (int n = 0; n < count; n++) for (int j = 0; tile[n].owns_first && j < {self._used}; j++)"
             yield f"{adjoint}[tile[n].pair * {self._harmonics} + j] += lane_sum(&sums[n][j]);"
         yield "}}}"
 
@@ -92,7 +93,7 @@ class ConvolutionSource:
         statements, pointers = self._path_statements(loop)
         yield (
             f"static __attribute__((noinline)) void {function}(const Visit *tile, int count, real (*scalars)[TILE], "
-            f"vector (*sums)[{self._harmonics}], real *spare, real *const *arrays, int64_t pairs, int share) {{"
+            f"vector (*sums)[{self._used}], real *spare, real *const *arrays, int64_t pairs, int share) {{"
         )
         for (name, phase), pointer in pointers.items():
             place = loop.places[name]

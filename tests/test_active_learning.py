@@ -253,7 +253,7 @@ def test_the_manuals_committee_has_one_schedule_in_each_round(tmp_path, monkeypa
     Path("dft-2").mkdir()
     samples.write("dft-2/new.xyz", copper_gold_frames(4, 1))
     (config,) = blocks_of_the_manual("yaml")
-    committee_script, _, next_round = blocks_of_the_manual("sh")
+    committee_script, *_, next_round = blocks_of_the_manual("sh")
     Path("config.yaml").write_text(config.replace("30m", "1s") + f"model: {json.dumps(samples.TINY_MODEL)}\n")
     for number, script in ((1, committee_script), (2, next_round)):
         run_commands(script)

@@ -10,6 +10,7 @@ import torch
 from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
+from ase.data import chemical_symbols
 from ase.neighborlist import neighbor_list
 
 import hvdtrain
@@ -226,3 +227,21 @@ def test_the_calculator_says_once_that_it_acted(frames, tmp_path, caplog):
         calculator.get_forces(scaled(bulk("Cu", a=3.6), factor))
         counts.append(caplog.text.count("The repulsive core has acted"))
     assert counts == [0, 1, 1]
+
+
+@pytest.mark.parametrize("elements", [["Cu", "Au", "H"], ["Cu", "Au", "H", *chemical_symbols[2:20]]], ids=len)
+def test_the_quick_check_calls_the_core_idle_exactly_where_it_changes_nothing(elements):
+    """With few elements, a table bounds the crowding first. The limits are such that about half of the cases act."""
+    core = RepulsiveCore(elements, 4.0)
+    core.fit({"Cu": 3.0, "Au": 6.0, "H": 0.4}, {("Cu", "Cu"): 2.0, ("Cu", "Au"): 2.0})
+    random = np.random.RandomState(0)
+    answers = []
+    for _ in range(200):
+        vectors = random.normal(size=(3, 3))
+        vectors *= random.uniform(1.2, 4.2, (3, 1)) / np.linalg.norm(vectors, axis=1, keepdims=True)
+        graph = Graph.join(
+            [random.randint(3, size=3)], [Pairs(np.array([[0, 1], [0, 2], [1, 2]]), vectors)], torch.float64
+        )
+        answers.append(core.is_idle(graph))
+        assert answers[-1] == (not core(graph).depths.any())
+    assert 20 < sum(answers) < 180

@@ -143,9 +143,9 @@ def test_a_replayed_force_call_gives_the_same_results(unbroken, monkeypatch):
     calculator = hvdtrain.Calculator(unbroken, "cpu")
     with torch.inference_mode():
         harness.assert_close(trajectory(calculator, 3), expected[:3], 1e-12)
-    assert calculator._cuda_graphs.count == 0
+    assert calculator._model.cuda_graphs.count == 0
     harness.assert_close(trajectory(calculator, 18), expected, 1e-12)
-    assert calculator._cuda_graphs.count > 9
+    assert calculator._model.cuda_graphs.count > 9
 
 
 def test_plain_torch_is_neither_padded_nor_recorded(unbroken, monkeypatch):
@@ -153,7 +153,7 @@ def test_plain_torch_is_neither_padded_nor_recorded(unbroken, monkeypatch):
     calculator, atoms = hvdtrain.Calculator(unbroken, "cpu", "torch"), set()
     calculator._potential.register_forward_pre_hook(lambda _, inputs: atoms.add(len(inputs[0].species)))
     trajectory(calculator)
-    assert atoms == {8} and calculator._cuda_graphs.count == 0
+    assert atoms == {8} and calculator._model.cuda_graphs.count == 0
 
 
 @pytest.mark.parametrize(
@@ -166,13 +166,13 @@ def test_trouble_is_announced_once_and_changes_no_result(unbroken, monkeypatch, 
     calculator = hvdtrain.Calculator(unbroken, "cpu")
 
     def run_out(*_):
-        if reason == "memory" and calculator._cuda_graphs._recordings:
+        if reason == "memory" and calculator._model.cuda_graphs._recordings:
             raise torch.OutOfMemoryError
 
     calculator._potential.register_forward_pre_hook(run_out)
     harness.assert_close(trajectory(calculator), expected, 1e-12)
     (warning,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
-    assert "plain launches" in warning and reason in warning and calculator._cuda_graphs.count == 0
+    assert "plain launches" in warning and reason in warning and calculator._model.cuda_graphs.count == 0
 
 
 def test_sizes_are_few_and_spread_the_added_pairs():

@@ -142,7 +142,7 @@ def fit_the_rest(
     if not free.any():
         return energies, []
     factor = np.zeros((0, free.sum() + 1))
-    for part, fractions in _fractions(frames, elements):
+    for part, fractions in element_fractions(frames, elements):
         rest = totals[part] / frames[part].column("atoms") - fractions @ energies
         factor = _with_rows(factor, np.column_stack([fractions[:, free], rest]))
     # With one composition in every frame the system is singular, and this takes the shortest solution.
@@ -172,7 +172,7 @@ def fit_state_energies(
     if states < 2 or not len(frames):
         return np.zeros(states)
     factor = np.zeros((0, len(elements) + states))
-    for part, fractions in _fractions(frames, elements):
+    for part, fractions in element_fractions(frames, elements):
         is_in_state = places[part, None] == np.arange(1, states)
         per_atom = np.column_stack([is_in_state, totals[part]]) / frames[part].column("atoms")[:, None]
         factor = _with_rows(factor, np.hstack([fractions, per_atom]))
@@ -196,7 +196,7 @@ def residuals(frames: FrameSet, totals: np.ndarray, elements: list[str], energie
     return (totals - np.concatenate(sums)) / frames.column("atoms")
 
 
-def _fractions(frames: FrameSet, elements: list[str]) -> Iterator[tuple[slice, np.ndarray]]:
+def element_fractions(frames: FrameSet, elements: Sequence[str]) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield parts of the frames, each with the elements' shares of every frame's atoms."""
     numbers = [atomic_numbers[symbol] for symbol in elements]
     start = 0

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from ase.data import atomic_numbers
 
 from hvdtrain.data.dataset import Dataset
-from hvdtrain.data.reference_energies import fit_state_energies
+from hvdtrain.data.reference_energies import element_fractions, fit_state_energies
 from hvdtrain.data.states import places_in
 from hvdtrain.data.statistics import FITTED
 from hvdtrain.data.store.prepared import FrameSet
@@ -78,11 +77,9 @@ def _lend_to_other_heads(model: Potential, known: Sequence[str], dataset: Datase
 def _fitted_shifts(
     frames: FrameSet, to_fit: Sequence[str], known: Sequence[str], energies_of: EnergiesOf
 ) -> np.ndarray:
-    atoms = frames.column("atoms")
-    numbers = [atomic_numbers[symbol] for symbol in to_fit]
-    counts = np.vstack([counts_by_number[:, numbers] for _, counts_by_number in frames.compositions()])
-    unexplained = (frames.column("energy") - energies_of(frames)) / atoms
-    return _smallest_shifts(counts / atoms[:, None], unexplained, np.isin(to_fit, known))
+    fractions = np.vstack([of_part for _, of_part in element_fractions(frames, to_fit)])
+    unexplained = (frames.column("energy") - energies_of(frames)) / frames.column("atoms")
+    return _smallest_shifts(fractions, unexplained, np.isin(to_fit, known))
 
 
 def _smallest_shifts(fractions: np.ndarray, unexplained: np.ndarray, is_known: np.ndarray) -> np.ndarray:

@@ -151,7 +151,7 @@ def test_a_replayed_force_call_gives_the_same_results(unbroken, monkeypatch):
 def test_plain_torch_is_neither_padded_nor_recorded(unbroken, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
     calculator, atoms = hvdtrain.Calculator(unbroken, "cpu", "torch"), set()
-    calculator._potential.register_forward_pre_hook(lambda _, inputs: atoms.add(len(inputs[0].species)))
+    calculator._model.potential.register_forward_pre_hook(lambda _, inputs: atoms.add(len(inputs[0].species)))
     trajectory(calculator)
     assert atoms == {8} and calculator._model.cuda_graphs.count == 0
 
@@ -169,7 +169,7 @@ def test_trouble_is_announced_once_and_changes_no_result(unbroken, monkeypatch, 
         if reason == "memory" and calculator._model.cuda_graphs._recordings:
             raise torch.OutOfMemoryError
 
-    calculator._potential.register_forward_pre_hook(run_out)
+    calculator._model.potential.register_forward_pre_hook(run_out)
     harness.assert_close(trajectory(calculator), expected, 1e-12)
     (warning,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
     assert "plain launches" in warning and reason in warning and calculator._model.cuda_graphs.count == 0

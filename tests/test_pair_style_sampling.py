@@ -54,6 +54,8 @@ def soft(tmp_path_factory):
     weights = {"network.strengths": [0.5, 0.7], "scale": [1.0], "reference_energies": [[REFERENCE] * 2]}
     weights = {name: torch.tensor(values, dtype=torch.float64) for name, values in weights.items()}
     replace(model, weights=weights).write(folder / "soft.safetensors")
+    weights["reference_energies"] *= 400  # as from a code that counts more electrons
+    replace(model, weights=weights).write(folder / "soft.safetensors.deep")
     return folder / "soft.safetensors"
 
 
@@ -67,6 +69,8 @@ def monte_carlo(lammps, soft, tmp_path_factory):
             its_fix = fix.replace(" full_energy", "") if kind == "plugin" else fix
             report = f'run 20\nprint "{ENERGY} {COUNTS[name]}" file result'
             inputs[f"{name} {kind}"] = GAS + style + its_fix + report
+    deep = inputs["gcmc plugin"].replace("${soft}", "${soft}.deep").replace(f"equal {REFERENCE}", "equal 0")
+    inputs["gcmc deep"] = deep.replace("trust_code", "reference_energies no trust_code")
     lammps.run_each(folder, inputs, "-var", "soft", soft)
     return folder
 
@@ -76,6 +80,13 @@ def test_the_same_moves_are_accepted(monte_carlo, name):
     native, plugin = (np.loadtxt(monte_carlo / f"{name} {kind}/result") for kind in STYLES)
     assert (np.abs(native) > 0).all() and (native < 200).all()  # of 200 trials
     harness.assert_close(plugin, native, 1e-9)
+
+
+def test_reference_energies_that_would_overflow_are_refused_or_left_out(monte_carlo, lammps, soft, tmp_path):
+    harness.assert_close(*(np.loadtxt(monte_carlo / f"gcmc {kind}/result") for kind in ("deep", "native")), 1e-9)
+    text = (monte_carlo / "gcmc deep/in.lmp").read_text().replace("reference_energies no", "")
+    output = lammps.start(tmp_path, text, "-var", "soft", soft).finish(1).stdout
+    assert "overflow on this model's reference energies (Cu -800.0000, Au -800.0000 eV)" in output
 
 
 def test_on_two_ranks_gcmc_deletes_an_atom_only_if_that_pays(lammps, emt_model, tmp_path):

@@ -8,7 +8,7 @@ from hvdtrain.deploy.lammps.plugin import plugin_path
 from hvdtrain.distributed.launchers import is_first_rank
 from hvdtrain.runtime.errors import ExplainedError, InputError, show
 
-_SETTINGS = ("elements", "head", "device", "dtype", "charge", "spin", "trust_code")
+_SETTINGS = ("elements", "head", "device", "dtype", "charge", "spin", "reference_energies", "trust_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("float32", "float64"), help="by default, what the model was trained in")
     parser.add_argument("--charge", type=float, help="the total charge, for a model that knows several")
     parser.add_argument("--spin", type=float, help="the spin multiplicity, likewise")
+    parser.add_argument(
+        "--no-reference-energies", dest="reference_energies", action="store_false", help="leave those out of the energy"
+    )
     parser.add_argument("--trust-code", action="store_true", help="import the factory that the model names")
 
 

@@ -71,7 +71,8 @@ class Predictor:
         self.elements = list(recipe.elements)
         self.states = recipe.states.get(head)
         self.takes_states = recipe.takes_states
-        self._head_input = {HEAD: [recipe.heads.index(head)]} if len(recipe.heads) > 1 else {}
+        self._head = recipe.heads.index(head)
+        self._head_input = {HEAD: [self._head]} if len(recipe.heads) > 1 else {}
         self._species = species_table(recipe.elements)
         self.cuda_graphs = CudaGraphs(self.potential)
 
@@ -89,6 +90,10 @@ class Predictor:
             atom = int(np.argmin(species))
             raise FrameError(f"atom {atom}: {unknown_element(numbers[atom], self.elements)}")
         return species
+
+    def reference_energies(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the reference energy of each atomic number, in eV."""
+        return self.potential.reference_energies[self._head].cpu().numpy()[self.species_of(numbers)]
 
     def frame_inputs(self, info: Mapping[str, Any], numbers: np.ndarray, pbc: np.ndarray, keys: KeysConfig) -> Inputs:
         """Return what the model must know of a frame besides its atoms, and refuse a state that it never saw."""

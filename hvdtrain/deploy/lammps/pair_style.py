@@ -3,13 +3,13 @@
 import logging
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from ase import units
-from ase.data import atomic_numbers
+from ase.data import atomic_numbers, chemical_symbols
 
 from hvdtrain.config.schema import KeysConfig
 from hvdtrain.deploy.lammps.channel import Channel, LammpsExchange
@@ -32,6 +32,7 @@ Results = dict[str, np.ndarray]
 
 _ENERGY_UNITS = {"metal": 1.0, "real": units.kcal / units.mol}  # in eV; both have lengths in Å
 _LAMMPS_ORDER = [0, 1, 2, 5, 4, 3]  # xx yy zz xy xz yz
+_LARGEST_EXCHANGED_ENERGY = 15.0  # eV; exp(E/kT) is finite down to 250 K
 _NOTHING = np.zeros(0)
 
 
@@ -114,10 +115,12 @@ class PairStyle:
         self._settings = settings
         self._models = []
         self._numbers = np.zeros(0, dtype=int)
-        facts: dict[str, Any] = {"the pair style": [settings.elements, settings.state, len(settings.models)]}
+        facts: dict[str, Any] = {"the pair style": asdict(replace(settings, models=[], device=""))}
         for number, path in enumerate(settings.models, start=1):
             saved, head = read_model(path, settings.trust_code, settings.dtype, settings.head)
             model = Predictor(saved, head, device, settings.kernels)
+            if not settings.reference_energies:
+                model.potential.reference_energies.zero_()
             if self._channel.size > 1:
                 splitting.require_splittable(model.potential, "LAMMPS on several ranks", "Start it without a launcher.")
             self._models.append(model)
@@ -129,8 +132,11 @@ class PairStyle:
 
     def prepare(self) -> list[np.ndarray]:
         """Learn the units and the masses before a run."""
+        (exchanges_atoms,) = self._channel.receive(np.int64)
         style, masses = self._channel.receive_text(), self._channel.receive(np.float64).tolist()
         self._together(lambda: self._prepare(style, masses))
+        if exchanges_atoms:
+            self._together(self._require_small_references)
         return []
 
     def _prepare(self, style: str, masses: list[float]) -> None:
@@ -143,6 +149,18 @@ class PairStyle:
         if not np.array_equal(numbers, self._numbers):
             log.info("types are %s.", ", ".join(f"{number} {name}" for number, name in enumerate(elements, start=1)))
         self._numbers = numbers
+
+    def _require_small_references(self) -> None:
+        """LAMMPS takes exp(-E/kT) of an atom's whole energy. If that overflows, it silently accepts no move."""
+        numbers = np.unique(self._numbers[self._numbers > 0])
+        energies = np.mean([model.reference_energies(numbers) for model in self._models], axis=0)
+        if np.abs(energies).max() > _LARGEST_EXCHANGED_ENERGY:
+            listing = [f"{chemical_symbols[z]} {energy:.4f}" for z, energy in zip(numbers, energies, strict=True)]
+            raise InputError(
+                f"fix gcmc and fix widom overflow on this model's reference energies ({', '.join(listing)} eV). Leave "
+                "those out with `pair_style hvdtrain reference_energies no`, or --no-reference-energies, and give the "
+                "chemical potential without them too."
+            )
 
     def _together(self, work: Callable[[], T]) -> list[T]:
         """Return every rank's result of `work`. If any refuses its input, all raise that error."""

@@ -102,6 +102,7 @@ def _build(loader: Path, headers: Path, version: int, compiler: list[str]) -> No
         sources = [file for file in sorted(_SOURCES.glob("*.cpp")) if file.name != "loader.cpp"]
         (scratch / "pair.cpp").write_text("".join(f'#include "{file.name}"\n' for file in sources))
         command = [*compiler, "-shared", f"-I{scratch}", f"-I{_SOURCES}", f"-I{headers}"]
+        command.append(f"-fmacro-prefix-map={_SOURCES}/=")  # LAMMPS quotes the file's name in each error
         # The loader comes last, since it marks the build as complete.
         libraries = {loader.with_name("pair.so"): scratch / "pair.cpp", loader: _SOURCES / "loader.cpp"}
         for library, source in libraries.items():

@@ -14,7 +14,8 @@ from hvdtrain.runtime.errors import InputError
 
 LEFT_OUT = "NULL"  # LAMMPS's word for a type that is left to another style
 
-_OPTIONS = ("head", "device", "dtype", "kernels", "charge", "spin", "trust_code")
+_SWITCHES = ("reference_energies", "trust_code")
+_OPTIONS = ("head", "device", "dtype", "kernels", "charge", "spin", *_SWITCHES)
 _MASS_TOLERANCE = 0.1
 
 
@@ -30,6 +31,7 @@ class Settings:
     kernels: str = "auto"
     charge: float | None = None
     spin: float | None = None
+    reference_energies: bool = True
     trust_code: bool = False
 
     @property
@@ -76,9 +78,9 @@ def _options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(name: str, word: str) -> str | float | bool:
-    if name == "trust_code":
+    if name in _SWITCHES:
         if word not in ("yes", "no"):
-            raise InputError(f"trust_code must be yes or no, not {word}.")
+            raise InputError(f"{name} must be yes or no, not {word}.")
         return word == "yes"
     if name in ("charge", "spin"):
         try:

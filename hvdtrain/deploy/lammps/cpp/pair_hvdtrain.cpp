@@ -86,11 +86,14 @@ void PairHvdtrain::load()
 void PairHvdtrain::init_style()
 {
   if (!modify->get_compute_by_style("^heat/flux").empty())
-    error->all(FLERR, "hvdtrain: compute heat/flux is wrong for a many-body model, whose atoms' virials do not add up "
-                      "to a heat flux. Remove it. Direct methods, such as fix ehex or thermal/conductivity, are right.");
+    error->all(FLERR, "hvdtrain: compute heat/flux is wrong for a many-body model, whose atoms' virials do not add "
+                      "up to a heat flux. Remove it. Direct methods, such as fix ehex, are right.");
+  const auto has_fix = [&](const char *style) { return !modify->get_fix_by_style(style).empty(); };
+  const bool exchanges_atoms = has_fix("^gcmc") || has_fix("^widom");
   ask_worker(
       "prepare",
       [&] {
+        worker->send(std::vector<int64_t>{exchanges_atoms});
         worker->send(std::string(update->unit_style));
         worker->send_bytes(atom->mass ? atom->mass + 1 : nullptr, atom->mass ? atom->ntypes * sizeof(double) : 0);
       },

@@ -82,8 +82,8 @@ class SuppliedCommand : public Command {
   void require_model()
   {
     if (has_lost_a_style())
-      error->all(FLERR, "hvdtrain: the restart file was written with `pair_style {}`, which it does not keep. Give that "
-                        "command again, or `pair_style none` for the model alone.",
+      error->all(FLERR, "hvdtrain: the restart file was written with `pair_style {}`, which it does not keep. Give "
+                        "that command again, or `pair_style none` for the model alone.",
                  force->pair_restart);
     if (!strcmp(force->pair_style, "zero")) force->create_pair("none", 0);
     if (!force->pair) supply_model();

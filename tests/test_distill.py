@@ -69,9 +69,12 @@ def test_the_report_has_the_errors_against_the_teacher_and_the_labels(run, emt_m
     assert expected[0] < 0.5 * force_rms
 
 
-def test_the_labels_are_kept_for_the_same_command_and_refused_for_another(run, emt_model, config, unbroken, capsys):
+def test_the_labels_are_kept_for_the_same_command_and_refused_for_another(
+    run, emt_model, config, unbroken, capsys, caplog
+):
     written = (run / "teacher/md.xyz").stat().st_mtime_ns
     assert main(["distill", str(emt_model), str(config), *OPTIONS]) == 0
+    assert "in its own MD" in caplog.text and "hold a model's predictions" not in caplog.text
     for teacher, words, message in [
         (emt_model, ["--frames", "3"], "another value of --frames"),
         (unbroken, OPTIONS, "another value of the teacher"),

@@ -2,7 +2,10 @@
 
 import argparse
 import json
+import logging
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
             "the use of --predictions": arguments.predictions is not None,
         }
         config = agreed_config(config, ranks, facts)
+        reading = config.data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True)
+        if reading:
+            log.info("Reading with %s. Keys and heads are the model's unless --set changes them.", reading)
         scores = evaluate_files.evaluate(model, config, ranks, arguments.predictions, arguments.head)
     if ranks.is_writer:
         text = json.dumps(scores, indent=2) if arguments.json else errors_as_text(scores)

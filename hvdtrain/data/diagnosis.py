@@ -7,7 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.config.schema import DataConfig
 from hvdtrain.data.plausibility import doubts_about, typical_closest_pair
+from hvdtrain.data.reading.findings import Kind
+from hvdtrain.data.reading.sources import is_marked_predicted
 from hvdtrain.data.store.prepared import FrameSet, Store
 from hvdtrain.runtime.text import counted
 
@@ -16,14 +19,17 @@ _MOST_FILES_NAMED = 3
 _MOST_NAMED = 10
 
 
-def about_files(stores: Sequence[Store]) -> Iterator[str]:
-    """Yield the warnings about some files. Each kind names only a few, so that a common one cannot hide the others."""
+def about_files(stores: Sequence[Store], data: DataConfig | None = None) -> Iterator[str]:
+    """Yield the warnings about some files. Each kind names only a few, so that a common one cannot hide the others.
+
+    Predictions that `data` marks as such need no warning.
+    """
     by_kind = defaultdict(list)
     for store in stores:
         yield from (f"Left out: {path}{problem}" for path, problem in store.unreadable.items())
         yield from _about_unconverged(store)
         yield from _about_lost_labels(store)
-        for path, warning in _about_each_file(store):
+        for path, warning in _about_each_file(store, data):
             without_numbers = re.sub(r"[\d.,+e]", "", warning)
             by_kind[without_numbers].append(f"{path}: {warning}")
     for warnings in by_kind.values():
@@ -65,10 +71,12 @@ def first_few(items: Sequence[object], joint: str) -> str:
     return joint.join(map(str, items[:_MOST_NAMED])) + more
 
 
-def _about_each_file(store: Store) -> Iterator[tuple[Path, str]]:
+def _about_each_file(store: Store, data: DataConfig | None) -> Iterator[tuple[Path, str]]:
     """Yield the warnings that concern a single file, each with that file."""
     for path, finding, count in store.findings():
-        yield path, finding.about(count)
+        is_meant = finding.kind is Kind.PREDICTED and data is not None and is_marked_predicted(path, data)
+        if not is_meant:
+            yield path, finding.about(count)
     for doubt in doubts_about(store):
         yield doubt.path, f"{doubt.problem}. Check data.units.{doubt.setting}."
     for path, frames in store.frames().by_file():

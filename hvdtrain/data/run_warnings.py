@@ -25,7 +25,7 @@ _ENERGY_OUTLIER = 2.0  # eV/atom from the median, and also ten times the usual d
 def warnings_about(dataset: Dataset, config: Config) -> Iterator[str]:
     """Yield all warnings about a run's data, those about its files first."""
     statistics = dataset.statistics
-    yield from about_files(dataset.stores)
+    yield from about_files(dataset.stores, config.data)
     yield from _about_ignored_settings(dataset, config)
     for name in ignored_differences(dataset.train):
         yield f"The frames differ in {name}, which this run ignores, so it blends the states of one structure."

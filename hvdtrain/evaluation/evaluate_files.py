@@ -173,9 +173,6 @@ def frames_to_predict(model: SavedModel, config: Config, ranks: Ranks, head: str
     """Return the frames to predict, with their heads named as in the model, after checking that it can take them."""
     data = config.data
     heads = model.recipe.heads
-    reading = data.model_dump(include={"keys", "units", "per_file"}, exclude_defaults=True)
-    if reading:
-        log.info("Reading with %s. Keys and heads are the model's unless --set changes them.", reading)
     default_head = usual_spelling(usual_head(heads) or DEFAULT_HEAD)
     store = DataCache(data, model.recipe.cutoff, ranks).open(data.train, default_head)
     if head is None:
@@ -188,7 +185,7 @@ def frames_to_predict(model: SavedModel, config: Config, ranks: Ranks, head: str
     require_understood([store], data, keys_must_exist=False)
     require_known_elements(store.frames(), model.recipe.elements)
     require_known_states(store.frames(), model.recipe.states)
-    for warning in diagnosis.about_files([store]):
+    for warning in diagnosis.about_files([store], data):
         log.warning("%s", warning)
     # Isolated atoms are predicted, to keep the frames' order, if the model has their element, head and state. They
     # are not scored.

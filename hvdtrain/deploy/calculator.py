@@ -14,7 +14,7 @@ from ase.outputs import Properties, all_outputs
 
 from hvdtrain.config.schema import KeysConfig
 from hvdtrain.data.reading.electronic_state import state_entries
-from hvdtrain.deploy.predictor import CORE_WARNING, Predictor, read_model
+from hvdtrain.deploy.predictor import CORE_WARNING, Predictor, as_arrays, read_model
 from hvdtrain.deploy.shared_atoms import SharedAtoms
 from hvdtrain.distributed.horovod_ranks import join_ranks
 from hvdtrain.distributed.launchers import is_one_of_several
@@ -193,11 +193,7 @@ class Calculator(ase_calculator.Calculator):
         """
         virials = "stresses" in properties or "virials" in properties
         volume = cell_volume(atoms.cell.array) if atoms.pbc.any() else 0.0
-        prediction = self._predict(atoms, volume, virials)
-        results: dict[str, Any] = {}
-        for name, values in prediction.items():
-            real_rows = len(atoms) if splitting.is_per_atom(name) else 1
-            results[name] = values[:real_rows].cpu().double().numpy()
+        results: dict[str, Any] = as_arrays(self._predict(atoms, volume, virials), len(atoms))
         if not all(np.isfinite(values).all() for values in results.values()):
             closest = self._closest_atoms(atoms)
             raise FrameError(f"the model gives NaN or infinity for these atoms.{closest} Check the structure.")

@@ -23,6 +23,7 @@ from hvdtrain.models.cuda_graphs import CudaGraphs
 from hvdtrain.models.potential import Prediction
 from hvdtrain.models.recipe import select_kernels
 from hvdtrain.models.saving import SavedModel
+from hvdtrain.models.splitting import is_per_atom
 from hvdtrain.runtime.errors import FrameError, InputError
 from hvdtrain.targets import CHARGE, HEAD, SPIN
 
@@ -117,6 +118,15 @@ class Predictor:
 
     def _forward(self, arguments: _Arguments, virials: bool) -> Prediction:
         return self.potential(*arguments, virials, core_depths=True)
+
+
+def as_arrays(prediction: Prediction, atoms: int) -> dict[str, np.ndarray]:
+    """Return the prediction for one frame of so many atoms in float64, without the rows of any padding."""
+    arrays = {}
+    for name, values in prediction.items():
+        real_rows = atoms if is_per_atom(name) else 1
+        arrays[name] = values[:real_rows].cpu().double().numpy()
+    return arrays
 
 
 def _dtype_name(dtype: str | torch.dtype) -> str:

@@ -22,11 +22,11 @@ def combine(members: Sequence[dict[str, Any]]) -> dict[str, Any]:
     means = {name: values.mean(0) if values.ndim > 1 else float(values.mean()) for name, values in stacked.items()}
     return means | {
         "energy_std": float(stacked["energy"].std() + _ENERGY_SPREAD_PER_DEPTH * core_depths(members).sum()),
-        "forces_std": atom_spreads(members),
+        "forces_std": _atom_spreads(members),
     }
 
 
-def atom_spreads(members: Sequence[dict[str, Any]]) -> np.ndarray:
+def _atom_spreads(members: Sequence[dict[str, Any]]) -> np.ndarray:
     """Return how far the members disagree on each atom's force, and more for an atom in the repulsive core."""
     forces = np.array([member["forces"] for member in members])
     return force_spread(forces) + FORCE_SPREAD_PER_DEPTH * core_depths(members)

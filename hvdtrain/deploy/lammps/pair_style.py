@@ -14,7 +14,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from hvdtrain.config.schema import KeysConfig
 from hvdtrain.deploy.lammps.channel import Channel, LammpsExchange
 from hvdtrain.deploy.lammps.words import LEFT_OUT, Settings, elements_of_types, read_settings
-from hvdtrain.deploy.predictor import CORE_WARNING, Predictor, read_model
+from hvdtrain.deploy.predictor import CORE_WARNING, Predictor, as_arrays, read_model
 from hvdtrain.distributed.threads import thread_share, use_threads
 from hvdtrain.evaluation import committee
 from hvdtrain.geometry.graph import Ghosts, Graph, Pairs
@@ -33,6 +33,7 @@ Results = dict[str, np.ndarray]
 _ENERGY_UNITS = {"metal": 1.0, "real": units.kcal / units.mol}  # in eV; both have lengths in Å
 _LAMMPS_ORDER = [0, 1, 2, 5, 4, 3]  # xx yy zz xy xz yz
 _LARGEST_EXCHANGED_ENERGY = 15.0  # eV; exp(E/kT) is finite down to 250 K
+_USUAL_KEYS = KeysConfig()
 _NOTHING = np.zeros(0)
 
 
@@ -178,9 +179,7 @@ class PairStyle:
         except FrameError as error:
             raise InputError(f"Step {step.number}: {error}") from None
         self._warn_of_core(members)
-        results = members[0]
-        if len(members) > 1:
-            results = {name: np.mean([member[name] for member in members], axis=0) for name in results}
+        results = committee.combine(members) if len(members) > 1 else members[0]
         blocks = [
             results["forces"],
             -results["virials"][:, _LAMMPS_ORDER] if step.wants_atom_virials else _NOTHING,
@@ -188,7 +187,7 @@ class PairStyle:
             -results["stress"][0, _LAMMPS_ORDER] if step.wants_virial else _NOTHING,
         ]
         if len(members) > 1:
-            spreads = committee.atom_spreads(members)
+            spreads = results["forces_std"]
             largest = float(spreads.max(initial=0))
             if step.wants_energy:  # only then may `compute pair` read it
                 largest = max(self._channel.gather(largest))
@@ -201,10 +200,7 @@ class PairStyle:
         prediction = model.predict(graph, float(step.wants_virial), step.wants_atom_virials)
         if graph.ghosts:
             prediction = splitting.of_own_atoms(prediction, graph)
-        results = {"core_depths": np.zeros(step.owned)}
-        for name in prediction.keys() & {"forces", "virials", "energies", "stress", "core_depths"}:
-            real_rows = step.owned if splitting.is_per_atom(name) else 1
-            results[name] = prediction[name][:real_rows].cpu().double().numpy()
+        results = as_arrays(prediction, step.owned)
         if not np.isfinite(results["forces"].sum() + results["energies"].sum()):
             raise FrameError("the model gives NaN or infinity. Check the structure, or try a shorter time step.")
         return results
@@ -224,7 +220,7 @@ class PairStyle:
         if self._channel.size > 1:
             exchange = LammpsExchange(step.owned, torch.from_numpy(step.lent), len(numbers) - step.owned, self._channel)
             ghosts = Ghosts(exchange, torch.from_numpy(species[step.owned :]), len(all_numbers))
-        inputs = model.frame_inputs(self._settings.state, all_numbers, step.pbc, KeysConfig())
+        inputs = model.frame_inputs(self._settings.state, all_numbers, step.pbc, _USUAL_KEYS)
         return Graph.join([species[: step.owned]], [pairs], model.dtype, inputs, ghosts)
 
     def _warn_of_core(self, members: list[Results]) -> None:

@@ -77,6 +77,7 @@ def test_the_labels_are_kept_for_the_same_command_and_refused_for_another(
     assert "in its own MD" in caplog.text and "hold a model's predictions" not in caplog.text
     for teacher, words, message in [
         (emt_model, ["--frames", "3"], "another value of --frames"),
+        (emt_model, [f"data.validation={run.parent / 'emt.xyz'}", *OPTIONS], "another value of data.validation"),
         (unbroken, OPTIONS, "another value of the teacher"),
         (emt_model, [f"output={unbroken}"], "holds a run that is no student's"),
         (emt_model, ["--temperature", "-5"], "must be above 0 K"),

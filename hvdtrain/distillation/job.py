@@ -74,6 +74,7 @@ class Distillation:
         origin = {
             "the teacher": [fingerprint(self._teacher), self._head],
             "data.train": digest(self._frames.identities().tolist()),
+            "data.validation": self._validation_digest(),
             "--frames": self._lesson.frames,
             "--temperature": self._lesson.temperature,
             "the seed": self._config.seed,
@@ -92,6 +93,14 @@ class Distillation:
         if len(rattled + md) < 0.9 * self._lesson.frames:
             log.warning("The other frames were inside the teacher's repulsive core. A lower --temperature avoids that.")
         self._write(record, json.dumps(origin))
+
+    def _validation_digest(self) -> str | None:
+        """Return what identifies the validation files' frames. A fraction needs no labels of its own."""
+        files = self._config.data.validation
+        if not isinstance(files, list):
+            return None
+        frames = frames_to_predict(self._teacher, self._reading(files), self._ranks, self._head)
+        return digest(frames.identities().tolist())
 
     def _has_labels(self, record: Path, origin: dict[str, Any]) -> bool:
         """Return whether the folder has these labels already, and refuse it if it belongs to other work."""

@@ -148,6 +148,26 @@ def test_the_batch_grows_with_the_frames_and_more_slowly_for_molecules_or_large_
     assert chosen(tmp_path, frames).training.batch_size == batch
 
 
+def test_only_a_new_built_in_model_of_a_material_has_a_ridge_which_many_atoms_weaken(tmp_path, unbroken, monkeypatch):
+    crystals = copper_gold_frames(20, seed=0)
+    ridge = chosen(tmp_path, crystals).optimizer.ridge
+    assert ridge == 1.5e-5
+    assert chosen(tmp_path, dimers(20)).optimizer.ridge == 0
+    own_network = "model.name=tests.programs.own_models:PairNetwork"
+    for other in (f"model.init_from={unbroken}", own_network, "optimizer.name=adam", "loss.kind=mse"):
+        assert chosen(tmp_path, crystals, other).optimizer.ridge == 0
+    monkeypatch.setattr(defaults, "_MOST_ATOMS_WITH_FULL_RIDGE", sum(map(len, crystals)) / 3)
+    assert chosen(tmp_path, crystals).optimizer.ridge == pytest.approx(ridge / 3)
+
+
+def test_the_bond_length_is_that_of_the_frames_with_most_of_the_atoms(tmp_path):
+    random = np.random.RandomState(0)
+    small = [bulk("Cu", a=3.6 + n / 100) for n in range(9)]
+    large = bulk("Cu", a=2.2 * 2**0.5).repeat(3)
+    settled(tmp_path, [samples.labelled(atoms, random) for atoms in [*small, large]], "model.radial_decay=true")
+    assert SavedModel.read(tmp_path / "run").recipe.settings["bond_length"] == 2.2
+
+
 def test_auto_is_the_default_batch(tmp_path):
     frames = dimers(1200)
     assert chosen(tmp_path, frames).training.batch_size == 24

@@ -77,6 +77,31 @@ def test_training_equals_a_plain_torch_loop(sample_data, tmp_path, kind, optimiz
     harness.assert_close({name: saved.weights[name] for name in average}, average)
 
 
+def test_the_ridge_follows_the_lowest_validation_loss_up_to_a_limit(sample_data, tmp_path, monkeypatch):
+    limit = 2.0  # of the scale's square; random labels never get below the usual one
+    monkeypatch.setattr("hvdtrain.training.step._NOISIEST_LOSS", limit)
+    sections = {"optimizer": {"ridge": 0.01}, "schedule": {"name": "constant", "warmup_steps": 0}}
+    config = samples.config(sample_data, tmp_path, **sections, training={"epochs": 3, "ema_decay": None})
+    hvdtrain.train(config)
+    saved = SavedModel.read(tmp_path)
+
+    model = saved.recipe.build(seed=0)
+    model.load_state_dict({name: saved.weights[name] for name in ("scale", "reference_energies")}, strict=False)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    frames, validation = (ase.io.read(sample_data / name, ":") for name in ("train.xyz", "seven.xyz"))
+    losses = [limit * model.scale.item() ** 2]
+    for epoch in range(3):
+        for start in range(0, 23, 4):
+            batch = [frames[place] for place in epoch_order(23, 0, epoch)[start : start + 4]]
+            squares = sum(parameter.square().sum() for parameter in model.parameters())
+            optimizer.zero_grad()
+            (loss_by_hand(model, batch, PENALTIES["mse"]) + 0.01 * min(losses) * squares / 2).backward()
+            optimizer.step()
+        losses.append(loss_by_hand(model, validation, PENALTIES["mse"]).item())
+    assert min(losses[1:3]) < losses[0]
+    harness.assert_close([record["loss"] for record in harness.records(tmp_path, "validation")], losses[1:])
+
+
 def test_balancing_beats_equal_counts_and_assigns_each_frame_once():
     random = np.random.RandomState(0)
     for ranks in (2, 3, 8):

@@ -110,10 +110,11 @@ def _of_head(frames: FrameSet, all_elements: list[str], references: Given) -> He
 
 
 def _bond_length(frames: FrameSet) -> float:
-    closest = frames.column("closest_pair")[frames.column("edges") > 0]
-    if not len(closest):
+    """Return the closest pair of the median atom's frame. A few large cells may have most of the force labels."""
+    frames = frames[frames.column("edges") > 0]
+    if not len(frames):
         return _SHORTEST_BOND
-    return max(round(float(np.median(closest)), 2), _SHORTEST_BOND)
+    return max(round(frames.median_over_atoms(frames.column("closest_pair")), 2), _SHORTEST_BOND)
 
 
 def _output_scale(force_rms: float | None, energy_spread: float) -> float:

@@ -28,7 +28,7 @@ def batch_size(train: FrameSet, is_built_in: bool, is_new: bool) -> int:
     chosen = min(USUAL_BATCH, max(1, len(train) // _FEWEST_STEPS_PER_EPOCH))
     if not is_built_in:
         return chosen
-    fewest_steps = _STEPS_FOR_A_NEW_MATERIAL if is_new and _is_mostly_material(train) else _STEPS_OTHERWISE
+    fewest_steps = _STEPS_FOR_A_NEW_MATERIAL if is_new and is_mostly_material(train) else _STEPS_OTHERWISE
     atoms_per_frame = train.column("atoms").mean()
     for size in _LARGER_BATCHES:
         if plan.steps_per_epoch(train, size) >= fewest_steps and size * atoms_per_frame <= _MOST_ATOMS:
@@ -36,7 +36,8 @@ def batch_size(train: FrameSet, is_built_in: bool, is_new: bool) -> int:
     return chosen
 
 
-def _is_mostly_material(train: FrameSet) -> bool:
+def is_mostly_material(train: FrameSet) -> bool:
+    """Whether most frames are cells that are filled with atoms, and not molecules with or without a box."""
     is_periodic = train.column("pbc").any(axis=1)
     is_filled = train.column("volume") <= _LARGEST_VOLUME_IN_A_MATERIAL * train.column("atoms")
     return bool((is_periodic & is_filled).mean() > 0.5)

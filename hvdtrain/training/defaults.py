@@ -6,8 +6,6 @@ Each function gives values by dotted key. docs/performance.md has the measuremen
 import math
 from typing import Any
 
-import numpy as np
-
 from hvdtrain.config.loading import with_defaults
 from hvdtrain.config.presets import has_presets, preset_defaults
 from hvdtrain.config.schema import Config
@@ -30,6 +28,8 @@ _IMPORTED_RATES = _FINE_TUNING_RATES | {"soap": 0.005}
 _REPLAY_RATE = 0.002
 
 _FIRST_ENERGY_WEIGHT, _LAST_ENERGY_WEIGHT = 2.0, 300.0
+_RIDGE = 1.5e-5  # for weights that start with unit variance, as those of the built-in networks do
+_MOST_ATOMS_WITH_FULL_RIDGE = 200_000
 _LONGEST_WARMUP = 0.2  # of all steps
 
 
@@ -59,7 +59,7 @@ def for_the_data(config: Config, dataset: Dataset, base: SavedModel | None) -> D
     if base is None:
         values = _core_of_a_new_model(config) | _optimizer_of_a_new_model(config, dataset) | _loss(config, dataset)
         if is_built_in:
-            values |= _rising_energy_weight(config, dataset)
+            values |= _rising_energy_weight(config, dataset) | _ridge(config, dataset.train)
     elif began_elsewhere(base.origin):
         values = _for_an_imported_model(config, dataset)
     else:  # a model forgets more at a higher rate, so this one does not rise with the batch
@@ -132,6 +132,15 @@ def _rising_energy_weight(config: Config, dataset: Dataset) -> Defaults:
     return {"loss.energy": last, "schedule.first_energy_weight": _rounded(min(_FIRST_ENERGY_WEIGHT / last, 1))}
 
 
+def _ridge(config: Config, train: FrameSet) -> Defaults:
+    """A material's frames are soon learnt by heart, unless there are many. A molecule's errors would only rise."""
+    is_as_measured = config.optimizer.name == "soap" and config.loss.kind == "huber"
+    if not is_as_measured or not batch_defaults.is_mostly_material(train):
+        return {}
+    atoms = int(train.column("atoms").sum())
+    return {"optimizer.ridge": _rounded(_RIDGE * min(1, _MOST_ATOMS_WITH_FULL_RIDGE / atoms))}
+
+
 def _huber_delta(dataset: Dataset) -> float:
     typical_error = _typical_force(dataset.train) or _energy_spread(dataset)
     return _rounded(max(0.3 * typical_error, 0.01))
@@ -165,11 +174,7 @@ def _typical_force(train: FrameSet) -> float | None:
     frames = train.having(FORCES)
     if not len(frames):
         return None
-    mean_squares = frames.column("force_squares") / frames.sizes(FORCES)
-    order = np.argsort(mean_squares)
-    atoms_so_far = frames.column("atoms")[order].cumsum()
-    median_frame = order[np.searchsorted(atoms_so_far, atoms_so_far[-1] / 2)]
-    return math.sqrt(mean_squares[median_frame])
+    return math.sqrt(frames.median_over_atoms(frames.column("force_squares") / frames.sizes(FORCES)))
 
 
 def _rounded(value: float) -> float:

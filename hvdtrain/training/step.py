@@ -28,6 +28,7 @@ Flags = Callable[[], Sequence[float]]  # gives the numbers that travel with a ra
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _MOST_FRAMES_NAMED = 10
+_NOISIEST_LOSS = 0.004  # of the forces' mean square; about where the validation loss ends on the hardest metals
 
 
 class StepResult(NamedTuple):
@@ -42,6 +43,8 @@ class Stepper:
         self._config, self._state = setup.config, setup.state
         self._ranks = ranks
         self._total_steps = total_steps
+        scale = max(head.scale for head in setup.dataset.statistics.heads.values())
+        self._noisiest_loss = _NOISIEST_LOSS * scale**2
         self._cuda_graphs = CudaGraphs(setup.state.model)
         self._shares = Shares(setup, ranks, total_steps, self._cuda_graphs.size_for)
         layers = batch_norm_layers(setup.state.model).values()
@@ -64,6 +67,15 @@ class Stepper:
             highest = self._config.second_stage.lr or highest / 10
         return highest * self._state.schedule.fraction(step, self._total_steps, second_stage_step)
 
+    def _penalty(self) -> float:
+        """What half a squared weight adds to the loss.
+
+        As in Bayesian ridge regression, it follows the errors on new frames, so it is high for noisy data and low for
+        precise ones. Early errors are far too large for that, and a channel that the penalty empties stays empty.
+        """
+        loss = min(self._state.position.best_loss or math.inf, self._noisiest_loss)
+        return self._config.optimizer.ridge * loss
+
     @full_float32()
     def step(self, batches: Sequence[Batch], flags: Flags) -> StepResult:
         """Take one step on this rank's micro-batches. The host waits for a GPU only once, between sum and update."""
@@ -85,7 +97,7 @@ class Stepper:
                 batches, host_errors, is_to_blame=not torch.linalg.vector_norm(local_gradient).isfinite()
             )
         else:
-            state.update.apply(gradient, float(norm), self.learning_rate(state.position.step))
+            state.update.apply(gradient, float(norm), self.learning_rate(state.position.step), self._penalty())
             state.position.skipped_in_a_row = 0
             for batch, batch_errors in zip(batches, host_errors, strict=True):
                 if batch.counts_here:

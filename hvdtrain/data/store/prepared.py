@@ -268,6 +268,12 @@ class FrameSet:
         """Return how many numbers of this target have a label."""
         return int(self.sizes(target)[self.has(target)].sum())
 
+    def median_over_atoms(self, values: np.ndarray) -> float:
+        """Return the median of one value for each frame, where a frame counts as often as it has atoms."""
+        order = np.argsort(values)
+        atoms_so_far = self.column("atoms")[order].cumsum()
+        return float(values[order[np.searchsorted(atoms_so_far, atoms_so_far[-1] / 2)]])
+
     def force_rms(self) -> float | None:
         """Return the root mean square of the labelled force components, or None if there are none."""
         components = self.label_count(FORCES)

@@ -32,6 +32,9 @@ class Update:
     def __init__(self, parameters: Iterable[tuple[str, nn.Parameter]], config: Config, ranks: Ranks) -> None:
         """The parameters must be on their device already. Those that are trained become views of `weights.flat`."""
         self._config = config.optimizer
+        decay = self._config.weight_decay
+        self._coupled_decay, self._decoupled_decay = (decay, 0.0) if self._config.name == "adam" else (0.0, decay)
+        self._is_penalised = bool(self._coupled_decay or self._config.ridge)
         self._clip_norm = config.training.clip_norm
         self._ema_decay = config.training.ema_decay or 0.0
         shard = self._shard = _shard_of(dict(parameters), config.optimizer, ranks)
@@ -44,7 +47,7 @@ class Update:
             self._tensor_of_entry = shard.part_of(self.weights.tensor_of_entry())
         # A recorded step reads its inputs from these.
         self._gradient = shard.zeros()
-        self._numbers = shard.weights.new_zeros(5)
+        self._numbers = shard.weights.new_zeros(6)
         self._recorded = RecordedWork(shard.weights.device, self._changed_tensors)
 
     def hold(self, is_held: Mapping[str, Tensor]) -> None:
@@ -55,16 +58,17 @@ class Update:
                 view.masked_fill_(is_held[name], 0)
         self._is_free = self._shard.part_of(is_free)
 
-    def apply(self, gradient: Tensor, norm: float, learning_rate: float) -> None:
-        """Take one step, from the whole flat gradient and its norm."""
+    def apply(self, gradient: Tensor, norm: float, learning_rate: float, penalty: float = 0.0) -> None:
+        """Take one step, from the whole flat gradient and its norm. `penalty` is that of half a squared weight."""
         self._steps += 1
         clipping = 1.0
         if self._clip_norm is not None and norm > self._clip_norm:
             clipping = self._clip_norm / norm
         # The average has a short memory at first, so that the random starting weights fade quickly.
         ema_decay = min(self._ema_decay, (1 + self._steps) / (10 + self._steps))
-        shrinkage = 0.0 if self._config.name == "adam" else learning_rate * self._config.weight_decay
-        numbers = [learning_rate, shrinkage, 1 - ema_decay, *self._optimizer.corrections(self._steps)]
+        shrinkage = learning_rate * self._decoupled_decay
+        penalty += self._coupled_decay
+        numbers = [learning_rate, shrinkage, 1 - ema_decay, penalty, *self._optimizer.corrections(self._steps)]
 
         if len(self._gradient):
             torch.mul(self._shard.part_of(gradient), clipping, out=self._gradient)
@@ -97,10 +101,10 @@ class Update:
 
     def _step(self, refreshes: bool) -> None:
         weights = self._shard.weights
-        learning_rate, shrinkage, share_of_average = self._numbers[:3]
-        if self._config.name == "adam" and self._config.weight_decay:
-            self._gradient.add_(weights, alpha=self._config.weight_decay)
-        decrease = self._optimizer.direction(self._gradient, self._numbers[3:])
+        learning_rate, shrinkage, share_of_average, penalty = self._numbers[:4]
+        if self._is_penalised:
+            self._gradient.addcmul_(weights, penalty)
+        decrease = self._optimizer.direction(self._gradient, self._numbers[4:])
         decrease.mul_(learning_rate).addcmul_(weights, shrinkage)
         if self._config.relative:
             sizes = self.weights.root_mean_squares().clamp(min=_SMALLEST_RMS)

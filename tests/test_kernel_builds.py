@@ -10,7 +10,7 @@ from hvdtrain.kernels.c import build
 from hvdtrain.kernels.c import kernels as c_kernels
 from hvdtrain.kernels.choosing import select_kernels
 from hvdtrain.runtime.errors import InputError
-from tests.test_kernels import DOUBLE, TINY, coefficients_of
+from tests.kernel_cases import DOUBLE, TINY, coefficients_of
 
 ANSWER = "int answer(void) { return 42; }"
 

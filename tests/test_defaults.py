@@ -148,11 +148,14 @@ def test_the_batch_grows_with_the_frames_and_more_slowly_for_molecules_or_large_
     assert chosen(tmp_path, frames).training.batch_size == batch
 
 
-def test_only_a_new_built_in_model_of_a_material_has_a_ridge_which_many_atoms_weaken(tmp_path, unbroken, monkeypatch):
-    crystals = copper_gold_frames(20, seed=0)
+def test_only_a_new_built_in_model_of_hot_cells_has_a_ridge_which_many_atoms_weaken(tmp_path, unbroken, monkeypatch):
+    crystals = frames_with(3.0, 0.1)
+    for atoms in crystals:
+        atoms.set_cell([5, 5, 5]), atoms.set_pbc(True)
     ridge = chosen(tmp_path, crystals).optimizer.ridge
     assert ridge == 1.5e-5
-    assert chosen(tmp_path, dimers(20)).optimizer.ridge == 0
+    assert chosen(tmp_path, frames_with(3.0, 0.1)).optimizer.ridge == 0
+    assert chosen(tmp_path, copper_gold_frames(20, seed=0)).optimizer.ridge == 0
     own_network = "model.name=tests.programs.own_models:PairNetwork"
     for other in (f"model.init_from={unbroken}", own_network, "optimizer.name=adam", "loss.kind=mse"):
         assert chosen(tmp_path, crystals, other).optimizer.ridge == 0

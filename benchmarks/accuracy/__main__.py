@@ -9,6 +9,7 @@ PARTS = {
     "aspirin": published.aspirin,
     "beside-mace": published.beside_mace,
     "decisions": decisions.decisions,
+    "ridge": decisions.ridge,
     "charges": states.charges,
     "molecule": molecules.defaults,
     "molecule-mace": molecules.mace,

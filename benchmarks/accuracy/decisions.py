@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
+from benchmarks.accuracy.materials import write_splits
 from benchmarks.harness import Config, Options, records, start_training
-from benchmarks.inputs import aspirin_file, mlearn_file
+from benchmarks.inputs import TIAL, aspirin_file, mlearn_file
 
+_NO_RIDGE: Config = {"optimizer": {"ridge": 0}}
 _VARIANTS: dict[str, Config] = {
-    "The defaults": {},
+    "All decisions": {},
     "Without radial decay": {"model": {"radial_decay": False}},
     "With first_l_max 2": {"model": {"first_l_max": 2}},
     "With a constant energy weight": {"loss": {"energy": 5.0}},
@@ -19,20 +21,31 @@ _VARIANTS: dict[str, Config] = {
 
 
 def decisions(options: Options) -> Iterator[str]:
-    """Short runs with three seeds on Mo, Si and 100 frames of aspirin, each without one decision."""
+    """Short runs with three seeds on Mo, Si and 100 frames of aspirin, each without the ridge and one decision."""
     sets = {
         "Mo": (mlearn_file("Mo", "train", options), 30),
         "Si": (mlearn_file("Si", "train", options), 30),
         "aspirin": (aspirin_file("train", options, frames=125), 150),
     }
-    names = options.size(list(sets), quick=["aspirin"])
-    variants = options.size(list(_VARIANTS), quick=["The defaults"])
+    yield from _compared(sets, {name: config | _NO_RIDGE for name, config in _VARIANTS.items()}, options)
+
+
+def ridge(options: Options) -> Iterator[str]:
+    """Three seeds with and without the ridge penalty, on TiAl's training frames for long enough to overfit."""
+    sets = {"TiAl": (write_splits(TIAL, options)[0], 150)}
+    yield from _compared(sets, {"The defaults": {}, "Without the ridge": _NO_RIDGE}, options)
+
+
+def _compared(sets: dict[str, tuple[Path, int]], configs: dict[str, Config], options: Options) -> Iterator[str]:
+    """Yield the errors of each config on each set, which is a file and a number of epochs."""
+    names = options.size(list(sets), quick=list(sets)[-1:])
+    variants = options.size(list(configs), quick=list(configs)[:1])
     seeds = options.size(range(3), quick=[0])
 
     def last_errors(case: tuple[str, str, int]) -> tuple[float, float]:
         name, variant, seed = case
         file, epochs = sets[name]
-        config = _VARIANTS[variant] | {"seed": seed, "device": options.device}
+        config = configs[variant] | {"seed": seed, "device": options.device}
         return _last_errors(config, file, options.size(epochs, quick=1), options.folder / f"{name}, {variant}, {seed}")
 
     with ThreadPoolExecutor(2) as pool:  # a run for each core

@@ -24,14 +24,14 @@ def mptrj(options: Options) -> Iterator[str]:
 
 
 def _with_defaults(name: str, minutes: float, options: Options) -> Iterator[str]:
-    train_file, test_file = _write_splits(name, options)
+    train_file, test_file = write_splits(name, options)
     model, effort = train_for(minutes, {"data": {"train": train_file}}, options.folder / "job", options, threads=2)
     yield effort
     yield from describe("With the core", errors(model, test_file))
     yield from describe("Without it", errors(without_core(model), test_file))
 
 
-def _write_splits(name: str, options: Options) -> tuple[Path, Path]:
+def write_splits(name: str, options: Options) -> tuple[Path, Path]:
     """Write the training and test files. Every fifth frame is tested, unless it has an element that the others lack."""
 
     def elements(text: str) -> set[str]:
@@ -47,7 +47,7 @@ def _write_splits(name: str, options: Options) -> tuple[Path, Path]:
 
 def core(options: Options) -> Iterator[str]:
     """The energy of compressed L1₀ TiAl with and without the repulsive core, after six epochs."""
-    train_file, _ = _write_splits(TIAL, options)
+    train_file, _ = write_splits(TIAL, options)
     overrides = [f"data.train={train_file}", f"output={options.folder / 'run'}", f"device={options.device}"]
     overrides.append(f"training.epochs={options.size(6, quick=1)}")
     model_file = hvdtrain.train(REPOSITORY / "configs/material.yaml", overrides).model

@@ -313,8 +313,8 @@ class OptimizerConfig(Section):
     """An L2 penalty for `adam`; decoupled decay otherwise. Unless you set it, it
     [follows the data](training.md#the-defaults) for `soap`, and is 0 for the others."""
     ridge: float = Field(default=0.0, ge=0)
-    """The strength of a [penalty on large weights](training.md#against-overfitting). Unless you set it, it follows the
-    data for a new model of a material."""
+    """The strength of a [penalty on large weights](training.md#against-overfitting). Unless you set it, it
+    [follows the data](training.md#the-defaults)."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] | None = None
     """How much of the running means of the gradient and of its square each step keeps. Null is `[0.95, 0.95]` for
     `soap` and `[0.9, 0.999]` for the others. Unless you set it, it [follows the batch](training.md#the-batch)."""

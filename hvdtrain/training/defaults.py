@@ -29,6 +29,7 @@ _REPLAY_RATE = 0.002
 
 _FIRST_ENERGY_WEIGHT, _LAST_ENERGY_WEIGHT = 2.0, 300.0
 _RIDGE = 1.5e-5  # for weights that start with unit variance, as those of the built-in networks do
+_HOT_FORCE = 2.5  # eV/Å; TiAl at 5000 K has 3.5, and mlearn's metals have under 1
 _MOST_ATOMS_WITH_FULL_RIDGE = 200_000
 _LONGEST_WARMUP = 0.2  # of all steps
 
@@ -133,9 +134,10 @@ def _rising_energy_weight(config: Config, dataset: Dataset) -> Defaults:
 
 
 def _ridge(config: Config, train: FrameSet) -> Defaults:
-    """A material's frames are soon learnt by heart, unless there are many. A molecule's errors would only rise."""
+    """Very hot cells are too noisy to be fitted exactly. Milder frames can be, and the penalty raises their errors."""
     is_as_measured = config.optimizer.name == "soap" and config.loss.kind == "huber"
-    if not is_as_measured or not batch_defaults.is_mostly_material(train):
+    is_hot = (_typical_force(train) or 0) >= _HOT_FORCE
+    if not (is_as_measured and is_hot and batch_defaults.is_mostly_material(train)):
         return {}
     atoms = int(train.column("atoms").sum())
     return {"optimizer.ridge": _rounded(_RIDGE * min(1, _MOST_ATOMS_WITH_FULL_RIDGE / atoms))}

@@ -28,7 +28,7 @@ Flags = Callable[[], Sequence[float]]  # gives the numbers that travel with a ra
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _MOST_FRAMES_NAMED = 10
-_NOISIEST_LOSS = 0.004  # of the forces' mean square; about where the validation loss ends on the hardest metals
+_NOISIEST_LOSS = 0.004  # of the forces' mean square; about where the validation loss of a hot metal ends
 
 
 class StepResult(NamedTuple):
@@ -71,7 +71,7 @@ class Stepper:
         """What half a squared weight adds to the loss.
 
         As in Bayesian ridge regression, it follows the errors on new frames, so it is high for noisy data and low for
-        precise ones. Early errors are far too large for that, and a channel that the penalty empties stays empty.
+        precise ones. The first epochs' errors are far too large for that, and would do lasting harm.
         """
         loss = min(self._state.position.best_loss or math.inf, self._noisiest_loss)
         return self._config.optimizer.ridge * loss

@@ -10,9 +10,8 @@ from benchmarks.accuracy.materials import write_splits
 from benchmarks.harness import Config, Options, records, start_training
 from benchmarks.inputs import TIAL, aspirin_file, mlearn_file
 
-_NO_RIDGE: Config = {"optimizer": {"ridge": 0}}
 _VARIANTS: dict[str, Config] = {
-    "All decisions": {},
+    "The defaults": {},
     "Without radial decay": {"model": {"radial_decay": False}},
     "With first_l_max 2": {"model": {"first_l_max": 2}},
     "With a constant energy weight": {"loss": {"energy": 5.0}},
@@ -21,19 +20,19 @@ _VARIANTS: dict[str, Config] = {
 
 
 def decisions(options: Options) -> Iterator[str]:
-    """Short runs with three seeds on Mo, Si and 100 frames of aspirin, each without the ridge and one decision."""
+    """Short runs with three seeds on Mo, Si and 100 frames of aspirin, each without one decision."""
     sets = {
         "Mo": (mlearn_file("Mo", "train", options), 30),
         "Si": (mlearn_file("Si", "train", options), 30),
         "aspirin": (aspirin_file("train", options, frames=125), 150),
     }
-    yield from _compared(sets, {name: config | _NO_RIDGE for name, config in _VARIANTS.items()}, options)
+    yield from _compared(sets, _VARIANTS, options)
 
 
 def ridge(options: Options) -> Iterator[str]:
     """Three seeds with and without the ridge penalty, on TiAl's training frames for long enough to overfit."""
     sets = {"TiAl": (write_splits(TIAL, options)[0], 150)}
-    yield from _compared(sets, {"The defaults": {}, "Without the ridge": _NO_RIDGE}, options)
+    yield from _compared(sets, {"The defaults": {}, "Without the ridge": {"optimizer": {"ridge": 0}}}, options)
 
 
 def _compared(sets: dict[str, tuple[Path, int]], configs: dict[str, Config], options: Options) -> Iterator[str]:

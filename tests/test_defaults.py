@@ -231,10 +231,11 @@ def test_a_resumed_run_keeps_what_was_chosen(tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-def test_rank_counts_and_a_restart_agree_over_100_steps(tmp_path):
+@pytest.mark.parametrize("optimizer", [{}, {"ridge": 1.5e-5}], ids=["defaults", "ridge"])
+def test_rank_counts_and_a_restart_agree_over_100_steps(tmp_path, optimizer):
     data = {"train": str(samples.write(tmp_path / "a.xyz", copper_gold_frames(55, seed=0)))}
     config = {"output": str(tmp_path / "one"), "dtype": "float64", "device": "cpu", "data": data}
-    config["training"] = {"epochs": 20}
+    config |= {"training": {"epochs": 20}, "optimizer": optimizer}
     assert hvdtrain.train(config).step >= 100
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"output": str(run := tmp_path / "many")}))
     job = harness.python_job(3, "hvdtrain", tmp_path / "c.yaml")

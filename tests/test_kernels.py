@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from hvdtrain.layout import Layout
 from scipy.interpolate import BSpline
 
 from hvdtrain.kernels import reference
 from hvdtrain.kernels.blocks.base import ReferenceInputs
 from hvdtrain.kernels.harmonics import clebsch_gordan, spherical_harmonics
+from hvdtrain.kernels.layout import Layout
 from hvdtrain.kernels.phases import Phase
 from tests.kernel_cases import SPLINE, Case, coefficients_of, kernels_of, on_both_layouts
 

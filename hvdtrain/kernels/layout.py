@@ -68,6 +68,7 @@ class LayerLayout:
     is_read: bool  # whether its scalars go to the readout
     gain: float = SILU_GAIN
     norm: bool = False  # an RMS norm before the gate
+    limit: float | None = None  # of the size of each channel after the gate
     biases: bool = False  # on the scalars, after each mix
     contraction: Contraction | None = None
     products: Products | None = None
@@ -96,7 +97,7 @@ class LayerLayout:
         if self.contraction:
             return blocks + self._mace_blocks(mixed, self.contraction)
         blocks += self._self_connection_to(mixed)
-        blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm))
+        blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm, self.limit))
         return blocks
 
     def _product_blocks(self, messages: Features, mixed: Features, products: Products) -> list[Block]:
@@ -283,7 +284,7 @@ class Layout:
 
     @classmethod
     def plan_with_products(
-        cls, layers: int, widths: Sequence[int], knots: int | None, factors: int, first_l_max: int
+        cls, layers: int, widths: Sequence[int], knots: int | None, factors: int, first_l_max: int, limit: float | None
     ) -> "Layout":
         """Return gated layers with products of up to so many `factors`, of which every one is read.
 
@@ -307,6 +308,7 @@ class Layout:
                 widths=tuple(widths),
                 self_connection=None if is_first else "element",
                 is_read=True,
+                limit=limit,
                 products=Products(tuple(outputs), tuple(couplings), min(widths)),
             )
             planned.append(layer)

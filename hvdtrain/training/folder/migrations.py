@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.models.saving import model_from_2, recipe_from_1, recipe_from_3, recipe_from_4, weights_from_3
+from hvdtrain.models.saving import (
+    model_from_2,
+    recipe_from_1,
+    recipe_from_3,
+    recipe_from_4,
+    recipe_from_5,
+    weights_from_3,
+)
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
@@ -94,4 +101,9 @@ def _from_4(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe_from_4(state["recipe"]), "replay": replay, "defaults": defaults}
 
 
-CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3, _from_4))
+def _from_5(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 6 may limit the size of NequIP's features."""
+    return state | {"recipe": recipe_from_5(state["recipe"])}
+
+
+CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3, _from_4, _from_5))

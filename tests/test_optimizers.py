@@ -85,7 +85,7 @@ def soap_by_hand(weights, gradients, lr, decay, betas, refresh_every):
         mean = momentum * mean + (1 - momentum) * gradient
         square = beta * square + (1 - beta) * rotate(gradient, bases) ** 2
         adam = rotate(mean, bases) / (1 - momentum**step) / (np.sqrt(square / (1 - beta**step)) + 1e-8)
-        weights = weights * (1 - lr * decay) - lr * rotate(adam, [basis.T for basis in bases])
+        weights = weights * (1 - lr * decay) - lr * rotate(adam.clip(-1, 1), [basis.T for basis in bases])
         if (step in (1, 2, 4, 8) and step < refresh_every) or step % refresh_every == 0:
             damped = (c + soap.DAMPING * np.trace(c) / len(c) * np.diag(np.linspace(1, 2, len(c))) for c in covariances)
             bases = [np.linalg.qr(matrix @ basis).Q for matrix, basis in zip(damped, bases, strict=True)]
@@ -106,6 +106,22 @@ def test_soap_equals_adam_in_each_tensors_eigenbases(betas, refresh_every):
     for name, shape in as_rotated.items():
         expected = soap_by_hand(first[name].reshape(shape), gradients[name], 0.03, 0.2, betas, refresh_every)
         np.testing.assert_allclose(model[name].detach().reshape(shape), expected, rtol=0, atol=1e-8, err_msg=name)
+
+
+@pytest.mark.parametrize("largest_step", [1, None])
+def test_soap_takes_no_long_step_when_rows_have_a_gradient_only_now_and_then(largest_step):
+    """Such are the weights of an element that few frames have."""
+    random = np.random.RandomState(0)
+    model = torch.nn.ParameterDict({"by_element": torch.zeros(30, 16, dtype=torch.float64)})
+    update = update_of(model, largest_step=largest_step)
+    lengths = []
+    for _ in range(12):
+        gradient = np.zeros((30, 16))
+        gradient[random.choice(30, 3, replace=False)] = random.normal(size=(3, 16)) * 10 ** random.uniform(-3, 0)
+        before = model["by_element"].detach().clone()
+        update.apply(torch.tensor(gradient).flatten(), float(np.linalg.norm(gradient)), 0.03)
+        lengths.append((model["by_element"].detach() - before).square().mean().sqrt() / 0.03)
+    assert max(lengths) <= 1 if largest_step else max(lengths) > 10
 
 
 def test_soap_treats_each_block_of_a_large_tensor_on_its_own():

@@ -323,6 +323,9 @@ class OptimizerConfig(Section):
     refresh_every: Count = 10
     """Steps after which `soap` refreshes its bases. Unless you set it, it
     [follows the batch](training.md#the-batch)."""
+    largest_step: float | None = Field(default=1.0, gt=0)
+    """The furthest that `soap` moves along one direction of its bases in a step, in learning rates. Without a limit,
+    the step after a refresh can be thousands of times too long."""
     blocks: Count = 64
     """A tensor with over 32,768 weights is cut into blocks of about the model's size divided by this, so that ranks can
     share its update. `soap` and `muon` treat each block on its own. With 1, no tensor is cut."""

@@ -102,8 +102,9 @@ def _from_4(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_5(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 6 may limit the size of NequIP's features."""
-    return state | {"recipe": recipe_from_5(state["recipe"])}
+    """Version 6 limits the size of NequIP's features and of SOAP's steps."""
+    defaults = state["defaults"] | {"optimizer.largest_step": None}
+    return state | {"recipe": recipe_from_5(state["recipe"]), "defaults": defaults}
 
 
 CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3, _from_4, _from_5))

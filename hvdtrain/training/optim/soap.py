@@ -35,6 +35,7 @@ class Soap(Adam):
     def __init__(self, shard: Shard, config: OptimizerConfig) -> None:
         super().__init__(shard, config)
         self._refresh_every = config.refresh_every
+        self._largest_step = config.largest_step
         self._axes: dict[tuple[int, int], _Axis] = {}  # by the numbers of the stack and of the axis in it
         for number, stack in enumerate(shard.stacks):
             for place, length in enumerate(stack.block.axes):
@@ -59,6 +60,9 @@ class Soap(Adam):
     def direction(self, gradient: Tensor, corrections: Tensor) -> Tensor:
         self._rotate(gradient, self._bases, add_to_covariances=True)
         direction = super().direction(gradient, corrections)
+        # A refresh turns the mean but not the mean square, which may be almost zero where the mean has arrived.
+        if self._largest_step is not None:
+            direction.clamp_(-self._largest_step, self._largest_step)
         self._rotate(direction, self._inverse_bases)
         return direction
 

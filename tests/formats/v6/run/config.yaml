@@ -75,6 +75,7 @@ optimizer:
   ridge: 0.0
   betas: null
   refresh_every: 10
+  largest_step: 1.0
   blocks: 64
 schedule:
   name: cosine

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import ase.io
 import numpy as np
 import pytest
 import yaml
@@ -126,6 +127,18 @@ def test_a_preset_that_could_have_no_effect_is_refused(tmp_path, override):
 def test_the_batch_and_the_warm_up_fit_the_data(tmp_path, frames, epochs, batch, warmup):
     config = chosen(tmp_path, copper_gold_frames(frames, seed=0), f"training.epochs={epochs}")
     assert (config.training.batch_size, config.schedule.warmup_steps) == (batch, warmup)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_five_steps_on_crystals_of_many_elements_do_not_wreck_the_model(tmp_path, real_data, seed):
+    """Few batches have each element, and the run is too short for a warm-up."""
+    crystals = sorted(ase.io.read(real_data / "materials/mptrj-random-1k.xyz", ":300"), key=len)[:20]
+    ase.io.write(tmp_path / "crystals.xyz", crystals)
+    data = {"train": tmp_path / "crystals.xyz", "validation": 0}
+    hvdtrain.train({"output": tmp_path / "run", "seed": seed, "data": data, "training": {"epochs": 1}})
+    calculator = hvdtrain.Calculator(tmp_path / "run")
+    errors = [(calculator.get_potential_energy(a) - a.get_potential_energy()) / len(a) for a in crystals]
+    assert np.abs(errors).max() < 3
 
 
 def dimers(count):

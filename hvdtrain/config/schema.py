@@ -211,7 +211,7 @@ class ModelConfig(Section):
     radial_decay: Switch = False
     """Makes the radial functions of `nequip` smaller and smoother beyond the data's bond length."""
     feature_limit: Annotated[float, Field(ge=0.1, le=1000)] | None = None
-    """The size that [no feature of `nequip` can exceed](#the-networks). Null is no limit, as in nequip."""
+    """The [largest size of the features](#the-networks) that a layer of `nequip` passes on. Null is no limit."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch. `fused` insists, and
     is refused for a model that has none."""

@@ -247,11 +247,13 @@ class Layout:
         embedding_width: int | None = None,
         self_connection: Literal["element", "shared", "separate"] = "element",
         first_self_connection: bool = False,
+        limit: float | None = None,
         **layer_options: Any,
     ) -> "Layout":
         """Return gated layers, with every path that the scalar embedding can feed and that can reach the output.
 
-        `widths` are by degree. If `paths` lists the degrees that may be coupled, the features have no parity.
+        `widths` are by degree. If `paths` lists the degrees that may be coupled, the features have no parity. The
+        last layer has no `limit`, since an atom's energy may be a hundred times the size of its forces.
         """
         l_max = len(widths) - 1
         if self_connection == "separate":  # the kernels get a matrix for each species, however those are stored
@@ -269,13 +271,15 @@ class Layout:
         planned: list[LayerLayout] = []
         for number in reversed(range(layers)):
             is_first = number == 0
+            is_last = number == layers - 1
             layer = LayerLayout(
                 paths=tuple(path for path in allowed if path.source in available[number] and path.target in needed),
                 source_widths=(embedding_width or widths[0],) if is_first else tuple(widths),
                 widths=tuple(widths),
                 # Without one in the first layer, a lone atom has exactly its reference energy.
                 self_connection=None if is_first and not first_self_connection else self_connection,
-                is_read=number == layers - 1,
+                is_read=is_last,
+                limit=None if is_last else limit,
                 **layer_options,
             )
             planned.insert(0, layer)
@@ -297,7 +301,8 @@ class Layout:
         for number in range(layers):
             is_first = number == 0
             sources = [SCALAR] if is_first else hidden
-            outputs = [SCALAR] if number == layers - 1 else hidden
+            is_last = number == layers - 1
+            outputs = [SCALAR] if is_last else hidden
             highest = first_l_max if is_first else l_max
             couplings: list[Coupling] = []
             for irrep in outputs:
@@ -308,7 +313,7 @@ class Layout:
                 widths=tuple(widths),
                 self_connection=None if is_first else "element",
                 is_read=True,
-                limit=limit,
+                limit=None if is_last else limit,  # as in `plan`
                 products=Products(tuple(outputs), tuple(couplings), min(widths)),
             )
             planned.append(layer)

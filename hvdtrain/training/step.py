@@ -73,7 +73,8 @@ class Stepper:
         As in Bayesian ridge regression, it follows the errors on new frames, so it is high for noisy data and low for
         precise ones. The first epochs' errors are far too large for that, and would do lasting harm.
         """
-        loss = min(self._state.position.best_loss or math.inf, self._noisiest_loss)
+        best_loss = self._state.position.best_loss
+        loss = self._noisiest_loss if best_loss is None else min(best_loss, self._noisiest_loss)
         return self._config.optimizer.ridge * loss
 
     @full_float32()

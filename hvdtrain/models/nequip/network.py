@@ -161,8 +161,8 @@ def _plain_layout(
         embedding_width=options.embedding_width,
         self_connection=options.self_connection,
         first_self_connection=options.first_self_connection,
-        norm=options.norm,
         limit=limit,
+        norm=options.norm,
         gain=options.gate_gain,
         biases=options.head_biases,
     )

@@ -213,7 +213,7 @@ def test_a_dropped_prediction_frees_its_arrays_without_the_garbage_collector(tra
 
 def test_the_limit_squeezes_what_a_layer_passes_on_and_leaves_the_last_layer_free():
     def scalars_by_layer(limit):
-        network = build(layers=2, parity=False, products=2, feature_limit=limit).network
+        network = build(layers=2, features=16, parity=False, products=2, feature_limit=limit).network
         for layer in network.layers:
             layer.mix_product["0e"].data *= 1e4
         return np.split(network(graph_of([crystal()]))["features"].detach().numpy(), 2, axis=1)

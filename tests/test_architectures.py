@@ -22,7 +22,7 @@ class TestFusedNequIP(ArchitectureTests):
 
 
 class TestFusedNequIPWithWidthsPerDegree(ArchitectureTests):
-    model = NEQUIP | {"kernels": "fused", "features": [6, 3, 5], "radial_knots": 9, "feature_limit": 0.5}
+    model = NEQUIP | {"kernels": "fused", "features": [6, 3, 5], "radial_knots": 9}
 
 
 class TestFusedNequIPInNequipsForm(ArchitectureTests):

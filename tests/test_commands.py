@@ -14,7 +14,7 @@ from hvdtrain.reporting.doctor import describe_machine
 from hvdtrain.runtime.errors import InputError
 from tests import harness
 
-PRESET = ["model.products=2", "model.radial_decay=true", "model.feature_limit=3"]
+PRESET = ["model.products=2", "model.radial_decay=true"]
 
 
 @pytest.mark.full

@@ -211,18 +211,6 @@ def test_a_dropped_prediction_frees_its_arrays_without_the_garbage_collector(tra
         gc.enable()
 
 
-def test_the_limit_squeezes_what_a_layer_passes_on_and_leaves_the_last_layer_free():
-    def scalars_by_layer(limit):
-        network = build(layers=2, features=16, parity=False, products=2, feature_limit=limit).network
-        for layer in network.layers:
-            layer.mix_product["0e"].data *= 1e4
-        return np.split(network(graph_of([crystal()]))["features"].detach().numpy(), 2, axis=1)
-
-    (free, _), (limited, last) = scalars_by_layer(None), scalars_by_layer(3)
-    assert free.max() > 30 and last.max() > 30
-    np.testing.assert_allclose(limited, 3 * np.sin(np.arctan(free / 3)), atol=1e-12)
-
-
 @pytest.mark.parametrize("elements", [3, 89])
 def test_the_default_form_is_small_for_few_elements_and_for_many(elements):
     def parameters(**changes):

@@ -34,5 +34,5 @@ def test_every_kernel_of_the_default_model_compiles_for_sm_90_as_it_is_launched_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_kernels_pass_their_check_on_the_device(dtype):
     shape = {"layers": 3, "l_max": 2, "features": 32, "parity": False, "radial_hidden": [64], "radial_knots": 64}
-    shape |= {"products": 2, "feature_limit": 3}
+    shape["products"] = 2
     assert "Triton" in NequIP(["H"], 5.0, **shape, average_neighbours=10, dtype=dtype).cuda().use_kernels("fused")

@@ -13,7 +13,6 @@ from benchmarks.inputs import TIAL, aspirin_file, mlearn_file
 _VARIANTS: dict[str, Config] = {
     "The defaults": {},
     "Without radial decay": {"model": {"radial_decay": False}},
-    "Without the limit": {"model": {"feature_limit": None}},
     "With first_l_max 2": {"model": {"first_l_max": 2}},
     "With a constant energy weight": {"loss": {"energy": 5.0}},
     "NequIP without the additions": {"model": {"preset": None}},

@@ -4,7 +4,7 @@ from typing import Any
 
 from hvdtrain.config.schema import ModelConfig
 
-_ADDITIONS = {"products": 2, "radial_decay": True, "feature_limit": 3.0}  # to NequIP as it was published
+_ADDITIONS = {"products": 2, "radial_decay": True}  # to NequIP as it was published
 
 # By architecture and preset, the keys of `model` that differ from the architecture's defaults.
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {

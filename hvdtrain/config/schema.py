@@ -210,8 +210,6 @@ class ModelConfig(Section):
     """With products, the highest rotation order of the first layer's messages, up to 6. Null is `l_max` plus 2."""
     radial_decay: Switch = False
     """Makes the radial functions of `nequip` smaller and smoother beyond the data's bond length."""
-    feature_limit: Annotated[float, Field(ge=0.1, le=1000)] | None = None
-    """The [largest size of the features](#the-networks) that a layer of `nequip` passes on. Null is no limit."""
     kernels: Literal["auto", "fused", "torch"] = "auto"
     """`auto` takes the fused kernels and says so if it must fall back to plain torch. `fused` insists, and
     is refused for a model that has none."""

@@ -68,7 +68,6 @@ class LayerLayout:
     is_read: bool  # whether its scalars go to the readout
     gain: float = SILU_GAIN
     norm: bool = False  # an RMS norm before the gate
-    limit: float | None = None  # of the size of each channel after the gate
     biases: bool = False  # on the scalars, after each mix
     contraction: Contraction | None = None
     products: Products | None = None
@@ -97,7 +96,7 @@ class LayerLayout:
         if self.contraction:
             return blocks + self._mace_blocks(mixed, self.contraction)
         blocks += self._self_connection_to(mixed)
-        blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm, self.limit))
+        blocks.append(Gate("gate", mixed, self.output, self.gain, self.norm))
         return blocks
 
     def _product_blocks(self, messages: Features, mixed: Features, products: Products) -> list[Block]:
@@ -247,13 +246,11 @@ class Layout:
         embedding_width: int | None = None,
         self_connection: Literal["element", "shared", "separate"] = "element",
         first_self_connection: bool = False,
-        limit: float | None = None,
         **layer_options: Any,
     ) -> "Layout":
         """Return gated layers, with every path that the scalar embedding can feed and that can reach the output.
 
-        `widths` are by degree. If `paths` lists the degrees that may be coupled, the features have no parity. The
-        last layer has no `limit`, since an atom's energy may be a hundred times the size of its forces.
+        `widths` are by degree. If `paths` lists the degrees that may be coupled, the features have no parity.
         """
         l_max = len(widths) - 1
         if self_connection == "separate":  # the kernels get a matrix for each species, however those are stored
@@ -271,15 +268,13 @@ class Layout:
         planned: list[LayerLayout] = []
         for number in reversed(range(layers)):
             is_first = number == 0
-            is_last = number == layers - 1
             layer = LayerLayout(
                 paths=tuple(path for path in allowed if path.source in available[number] and path.target in needed),
                 source_widths=(embedding_width or widths[0],) if is_first else tuple(widths),
                 widths=tuple(widths),
                 # Without one in the first layer, a lone atom has exactly its reference energy.
                 self_connection=None if is_first and not first_self_connection else self_connection,
-                is_read=is_last,
-                limit=None if is_last else limit,
+                is_read=number == layers - 1,
                 **layer_options,
             )
             planned.insert(0, layer)
@@ -288,7 +283,7 @@ class Layout:
 
     @classmethod
     def plan_with_products(
-        cls, layers: int, widths: Sequence[int], knots: int | None, factors: int, first_l_max: int, limit: float | None
+        cls, layers: int, widths: Sequence[int], knots: int | None, factors: int, first_l_max: int
     ) -> "Layout":
         """Return gated layers with products of up to so many `factors`, of which every one is read.
 
@@ -301,8 +296,7 @@ class Layout:
         for number in range(layers):
             is_first = number == 0
             sources = [SCALAR] if is_first else hidden
-            is_last = number == layers - 1
-            outputs = [SCALAR] if is_last else hidden
+            outputs = [SCALAR] if number == layers - 1 else hidden
             highest = first_l_max if is_first else l_max
             couplings: list[Coupling] = []
             for irrep in outputs:
@@ -313,7 +307,6 @@ class Layout:
                 widths=tuple(widths),
                 self_connection=None if is_first else "element",
                 is_read=True,
-                limit=None if is_last else limit,  # as in `plan`
                 products=Products(tuple(outputs), tuple(couplings), min(widths)),
             )
             planned.append(layer)

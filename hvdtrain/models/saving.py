@@ -98,17 +98,7 @@ def _from_4(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"recipe": recipe_from_4(state["recipe"])}
 
 
-def recipe_from_5(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Return a recipe of version 5 in the form of version 6, which added a limit to NequIP's features."""
-    added = {"feature_limit": None} if recipe["name"] == "nequip" else {}
-    return recipe | {"settings": recipe["settings"] | added}
-
-
-def _from_5(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {"recipe": recipe_from_5(state["recipe"])}
-
-
-MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3, _from_4, _from_5))
+MODEL = Format("hvdtrain-model", (_from_1, _from_2, _from_3, _from_4))
 
 
 @dataclass(frozen=True)

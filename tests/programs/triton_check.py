@@ -50,7 +50,7 @@ def force_loss_gradients(network, frames, dtype=torch.float64):
 def interpret():
     for dtype, shape in [
         (torch.float64, {"layers": 3, "l_max": 2, "features": [3, 2, 1], "parity": False, "radial_knots": 8}),
-        (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True, "feature_limit": 0.5}),
+        (torch.float32, {"layers": 4, "l_max": 1, "features": 2, "parity": True}),
         (torch.float64, {"layers": 2, "l_max": 1, "features": 2, "parity": False, "radial_knots": 8, "products": 2}),
     ]:
         network, kernels = network_and_kernels(dtype, **shape)

@@ -29,14 +29,10 @@ class Gate(Block):
     The source's even scalars hold the result's scalars and then the gates of each irrep of a higher degree. With
     `norm`, the source is first divided by its root mean square and multiplied by a weight for each atom and channel.
     The mean square is the mean over the irreps of each one's sum of squares, divided by (2l + 1)².
-
-    With a `limit`, each channel x of the result becomes x / √(1 + m / limit²), where m is the mean square of its
-    components. Small ones hardly change, and none has a root mean square above the limit.
     """
 
     gain: float
     norm: bool = False
-    limit: float | None = None
 
     def weight_shapes(self, counts: Counts) -> Shapes:
         if not self.norm:
@@ -57,9 +53,7 @@ class Gate(Block):
                 result[irrep] = TANH_GAIN * torch.tanh(source[irrep])  # an odd function keeps the parity
             else:
                 result[irrep] = source[irrep] * gates[gated.index(irrep)]
-        if self.limit is None:
-            return result
-        return {irrep: _limited(values, self.limit) for irrep, values in result.items()}
+        return result
 
     def temporaries(self) -> list[Features]:
         if not self.norm:
@@ -100,7 +94,7 @@ class Gate(Block):
             arguments["weight"] = self._norm_argument(_column(self.source, irrep))
             if irrep.degree > 0:
                 arguments["gate_weight"] = self._norm_argument(self._gate_column(irrep))
-        formula = partial(_gate, irrep, self.gain, self.limit)
+        formula = partial(_gate, irrep, self.gain)
         return PlacedFormula(formula, self.result.widths[irrep], arguments, {"after": self.result.place(irrep)})
 
     def _placed_square(self, irrep: Irrep) -> PlacedFormula:
@@ -123,15 +117,9 @@ def _normalised(features: Tensors, weights: Tensor) -> Tensors:
     return {irrep: features[irrep] * inverse * factor for irrep, factor in zip(features, factors, strict=True)}
 
 
-def _limited(values: Tensor, limit: float) -> Tensor:
-    """Return one irrep's channels under the limit, in plain torch."""
-    return values * torch.rsqrt(1 + values.square().mean(1, keepdim=True) / limit**2)
-
-
 def _gate(
     irrep: Irrep,
     gain: float,
-    limit: float | None,
     before: Sequence[Value],
     gate: Sequence[Value] = (),
     mean_square: Sequence[Value] = (),
@@ -144,16 +132,10 @@ def _gate(
         before = [x * (inverse * weight[0]) for x in before]
         gate = [x * (inverse * gate_weight[0]) for x in gate]
     if irrep.degree > 0:
-        after = [x * (gain * silu(gate[0])) for x in before]
-    elif irrep.odd:
-        after = [TANH_GAIN * Expression("tanh", before[0])]
-    else:
-        after = [gain * silu(before[0])]
-    if limit is not None:
-        squares = sum((x * x for x in after), 0.0)
-        shrinkage = Expression("inverse_root", squares * (1 / (len(after) * limit**2)) + 1)
-        after = [x * shrinkage for x in after]
-    return {"after": after}
+        return {"after": [x * (gain * silu(gate[0])) for x in before]}
+    if irrep.odd:
+        return {"after": [TANH_GAIN * Expression("tanh", before[0])]}
+    return {"after": [gain * silu(before[0])]}
 
 
 def _square(irrep_count: int, before: Sequence[Value], gate: Sequence[Value] = ()) -> Values:

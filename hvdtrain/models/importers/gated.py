@@ -149,7 +149,6 @@ def _settings(model: GatedModel) -> dict[str, Any]:
         "products": 1,
         "first_l_max": None,
         "radial_decay": False,
-        "feature_limit": None,
         "average_neighbours": model.neighbours,
     }
     return shape | _options_of_layers(model, features) | model.options

@@ -27,7 +27,6 @@ class NequIPArchitecture(Architecture):
         "products",
         "first_l_max",
         "radial_decay",
-        "feature_limit",
     )
     builds_on_meta = True
     has_heads = True

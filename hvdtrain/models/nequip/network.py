@@ -46,7 +46,6 @@ class NequIP(MessagePassing):
         products: int = 1,
         first_l_max: int | None = None,
         radial_decay: bool = False,
-        feature_limit: float | None = None,
         bond_length: float = 1.0,
         elements_alike: bool = False,
         average_neighbours: float,
@@ -60,9 +59,9 @@ class NequIP(MessagePassing):
         widths = [features] * (l_max + 1) if isinstance(features, int) else features
         if products > 1:
             first_l_max = l_max + 2 if first_l_max is None else first_l_max
-            layout = Layout.plan_with_products(layers, widths, radial_knots, products, first_l_max, feature_limit)
+            layout = Layout.plan_with_products(layers, widths, radial_knots, products, first_l_max)
         else:
-            layout = _plain_layout(layers, widths, parity, radial_knots, feature_limit, options)
+            layout = _plain_layout(layers, widths, parity, radial_knots, options)
         basis = Basis(
             elements, cutoff, radial_basis, dtype, options.frequencies, options.envelope_order, options.xplor_start
         )
@@ -149,9 +148,7 @@ class NequIP(MessagePassing):
         return self_connection_tables(layers, embeddings @ self.mixture, scale * self.mixture.shape[1] ** -0.5)
 
 
-def _plain_layout(
-    layers: int, widths: Sequence[int], parity: bool, knots: int | None, limit: float | None, options: Options
-) -> Layout:
+def _plain_layout(layers: int, widths: Sequence[int], parity: bool, knots: int | None, options: Options) -> Layout:
     return Layout.plan(
         layers,
         widths,
@@ -161,7 +158,6 @@ def _plain_layout(
         embedding_width=options.embedding_width,
         self_connection=options.self_connection,
         first_self_connection=options.first_self_connection,
-        limit=limit,
         norm=options.norm,
         gain=options.gate_gain,
         biases=options.head_biases,

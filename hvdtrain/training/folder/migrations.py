@@ -9,14 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.models.saving import (
-    model_from_2,
-    recipe_from_1,
-    recipe_from_3,
-    recipe_from_4,
-    recipe_from_5,
-    weights_from_3,
-)
+from hvdtrain.models.saving import model_from_2, recipe_from_1, recipe_from_3, recipe_from_4, weights_from_3
 from hvdtrain.runtime.formats import Format
 
 _DEFAULTS_1: dict[str, dict[str, Any]] = {
@@ -102,9 +95,8 @@ def _from_4(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_5(state: dict[str, Any]) -> dict[str, Any]:
-    """Version 6 limits the size of NequIP's features and of SOAP's steps."""
-    defaults = state["defaults"] | {"optimizer.largest_step": None}
-    return state | {"recipe": recipe_from_5(state["recipe"]), "defaults": defaults}
+    """Version 6 limits the length of SOAP's steps."""
+    return state | {"defaults": state["defaults"] | {"optimizer.largest_step": None}}
 
 
 CHECKPOINT = Format("hvdtrain-checkpoint", (_from_1, _from_2, _from_3, _from_4, _from_5))

@@ -48,7 +48,6 @@ model:
   products: 2
   first_l_max: null
   radial_decay: true
-  feature_limit: 3.0
   kernels: torch
   zbl: false
   repulsive_core: true
